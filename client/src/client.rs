@@ -1,0 +1,180 @@
+//! Sends requests to a remote server, or to one in this process.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use drover_schemas::names::DEFAULT_NAMESPACE;
+use drover_schemas::protocol::{TERM_HEADER, WRITES_PATH, Write, WriteResult};
+use futures::{Stream, TryStreamExt};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderValue, Method};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use kube::core::Status;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tower::ServiceExt;
+use tower::util::BoxCloneSyncService;
+
+use crate::deadline::Watched;
+use crate::dial::{Connection, Dialer};
+use crate::error::root_cause;
+use crate::{Access, Deadlines, Error};
+
+pub type Body = UnsyncBoxBody<Bytes, Error>;
+pub type Request = http::Request<Body>;
+pub type Response = http::Response<Body>;
+
+#[derive(Clone)]
+pub struct Client {
+    route: Arc<Route>,
+    kube: kube::Client,
+}
+
+enum Route {
+    Remote { dialer: Dialer, authorization: HeaderValue },
+    Local(BoxCloneSyncService<Request, Response, Infallible>),
+}
+
+impl Client {
+    /// Connects at the first request, and again whenever it has to.
+    pub fn new(access: Access) -> Result<Self, Error> {
+        let mut authorization = HeaderValue::try_from(format!("Bearer {}", access.token))
+            .map_err(|_| Error::Malformed("the token holds characters that no token has".into()))?;
+        authorization.set_sensitive(true);
+        let dialer = Dialer::new(access.servers, access.trust)?;
+        Ok(Self::over(Route::Remote { dialer, authorization }, access.namespace))
+    }
+
+    /// A client of a server in this process. It needs no socket.
+    pub fn local<S, B>(service: S) -> Self
+    where
+        S: tower::Service<Request, Response = http::Response<B>, Error = Infallible> + Clone + Send + Sync + 'static,
+        S::Future: Send,
+        B: http_body::Body<Data = Bytes, Error: std::error::Error + 'static> + Send + 'static,
+    {
+        let service = service.map_response(|response: http::Response<B>| response.map(boxed));
+        Self::over(Route::Local(BoxCloneSyncService::new(service)), DEFAULT_NAMESPACE.into())
+    }
+
+    fn over(route: Route, namespace: String) -> Self {
+        let route = Arc::new(route);
+        let shared = route.clone();
+        let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+            let route = shared.clone();
+            async move { route.send(request.map(boxed)).await }
+        });
+        Self { route, kube: kube::Client::new(service, namespace) }
+    }
+
+    /// For kube's typed `Api` and its watchers.
+    pub fn kube(&self) -> kube::Client {
+        self.kube.clone()
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.kube.default_namespace()
+    }
+
+    /// Builds a request with a JSON body. A PATCH is a merge patch.
+    pub fn request(method: Method, path: &str, body: Option<&impl Serialize>) -> Result<Request, Error> {
+        let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let bytes = body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
+        let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type);
+        request.body(boxed(Full::from(bytes))).map_err(|error| Error::Malformed(format!("{path:?}: {error}")))
+    }
+
+    /// Sends a request. Any status but success is an error.
+    pub async fn send(&self, request: Request) -> Result<Response, Error> {
+        let response = self.route.send(request).await?;
+        let code = response.status();
+        if code.is_success() {
+            return Ok(response);
+        }
+        let body = response.into_body().collect().await?.to_bytes();
+        let status = serde_json::from_slice::<Status>(&body).ok().filter(|status| !status.message.is_empty());
+        let status = status.unwrap_or_else(|| Status::failure(&format!("the server answered {code}"), ""));
+        Err(Error::Refused(Box::new(status.with_code(code.as_u16()))))
+    }
+
+    /// Sends a request and reads its answer as JSON.
+    pub async fn fetch<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        let body = self.send(request).await?.into_body().collect().await?.to_bytes();
+        Ok(serde_json::from_slice(&body)?)
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        self.fetch(Self::request(Method::GET, path, None::<&()>)?).await
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T, Error> {
+        self.fetch(Self::request(method, path, Some(body))?).await
+    }
+
+    /// Makes many writes in one request. With a `term`, none is made once another leader has taken over.
+    pub async fn write_all(&self, writes: &[Write], term: Option<u64>) -> Result<Vec<WriteResult>, Error> {
+        let mut request = Self::request(Method::POST, WRITES_PATH, Some(&writes))?;
+        if let Some(term) = term {
+            request.headers_mut().insert(TERM_HEADER, term.into());
+        }
+        let results: Vec<WriteResult> = self.fetch(request).await?;
+        if results.len() != writes.len() {
+            return Err(Error::Malformed(format!("{} results came for {} writes", results.len(), writes.len())));
+        }
+        Ok(results)
+    }
+}
+
+impl Route {
+    async fn send(&self, mut request: Request) -> Result<Response, Error> {
+        let deadlines = Deadlines::of_request(&request);
+        let (response, connection) = match self {
+            Self::Local(service) => {
+                let Ok(response) = within(deadlines, service.clone().oneshot(request)).await?;
+                (response, None)
+            }
+            Self::Remote { dialer, authorization } => {
+                let connection = dialer.connection().await?;
+                request.headers_mut().insert(AUTHORIZATION, authorization.clone());
+                let answer = within(deadlines, exchange(&connection, request)).await.flatten();
+                (answer.inspect_err(|_| connection.retire())?, Some(connection))
+            }
+        };
+        Ok(match deadlines.progress {
+            Some(limit) => response.map(|body| Watched::new(body, limit, connection).boxed_unsync()),
+            None => response,
+        })
+    }
+}
+
+async fn exchange(connection: &Connection, mut request: Request) -> Result<Response, Error> {
+    let target = format!("{}{}", connection.url, request.uri());
+    *request.uri_mut() = target.parse().map_err(|error| Error::Malformed(format!("{target:?}: {error}")))?;
+    let response = connection.sender.clone().send_request(request).await;
+    response.map(|response| response.map(boxed)).map_err(|error| Error::Broken(root_cause(&error)))
+}
+
+async fn within<T>(deadlines: Deadlines, answer: impl Future<Output = T>) -> Result<T, Error> {
+    match deadlines.answer {
+        Some(limit) => tokio::time::timeout(limit, answer).await.map_err(|_| Error::Timeout(limit)),
+        None => Ok(answer.await),
+    }
+}
+
+fn boxed<B>(body: B) -> Body
+where
+    B: http_body::Body<Data = Bytes, Error: std::error::Error + 'static> + Send + 'static,
+{
+    body.map_err(|error| Error::Broken(root_cause(&error))).boxed_unsync()
+}
+
+/// A request body that is sent as it is produced.
+pub fn stream_body(pieces: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static) -> Body {
+    boxed(StreamBody::new(pieces.map_ok(http_body::Frame::data)))
+}

@@ -1,0 +1,85 @@
+//! The deadlines of one request. Liveness is judged per stream, since a healthy connection can carry a dead one.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::Frame;
+use tokio::time::{Instant, Sleep, sleep};
+
+use crate::dial::Connection;
+use crate::{Body, Error};
+
+/// Put one among a request's extensions to replace the default.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadlines {
+    /// For the answer's head.
+    pub answer: Option<Duration>,
+    /// For each further piece of the answer.
+    pub progress: Option<Duration>,
+}
+
+impl Deadlines {
+    /// Longer than the server waits for its store, so that its explanation arrives first.
+    pub const REQUEST: Self = Self::of(Duration::from_secs(8));
+    /// For what the server speaks on at a steady pace: a little over two bookmarks.
+    pub const PACED: Self = Self::of(Duration::from_millis(3500));
+    /// For a stream that may rightly be silent. The connection's pings still notice a dead server.
+    pub const QUIET: Self = Self { progress: None, ..Self::REQUEST };
+    /// For a request whose own body streams, and which is answered only at its end.
+    pub const UPLOAD: Self = Self { answer: None, ..Self::REQUEST };
+
+    const fn of(limit: Duration) -> Self {
+        Self { answer: Some(limit), progress: Some(limit) }
+    }
+
+    pub(crate) fn of_request<B>(request: &http::Request<B>) -> Self {
+        let has = |parameter: &str| request.uri().query().unwrap_or_default().split('&').any(|pair| pair == parameter);
+        let usual = match (has("watch=true"), has("allowWatchBookmarks=true")) {
+            (true, true) => Self::PACED,
+            (true, false) => Self::QUIET,
+            (false, _) => Self::REQUEST,
+        };
+        request.extensions().get().copied().unwrap_or(usual)
+    }
+}
+
+/// A body that fails, and retires its connection, when its reader has waited `limit` for the next piece.
+pub(crate) struct Watched {
+    body: Option<Body>,
+    limit: Duration,
+    timer: Pin<Box<Sleep>>,
+    waiting: bool,
+    connection: Option<Arc<Connection>>,
+}
+
+impl Watched {
+    pub fn new(body: Body, limit: Duration, connection: Option<Arc<Connection>>) -> Self {
+        Self { body: Some(body), limit, timer: Box::pin(sleep(limit)), waiting: false, connection }
+    }
+}
+
+impl http_body::Body for Watched {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let this = &mut *self;
+        let Some(body) = &mut this.body else { return Poll::Ready(None) };
+        if let Poll::Ready(frame) = Pin::new(body).poll_frame(context) {
+            this.waiting = false;
+            return Poll::Ready(frame);
+        }
+        if !std::mem::replace(&mut this.waiting, true) {
+            this.timer.as_mut().reset(Instant::now() + this.limit);
+        }
+        ready!(this.timer.as_mut().poll(context));
+        this.body = None;
+        if let Some(connection) = &this.connection {
+            connection.retire();
+        }
+        Poll::Ready(Some(Err(Error::Timeout(this.limit))))
+    }
+}

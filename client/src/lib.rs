@@ -1,0 +1,21 @@
+//! The API client that the CLI, the controllers and the agent share.
+//!
+//! It puts kube's typed API and watchers on one HTTP/2 connection, and gives every wait a deadline: connecting, the
+//! answer's first byte, and each read of its body.
+
+mod access;
+mod client;
+mod deadline;
+mod dial;
+mod error;
+pub mod files;
+mod tls;
+mod watch;
+
+pub use access::{Access, JoinToken, random_secret};
+pub use client::{Body, Client, Request, Response, stream_body};
+pub use deadline::Deadlines;
+pub use dial::ServerUrl;
+pub use error::{Error, chain};
+pub use tls::{Trust, crypto_provider};
+pub use watch::{retry_delay, watch};

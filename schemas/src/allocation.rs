@@ -1,0 +1,219 @@
+//! Allocations: one slot of one group, placed on one node.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::resource::{Rules, constructor, is_default, resource};
+use crate::{Duration, FieldPath, Group, JobType, Problem, Time, names};
+
+/// How long an agent has to acknowledge an allocation before it is withdrawn.
+pub const ACKNOWLEDGE_WITHIN: Duration = Duration::seconds(15);
+
+/// The values of `status.reason` that other components act on.
+pub mod reason {
+    pub const AWAITING_AGENT: &str = "AwaitingAgent";
+    pub const NOT_ACKNOWLEDGED: &str = "NotAcknowledged";
+    pub const NODE_LOST: &str = "NodeLost";
+    pub const OUTCOME_UNKNOWN: &str = "OutcomeUnknown";
+    pub const PORT_IN_USE: &str = "PortInUse";
+    pub const STOPPED: &str = "Stopped";
+}
+
+resource! {
+    /// One copy of a group's tasks, on one node. The controllers create it, and the node's agent reports on it.
+    Allocation, "allocations", NamespaceResourceScope {
+        /// What runs, and where.
+        pub spec: AllocationSpec,
+        /// What the agent has observed.
+        #[serde(default)]
+        pub status: AllocationStatus,
+    }
+}
+constructor!(Allocation, AllocationSpec);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AllocationSpec<G = Group> {
+    /// The node that runs it.
+    pub node_name: String,
+    /// The slot within the group, from 0.
+    pub index: u32,
+    /// Orders the allocations of one slot. It only rises.
+    pub serial: u64,
+    /// Whether it should run. `Stop` is final.
+    pub desired: Desired,
+    /// The type of its job.
+    pub job_type: JobType,
+    /// The version of the job that `group` comes from.
+    pub job_version: u32,
+    /// The number of each of the group's ports.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub ports: BTreeMap<String, u16>,
+    /// Main tasks that succeeded in an earlier allocation of this batch slot, and are not launched again.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub done_tasks: BTreeSet<String>,
+    /// The group's spec, with the job's constraints.
+    pub group: G,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Desired {
+    #[default]
+    Run,
+    Stop,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AllocationStatus {
+    /// `Complete`, `Failed` and `Lost` are final. An allocation that was stopped is `Complete` and not `succeeded`.
+    pub phase: AllocationPhase,
+    /// What it waits for or why it ended, in one word.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    /// What it waits for or why it ended, for people.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// When the present wait ends, one way or the other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Time>,
+    /// Whether the agent has taken it on. Nothing is launched before.
+    #[serde(skip_serializing_if = "is_default")]
+    pub acknowledged: bool,
+    /// True once a service's tasks have run for `minHealthyTime`, false if `healthyDeadline` came first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub healthy: Option<bool>,
+    /// Whether the work of a batch allocation is done. It can still become true after the phase `Lost`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub succeeded: bool,
+    /// When it reached its final phase, by the server's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Time>,
+    /// The state of each task.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskStatus>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum AllocationPhase {
+    #[default]
+    Pending,
+    Running,
+    Complete,
+    Failed,
+    Lost,
+}
+
+impl AllocationPhase {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+/// The state of one task.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TaskStatus {
+    /// The task's name.
+    pub name: String,
+    /// `Succeeded`, `Failed` and `Stopped` are final.
+    pub state: TaskState,
+    /// How often it has been started again.
+    pub restarts: u32,
+    /// The id of its main process, while that runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    /// How its last run ended: the exit code, or 128 plus the number of a signal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    /// Its latest events, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<TaskEvent>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TaskState {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    Stopped,
+}
+
+/// Something that happened to a task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TaskEvent {
+    /// When, by the node's clock.
+    pub time: Time,
+    /// What, in one word.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// What, for people.
+    pub message: String,
+}
+
+impl Allocation {
+    pub fn job_name(&self) -> &str {
+        names::label(&self.metadata, names::JOB_LABEL)
+    }
+
+    /// False once anything at all has asked it to end.
+    pub fn should_run(&self) -> bool {
+        self.spec.desired == Desired::Run && self.metadata.deletion_timestamp.is_none() && !self.status.phase.is_final()
+    }
+}
+
+impl Rules for Allocation {
+    fn admit(&mut self, stored: Option<&Self>, now: Time, problems: &mut Vec<Problem>) {
+        if stored.is_none_or(|stored| stored.spec.group != self.spec.group) {
+            self.spec.group.check(self.spec.job_type, &FieldPath::of("spec.group"), problems);
+        }
+        let Some(stored) = stored else {
+            self.status = AllocationStatus {
+                reason: reason::AWAITING_AGENT.into(),
+                message: format!("waiting for node {} to acknowledge it", self.spec.node_name),
+                deadline: Some(now + ACKNOWLEDGE_WITHIN),
+                ..AllocationStatus::default()
+            };
+            return;
+        };
+        check_spec_change(&stored.spec, &self.spec, problems);
+        self.status.keep_what_is_final(&stored.status, now);
+    }
+}
+
+fn check_spec_change(old: &AllocationSpec, new: &AllocationSpec, problems: &mut Vec<Problem>) {
+    let forbidden = [
+        ("nodeName", old.node_name != new.node_name),
+        ("index", old.index != new.index),
+        ("serial", old.serial != new.serial),
+        ("jobType", old.job_type != new.job_type),
+        ("ports", old.ports != new.ports),
+        ("doneTasks", old.done_tasks != new.done_tasks),
+        ("desired", old.desired == Desired::Stop && new.desired == Desired::Run),
+        ("group", old.group != new.group && old.group.process_hash() != new.group.process_hash()),
+    ];
+    for (field, _) in forbidden.into_iter().filter(|(_, changed)| *changed) {
+        problems.push(FieldPath::of("spec").field(field).problem("this change needs a new allocation"));
+    }
+}
+
+impl AllocationStatus {
+    /// A late report adds the tasks' true outcome, but cannot take back an ending.
+    fn keep_what_is_final(&mut self, stored: &Self, now: Time) {
+        self.acknowledged |= stored.acknowledged;
+        self.succeeded |= stored.succeeded;
+        if stored.phase.is_final() {
+            self.phase = stored.phase;
+            self.reason.clone_from(&stored.reason);
+            self.message.clone_from(&stored.message);
+        }
+        self.finished_at = self.phase.is_final().then(|| stored.finished_at.unwrap_or(now));
+        if self.phase.is_final() {
+            self.deadline = None;
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! A group's policies. A field that a manifest omits stays omitted, and the method of its name has the default.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Duration, JobType};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RestartPolicy {
+    /// Restarts allowed within `interval`. One more failure fails the allocation. Default 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<u32>,
+    /// How long after a first failure the count of attempts starts afresh. Default 30m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval: Option<Duration>,
+    /// The wait before the first restart. It doubles with each further one. Default 1s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Duration>,
+    /// The longest wait before a restart. Default 1m, or `delay` if that is longer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_delay: Option<Duration>,
+}
+
+impl RestartPolicy {
+    pub fn attempts(&self) -> u32 {
+        self.attempts.unwrap_or(2)
+    }
+
+    pub fn interval(&self) -> Duration {
+        self.interval.unwrap_or(Duration::minutes(30))
+    }
+
+    pub fn delay(&self) -> Duration {
+        self.delay.unwrap_or(Duration::seconds(1))
+    }
+
+    pub fn max_delay(&self) -> Duration {
+        self.max_delay.unwrap_or(Duration::minutes(1).max(self.delay()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ReschedulePolicy {
+    /// Replacements allowed for one slot. Default 3 for a batch job, and unlimited for a service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<u32>,
+    /// The wait before the first replacement. It doubles with each further one. Default 5s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Duration>,
+    /// The longest wait. A service that stays healthy this long has its attempts forgiven. Default 5m, or `delay`
+    /// if that is longer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_delay: Option<Duration>,
+}
+
+impl ReschedulePolicy {
+    /// `None` is unlimited.
+    pub fn attempts(&self, job_type: JobType) -> Option<u32> {
+        self.attempts.or((job_type == JobType::Batch).then_some(3))
+    }
+
+    pub fn delay(&self) -> Duration {
+        self.delay.unwrap_or(Duration::seconds(5))
+    }
+
+    pub fn max_delay(&self) -> Duration {
+        self.max_delay.unwrap_or(Duration::minutes(5).max(self.delay()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DisconnectPolicy {
+    /// How long after its node stops being ready an allocation is lost. Default 0s, and 5m for a batch job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_after: Option<Duration>,
+    /// Whether work with an unknown outcome runs again. `false` never runs it twice, and fails the slot. Default true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replace: Option<bool>,
+}
+
+impl DisconnectPolicy {
+    pub fn lost_after(&self, job_type: JobType) -> Duration {
+        self.lost_after.unwrap_or(if job_type == JobType::Batch { Duration::minutes(5) } else { Duration::ZERO })
+    }
+
+    pub fn replace(&self) -> bool {
+        self.replace.unwrap_or(true)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UpdatePolicy {
+    /// How many slots may be out of service at once. Default 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_parallel: Option<u32>,
+    /// How long an allocation's tasks must all run before it is healthy. Default 5s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_healthy_time: Option<Duration>,
+    /// How long a new allocation has to become healthy. Default 5m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub healthy_deadline: Option<Duration>,
+    /// How long a rollout may go without one more healthy allocation before it fails. Default 10m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress_deadline: Option<Duration>,
+}
+
+impl UpdatePolicy {
+    pub fn max_parallel(&self) -> u32 {
+        self.max_parallel.unwrap_or(1)
+    }
+
+    pub fn min_healthy_time(&self) -> Duration {
+        self.min_healthy_time.unwrap_or(Duration::seconds(5))
+    }
+
+    pub fn healthy_deadline(&self) -> Duration {
+        self.healthy_deadline.unwrap_or(Duration::minutes(5))
+    }
+
+    pub fn progress_deadline(&self) -> Duration {
+        self.progress_deadline.unwrap_or(Duration::minutes(10))
+    }
+}

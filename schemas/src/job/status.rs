@@ -1,0 +1,112 @@
+//! What the controllers report about a job, and the slot history that they keep with it.
+
+use std::collections::BTreeSet;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::resource::is_default;
+use crate::{Conditions, IndexSet, Time};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct JobStatus {
+    /// Where the job stands as a whole.
+    pub phase: JobPhase,
+    /// The `metadata.generation` that this status describes.
+    pub observed_generation: i64,
+    /// The number of the current version.
+    pub version: u32,
+    /// Identifies the content of the current version.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub version_hash: String,
+    /// The highest serial given to an allocation so far.
+    pub serial: u64,
+    /// `Ready`, `Complete` and `Failed`.
+    #[serde(skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+    /// The state of each group.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<GroupStatus>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum JobPhase {
+    #[default]
+    Pending,
+    Running,
+    Complete,
+    Failed,
+    Stopped,
+}
+
+/// The state of one group's slots.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GroupStatus {
+    /// The group's name.
+    pub name: String,
+    /// The slots that the spec asks for.
+    pub desired: u32,
+    /// Allocations whose tasks run, of any version.
+    pub running: u32,
+    /// Slots with a healthy allocation of the current version.
+    pub healthy: u32,
+    /// Batch slots that have succeeded.
+    pub complete: u32,
+    /// Slots that have failed and get no further attempt.
+    pub failed: u32,
+    /// Slots for which no node has room.
+    pub unplaced: u32,
+    /// What holds the group back, in one word.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    /// What holds the group back, for people.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// The outcomes of the current run. They outlive the allocations.
+    pub history: SlotHistory,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SlotHistory {
+    /// Identifies the tasks and ports of this run. When they change, a new run begins.
+    pub hash: String,
+    /// The lowest serial of an allocation of this run.
+    pub first_serial: u64,
+    /// The slots that have succeeded, as ranges such as `0-4,7`.
+    #[serde(skip_serializing_if = "IndexSet::is_empty")]
+    pub completed: IndexSet,
+    /// The slots that get no further attempt.
+    #[serde(skip_serializing_if = "IndexSet::is_empty")]
+    pub exhausted: IndexSet,
+    /// The slots that have failed and are being tried again, by rising index.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub retries: Vec<SlotRetry>,
+    /// The cause of the latest failure.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub last_failure: String,
+}
+
+/// The failures of one slot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SlotRetry {
+    /// The slot.
+    pub index: u32,
+    /// Failures of its tasks. They count against `reschedule.attempts`.
+    pub attempts: u32,
+    /// Failures that were not the tasks' doing. They only lengthen the delay.
+    #[serde(skip_serializing_if = "is_default")]
+    pub setbacks: u32,
+    /// The serial of the last allocation counted.
+    pub serial: u64,
+    /// The node that the next attempt avoids.
+    pub node: String,
+    /// When the next attempt may be placed.
+    pub retry_at: Time,
+    /// The main tasks that have succeeded all the same. The next attempt leaves them out.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub done_tasks: BTreeSet<String>,
+}

@@ -1,0 +1,145 @@
+//! Tasks: the single processes of a group.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::resource::is_default;
+use crate::{Cpu, Duration, Memory, Text};
+
+/// One process, with all that it starts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Task {
+    /// Unique within the group.
+    pub name: String,
+    /// How the task runs. `raw_exec` starts a plain process on the host, without isolation.
+    pub driver: Driver,
+    /// What the driver runs. `${NAME}` stands for one of Drover's variables or an entry of `env`.
+    pub config: TaskConfig,
+    /// Environment variables, with `${NAME}` replaced as in `config`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, Text>,
+    /// What to reserve on the node.
+    #[serde(default)]
+    pub resources: Resources,
+    /// When the task runs, relative to the group's main tasks. Omitted, it is a main task.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lifecycle: Option<Lifecycle>,
+    /// Stops the group's other tasks when this one ends.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leader: bool,
+    /// The signal that asks the task to stop. Default SIGTERM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kill_signal: Option<Signal>,
+    /// How long the task has after `killSignal` before it is killed. Default 5s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kill_timeout: Option<Duration>,
+    /// How long the task keeps running after its allocation is told to stop. Default 0s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shutdown_delay: Option<Duration>,
+    /// How long one run of a task that is meant to end may take before it is stopped and counts as failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+}
+
+impl Task {
+    pub fn kill_timeout(&self) -> Duration {
+        self.kill_timeout.unwrap_or(Duration::seconds(5))
+    }
+
+    pub fn hook(&self) -> Option<Hook> {
+        self.lifecycle.map(|lifecycle| lifecycle.hook)
+    }
+
+    pub fn is_sidecar(&self) -> bool {
+        self.lifecycle.is_some_and(|lifecycle| lifecycle.sidecar)
+    }
+
+    /// Whether exit code 0 is this task's success. Any other task should keep running, and any exit is a failure.
+    pub fn is_finite(&self, job_type: super::JobType) -> bool {
+        self.lifecycle.map_or(job_type == super::JobType::Batch, |lifecycle| !lifecycle.sidecar)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Driver {
+    #[default]
+    RawExec,
+}
+
+impl Driver {
+    pub const ALL: [Self; 1] = [Self::RawExec];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::RawExec => "raw_exec",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskConfig {
+    /// The program: a path, or a name to look up in `PATH`. No shell reads it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<Text>,
+    /// The program's arguments.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<Text>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Resources {
+    /// Cores (`2`, `0.5`) or thousandths of one (`250m`).
+    pub cpu: Cpu,
+    /// An amount with its unit, such as `128Mi` or `2Gi`.
+    pub memory: Memory,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self { cpu: Cpu(100), memory: Memory(128 << 20) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Lifecycle {
+    /// `prestart` runs before the main tasks, `poststart` once they run, and `poststop` after they have ended.
+    pub hook: Hook,
+    /// Keeps a `prestart` or `poststart` task running for as long as the main tasks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sidecar: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Hook {
+    Prestart,
+    Poststart,
+    Poststop,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Signal {
+    #[default]
+    Sigterm,
+    Sigint,
+    Sighup,
+    Sigquit,
+    Sigabrt,
+    Sigusr1,
+    Sigusr2,
+    Sigwinch,
+    Sigkill,
+}
+
+impl Signal {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_uppercase()
+    }
+}

@@ -1,0 +1,121 @@
+//! Reads manifests: files of YAML or JSON documents, each of which is checked as the API server would check it.
+
+use std::fmt;
+
+use serde_json::Value;
+
+use crate::problem::suggestion;
+use crate::yaml::{self, Node};
+use crate::{FieldPath, KINDS, Kind, Problem, Time};
+
+/// One valid object, with the fields that its file gives and no others.
+#[derive(Debug)]
+pub struct Document {
+    pub kind: &'static Kind,
+    pub object: Value,
+    tree: Node,
+}
+
+/// A problem, with its line in the file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub line: usize,
+    pub problem: Problem,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.line, self.problem)
+    }
+}
+
+impl Document {
+    pub fn line(&self) -> usize {
+        self.tree.line
+    }
+
+    /// The line of a field, or of its nearest ancestor that the file has.
+    pub fn line_of(&self, path: &FieldPath) -> usize {
+        self.tree.line_of(path)
+    }
+}
+
+/// All of a file's documents, or all that is wrong with them.
+pub fn read(bytes: &[u8]) -> Result<Vec<Document>, Vec<Finding>> {
+    let (mut documents, mut findings) = (Vec::new(), Vec::new());
+    for tree in trees(bytes)?.iter().flat_map(listed_objects) {
+        match check(tree) {
+            Ok(document) => documents.push(document),
+            Err(problems) => findings.extend(locate(tree, problems)),
+        }
+    }
+    if findings.is_empty() { Ok(documents) } else { Err(findings) }
+}
+
+/// The one document of a request's body as JSON, not yet checked against the schema of `kind`.
+pub fn read_unchecked(bytes: &[u8], kind: &Kind) -> Result<Value, Vec<Finding>> {
+    let [tree] = &trees(bytes)?[..] else {
+        return Err(vec![Finding { line: 1, problem: FieldPath::default().problem("expected exactly one document") }]);
+    };
+    let mut problems = Vec::new();
+    let object = tree.to_json(kind.schema(), &FieldPath::default(), &mut problems);
+    if problems.is_empty() { Ok(object) } else { Err(locate(tree, problems)) }
+}
+
+fn trees(bytes: &[u8]) -> Result<Vec<Node>, Vec<Finding>> {
+    yaml::documents(bytes).map_err(|error| vec![Finding { line: error.line, problem: error.problem }])
+}
+
+/// A document is one object, a list of them, or the `List` that `get -o yaml` prints.
+fn listed_objects(tree: &Node) -> &[Node] {
+    let is_list = tree.get("kind").and_then(Node::text).is_some_and(|kind| kind.ends_with("List"));
+    let list = if is_list { tree.get("items").and_then(Node::items) } else { tree.items() };
+    list.unwrap_or(std::slice::from_ref(tree))
+}
+
+fn locate(tree: &Node, problems: Vec<Problem>) -> Vec<Finding> {
+    let mut findings: Vec<Finding> =
+        problems.into_iter().map(|problem| Finding { line: tree.line_of(&problem.path), problem }).collect();
+    findings.sort_by_key(|finding| finding.line);
+    findings
+}
+
+fn check(tree: &Node) -> Result<Document, Vec<Problem>> {
+    let kind = kind_of(tree).map_err(|problem| vec![problem])?;
+    let mut problems = Vec::new();
+    let object = tree.to_json(kind.schema(), &FieldPath::default(), &mut problems);
+    if let Err(found) = kind.admit(object.clone(), None, Time::default()) {
+        let fresh = |found: &Problem| !problems.iter().any(|known| known.path == found.path);
+        let found: Vec<Problem> = found.into_iter().filter(fresh).collect();
+        problems.extend(found);
+    }
+    if kind.managed {
+        problems.push(FieldPath::of("kind").problem(format!("only Drover creates {}; write a Job", kind.plural)));
+    }
+    if !kind.namespaced && !object["metadata"]["namespace"].is_null() {
+        problems.push(FieldPath::of("metadata.namespace").problem(format!("a {} has no namespace", kind.name)));
+    }
+    if problems.is_empty() { Ok(Document { kind, object, tree: tree.clone() }) } else { Err(problems) }
+}
+
+fn kind_of(tree: &Node) -> Result<&'static Kind, Problem> {
+    if !tree.is_map() {
+        return Err(FieldPath::default().problem("a document must be a mapping with apiVersion, kind and metadata"));
+    }
+    let text = |field: &str| tree.get(field).and_then(Node::text);
+    let Some(name) = text("kind") else {
+        return Err(match tree.keys().find(|key| crate::nearest(key, ["kind"]).is_some() && *key != "kind") {
+            Some(typo) => FieldPath::default().field(typo).problem("unknown field; did you mean \"kind\"?"),
+            None => FieldPath::of("kind").problem("required field is missing"),
+        });
+    };
+    let valid: Vec<&str> = KINDS.iter().map(|kind| kind.name).collect();
+    let unknown = || FieldPath::of("kind").problem(format!("unknown kind {name:?}; {}", suggestion(name, &valid)));
+    let kind = Kind::named(name).ok_or_else(unknown)?;
+    // A Kubernetes Job would otherwise be told of each of its fields in turn.
+    match text("apiVersion") {
+        Some(version) if version != kind.api_version => Err(FieldPath::of("apiVersion")
+            .problem(format!("Drover's {name} is in {:?}, not {version:?}", kind.api_version))),
+        _ => Ok(kind),
+    }
+}

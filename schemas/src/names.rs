@@ -1,0 +1,128 @@
+//! Well-known names, and the rules that names, labels and other metadata follow.
+
+use std::collections::BTreeMap;
+
+use crate::{FieldPath, ObjectMeta, Problem};
+
+pub const DEFAULT_NAMESPACE: &str = "default";
+/// Holds the Leases of the servers and the controllers.
+pub const SYSTEM_NAMESPACE: &str = "drover-system";
+
+pub const JOB_LABEL: &str = "drover.dev/job";
+pub const GROUP_LABEL: &str = "drover.dev/group";
+/// The prefix of the Node labels that hold the agent's facts.
+pub const FACT_PREFIX: &str = "drover.dev/";
+
+/// Keeps an Allocation until its processes are gone and its Job's history has its outcome.
+pub const OUTCOME_FINALIZER: &str = "drover.dev/outcome";
+/// Keeps a Namespace until it is empty.
+pub const CONTENTS_FINALIZER: &str = "drover.dev/contents";
+/// Keeps an object until all that it owns is gone.
+pub const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
+/// Keeps an object until nothing names it as an owner.
+pub const ORPHAN_FINALIZER: &str = "orphan";
+
+const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
+
+pub type NameRule = fn(&str) -> Result<(), String>;
+
+/// Whether `text` starts and ends with a letter or digit, and has only those and `inner` between.
+fn is_word(text: &str, inner: &str) -> bool {
+    let edge = |c: char| c.is_ascii_alphanumeric();
+    text.starts_with(edge) && text.ends_with(edge) && text.chars().all(|c| edge(c) || inner.contains(c))
+}
+
+fn lower_case_name(name: &str, limit: usize, inner: &str) -> Result<(), String> {
+    let lower = !name.contains(|c: char| c.is_ascii_uppercase());
+    if name.len() <= limit && lower && is_word(name, inner) && name.split('.').all(|part| is_word(part, inner)) {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} is not a valid name: use up to {limit} lower-case letters, digits and {inner:?}, \
+         starting and ending with a letter or digit"
+    ))
+}
+
+/// An RFC 1123 label, which also fits in a label value.
+pub fn short_name(name: &str) -> Result<(), String> {
+    lower_case_name(name, 63, "-")
+}
+
+/// An RFC 1123 subdomain.
+pub fn long_name(name: &str) -> Result<(), String> {
+    lower_case_name(name, 253, "-.")
+}
+
+/// A host name that also fits in a label value.
+pub fn node_name(name: &str) -> Result<(), String> {
+    lower_case_name(name, 63, "-.")
+}
+
+/// The name of a task or a port, which is safe in a path and in the name of a variable.
+pub fn part_name(name: &str) -> Result<(), String> {
+    if name.len() <= 63 && is_word(name, "-_") {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} is not a valid name: use up to 63 letters, digits and \"-_\", \
+         starting and ending with a letter or digit"
+    ))
+}
+
+pub fn label_key(key: &str) -> Result<(), String> {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    if name.len() <= 63 && is_word(name, "-_.") && prefix.is_none_or(|prefix| long_name(prefix).is_ok()) {
+        return Ok(());
+    }
+    Err(format!("{key:?} is not a valid key: use up to 63 letters, digits and \"-_.\", after an optional example.com/"))
+}
+
+pub fn label_value(value: &str) -> Result<(), String> {
+    if value.is_empty() || (value.len() <= 63 && is_word(value, "-_.")) {
+        return Ok(());
+    }
+    Err(format!(
+        "{value:?} is not a valid label value: use up to 63 letters, digits and \"-_.\", \
+         starting and ending with a letter or digit"
+    ))
+}
+
+/// The value of a label, or the empty string.
+pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> &'a str {
+    meta.labels.as_ref().and_then(|labels| labels.get(key)).map_or("", String::as_str)
+}
+
+pub(crate) fn check_metadata(meta: &ObjectMeta, name_rule: NameRule, problems: &mut Vec<Problem>) {
+    let mut check = |field: &str, key: Option<&str>, outcome: Result<(), String>| {
+        if let Err(cause) = outcome {
+            let path = FieldPath::of("metadata").field(field);
+            problems.push(key.map_or(path.clone(), |key| path.field(key)).problem(cause));
+        }
+    };
+    match (&meta.name, &meta.generate_name) {
+        (Some(name), _) => check("name", None, name_rule(name)),
+        (None, Some(prefix)) => check("generateName", None, name_rule(&format!("{prefix}xxxxx"))),
+        (None, None) => check("name", None, Err("required field is missing".into())),
+    }
+    check("namespace", None, meta.namespace.as_deref().map_or(Ok(()), short_name));
+    for (key, value) in meta.labels.iter().flatten() {
+        check("labels", Some(key), label_key(key).and_then(|()| label_value(value)));
+    }
+    for key in meta.annotations.iter().flat_map(BTreeMap::keys) {
+        check("annotations", Some(key), label_key(key));
+    }
+    let size: usize = meta.annotations.iter().flatten().map(|(key, value)| key.len() + value.len()).sum();
+    if size > MAX_ANNOTATION_BYTES {
+        check("annotations", None, Err(format!("{size} bytes in all; the limit is {MAX_ANNOTATION_BYTES}")));
+    }
+    for finalizer in meta.finalizers.iter().flatten() {
+        check("finalizers", None, label_key(finalizer));
+    }
+    let owners = meta.owner_references.as_deref().unwrap_or_default();
+    if owners.iter().any(|owner| owner.uid.is_empty()) {
+        check("ownerReferences", None, Err("each owner needs its uid".into()));
+    }
+    if owners.iter().filter(|owner| owner.controller == Some(true)).count() > 1 {
+        check("ownerReferences", None, Err("only one owner can be the controller".into()));
+    }
+}

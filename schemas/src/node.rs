@@ -1,0 +1,90 @@
+//! Nodes: the machines that run allocations.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::resource::{Rules, constructor, is_default, resource};
+use crate::{Condition, Conditions, Cpu, Duration, Memory, Problem, Time};
+
+/// The reason of the `Ready` condition after an agent's clean exit.
+pub const AGENT_STOPPED: &str = "AgentStopped";
+/// How long an agent that exited cleanly may stay away before its node counts as down.
+pub const CLEAN_EXIT_GRACE: Duration = Duration::minutes(5);
+
+resource! {
+    /// A machine with an agent. Its labels hold the agent's facts, under `drover.dev/`, and the operator's own.
+    Node, "nodes", ClusterResourceScope {
+        /// What the operator asks of it.
+        #[serde(default)]
+        pub spec: NodeSpec,
+        /// What its agent reports.
+        #[serde(default)]
+        pub status: NodeStatus,
+    }
+}
+constructor!(Node, NodeSpec);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct NodeSpec {
+    /// Keeps new allocations away. Those that it has keep running.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unschedulable: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeStatus {
+    /// What allocations may reserve in all.
+    pub capacity: Capacity,
+    /// The drivers that the agent offers, by name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub drivers: BTreeMap<String, DriverStatus>,
+    /// `Ready` and `Degraded`.
+    #[serde(skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+    /// Rises each time the agent declares the node ready, so that an earlier silence cannot be held against it.
+    pub session: u64,
+    /// The agent's release.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub agent_version: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Capacity {
+    /// Cores, or thousandths of one.
+    pub cpu: Cpu,
+    /// An amount with its unit.
+    pub memory: Memory,
+}
+
+/// Whether one driver works.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct DriverStatus {
+    /// Whether it can run tasks.
+    pub healthy: bool,
+    /// Why not.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+impl NodeStatus {
+    pub fn is_ready(&self) -> bool {
+        self.conditions.holds(Condition::READY)
+    }
+}
+
+impl Rules for Node {
+    // Deadlines count from these transitions, so they are on the server's clock and never on the node's.
+    fn admit(&mut self, stored: Option<&Self>, now: Time, _: &mut Vec<Problem>) {
+        for condition in &mut self.status.conditions.0 {
+            let before = stored.and_then(|stored| stored.status.conditions.get(&condition.kind));
+            let unchanged = before.filter(|before| before.status == condition.status);
+            condition.last_transition_time = unchanged.map_or(now, |before| before.last_transition_time);
+        }
+    }
+}

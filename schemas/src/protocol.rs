@@ -1,0 +1,193 @@
+//! The messages of the routes that Drover adds to the Kubernetes API, for its own controllers and agents.
+
+use k8s_openapi::Metadata;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::resource::is_default;
+use crate::{Duration, Kind, ObjectMeta};
+
+/// A watch on every kind at once, in one order.
+pub const CHANGES_PATH: &str = "/drover/v1/changes";
+/// Takes a list of [`Write`]s and answers with a list of [`WriteResult`]s.
+pub const WRITES_PATH: &str = "/drover/v1/writes";
+/// Trades the join token and a [`Join`] for a node's credential.
+pub const JOIN_PATH: &str = "/drover/v1/join";
+pub const MAX_WRITES_PER_REQUEST: usize = 1000;
+
+/// Carries a controller's term: the `resourceVersion` that the Lease [`TERM_LEASE`] must still have.
+pub const TERM_HEADER: &str = "drover-term";
+/// The Lease that is written only when leadership changes hands.
+pub const TERM_LEASE: &str = "controllers-term";
+/// The Lease that the leading controllers renew.
+pub const LEADER_LEASE: &str = "controllers";
+/// The `reason` with which a write of an earlier term is refused.
+pub const DEPOSED: &str = "Deposed";
+
+/// On each server's Lease: the ready nodes that the server does not hear, as `name:session,...`.
+pub const SILENT_NODES_ANNOTATION: &str = "drover.dev/silent-nodes";
+
+/// The pace of bookmarks on a watch that allows them. It tells an idle stream from a dead one.
+pub const BOOKMARK_INTERVAL: Duration = Duration::millis(1500);
+/// The longest that a server holds a heartbeat before it answers.
+pub const LONGEST_HEARTBEAT: Duration = Duration::seconds(2);
+
+/// A name in every server's certificate. Agents verify it, so that a server's address can change.
+pub const SERVER_NAME: &str = "server.drover.internal";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Verb {
+    /// The body is the object.
+    Create,
+    /// The body is a merge patch.
+    Patch,
+    /// The body is the whole new `status`.
+    SetStatus,
+    /// The body is a merge patch of `status`.
+    PatchStatus,
+    Delete,
+}
+
+/// One of many writes in a request. Each succeeds or fails alone.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Write {
+    pub verb: Verb,
+    /// The plural of the kind.
+    pub resource: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    pub name: String,
+    /// The uid that the object must have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uid: Option<String>,
+    /// The version that the object must have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_version: Option<String>,
+    #[serde(default)]
+    pub body: Box<RawValue>,
+}
+
+impl Write {
+    pub fn new(kind: &Kind, namespace: &str, name: &str, verb: Verb, body: impl Serialize) -> Self {
+        let (resource, body) = (kind.plural.to_owned(), to_raw_value(&body).unwrap_or_default());
+        Self { verb, resource, namespace: namespace.into(), name: name.into(), uid: None, resource_version: None, body }
+    }
+
+    /// A write to `object` that holds only while the object of that name has its uid.
+    pub fn to<R: Metadata<Ty = ObjectMeta>>(object: &R, verb: Verb, body: impl Serialize) -> Self {
+        let ObjectMeta { namespace, name, uid, .. } = object.metadata();
+        let (namespace, name) = (namespace.as_deref().unwrap_or_default(), name.as_deref().unwrap_or_default());
+        Self { uid: uid.clone(), ..Self::new(Kind::of::<R>(), namespace, name, verb, body) }
+    }
+
+    pub fn create<R: Metadata<Ty = ObjectMeta> + Serialize>(object: &R) -> Self {
+        Self::to(object, Verb::Create, object)
+    }
+
+    /// Makes the write a compare-and-swap.
+    pub fn if_version(self, version: impl ToString) -> Self {
+        Self { resource_version: Some(version.to_string()), ..self }
+    }
+}
+
+/// The merge patch that sets every field of `new`, and removes the fields that only `old` has.
+pub fn replacing(old: &Value, new: &Value) -> Value {
+    let (Value::Object(old), Value::Object(new)) = (old, new) else { return new.clone() };
+    let set = new.iter().map(|(name, field)| (name.clone(), replacing(old.get(name).unwrap_or(&Value::Null), field)));
+    set.chain(old.keys().filter(|name| !new.contains_key(*name)).map(|name| (name.clone(), Value::Null))).collect()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WriteResult {
+    /// The HTTP status that the write would have had alone.
+    pub code: u16,
+    /// The version of the change, where one was made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_version: Option<String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+impl WriteResult {
+    pub fn succeeded(&self) -> bool {
+        (200..300).contains(&self.code)
+    }
+
+    /// The object has changed or gone, and the writer's watch is about to say so.
+    pub fn is_outdated(&self) -> bool {
+        matches!(self.code, 404 | 409)
+    }
+}
+
+/// The agent makes up its secret and stores it first, so a join whose answer is lost can be repeated.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Join {
+    pub name: String,
+    pub secret: String,
+}
+
+impl Join {
+    /// The bearer token that a successful join makes valid.
+    pub fn token(&self) -> String {
+        format!("node.{}.{}", self.name, self.secret)
+    }
+}
+
+/// The answer to a heartbeat. The server holds it back until it has something to say or the next one is due.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HeartbeatReply {
+    /// Whether the Node is marked ready. If not, the agent declares it ready again.
+    pub ready: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub calls: Vec<Call>,
+}
+
+/// A client's request that only a node can serve. The agent answers by posting to `nodes/NAME/calls/ID`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub id: String,
+    /// The allocation's uid.
+    pub allocation: String,
+    pub task: String,
+    pub request: CallRequest,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum CallRequest {
+    Logs(LogOptions),
+}
+
+/// The query of `nodes/NAME/calls/ID`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CallOutcome {
+    /// Why the agent cannot serve the call. Without it, the request's body is the answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// The query of `allocations/NAME/log`, besides `task`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LogOptions {
+    #[serde(skip_serializing_if = "is_default")]
+    pub follow: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tail_lines: Option<u64>,
+    /// Omitted, both streams come in the order in which they were read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stream: Option<LogStream>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LogStream {
+    Stdout,
+    Stderr,
+}

@@ -1,0 +1,143 @@
+//! The columns in which each kind is listed, between its name and its age.
+
+use serde_json::Value;
+
+use crate::Time;
+
+pub struct Column {
+    pub title: &'static str,
+    /// Shown only by `-o wide`.
+    pub wide: bool,
+    pub cell: fn(&Value) -> String,
+}
+
+pub type Table = &'static [Column];
+
+const fn column(title: &'static str, cell: fn(&Value) -> String) -> Column {
+    Column { title, wide: false, cell }
+}
+
+const fn wide(title: &'static str, cell: fn(&Value) -> String) -> Column {
+    Column { title, wide: true, cell }
+}
+
+pub(crate) const PLAIN: Table = &[];
+
+pub(crate) const JOBS: Table = &[
+    column("Type", |job| text(&job["spec"]["type"])),
+    column("Phase", |job| text(&job["status"]["phase"])),
+    column("Ready", |job| {
+        let done = if job["spec"]["type"] == "batch" { "complete" } else { "healthy" };
+        format!("{}/{}", sum(&job["status"]["groups"], done), sum(&job["status"]["groups"], "desired"))
+    }),
+    column("Running", |job| sum(&job["status"]["groups"], "running").to_string()),
+    column("Version", |job| text(&job["status"]["version"])),
+    column("Reason", |job| first(&job["status"]["groups"], "reason")),
+    wide("Message", |job| first(&job["status"]["groups"], "message")),
+];
+
+pub(crate) const JOB_VERSIONS: Table = &[JOB, column("Version", |version| text(&version["spec"]["version"]))];
+
+pub(crate) const ALLOCATIONS: Table = &[
+    column("Node", |allocation| text(&allocation["spec"]["nodeName"])),
+    column("Desired", |allocation| text(&allocation["spec"]["desired"])),
+    column("Phase", |allocation| text(&allocation["status"]["phase"])),
+    column("Reason", |allocation| text(&allocation["status"]["reason"])),
+    column("Restarts", |allocation| sum(&allocation["status"]["tasks"], "restarts").to_string()),
+    column("Ports", |allocation| pairs(&allocation["spec"]["ports"])),
+    wide("Version", |allocation| text(&allocation["spec"]["jobVersion"])),
+    wide("Message", |allocation| text(&allocation["status"]["message"])),
+];
+
+pub(crate) const DEPLOYMENTS: Table = &[
+    JOB,
+    column("Version", |deployment| text(&deployment["spec"]["version"])),
+    column("Phase", |deployment| text(&deployment["status"]["phase"])),
+    column("Healthy", |deployment| {
+        let groups = &deployment["status"]["groups"];
+        format!("{}/{}", sum(groups, "healthy"), sum(groups, "desired"))
+    }),
+    wide("Message", |deployment| text(&deployment["status"]["message"])),
+];
+
+pub(crate) const NODES: Table = &[
+    column("Status", node_status),
+    column("CPU", |node| text(&node["status"]["capacity"]["cpu"])),
+    column("Memory", |node| text(&node["status"]["capacity"]["memory"])),
+    column("Drivers", |node| {
+        let healthy = entries(&node["status"]["drivers"]).filter(|(_, driver)| driver["healthy"] == true);
+        healthy.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(",")
+    }),
+    wide("Version", |node| text(&node["status"]["agentVersion"])),
+    wide("Labels", |node| pairs(&node["metadata"]["labels"])),
+];
+
+pub(crate) const NAMESPACES: Table = &[column("Status", |namespace| text(&namespace["status"]["phase"]))];
+
+pub(crate) const CONFIG_MAPS: Table = &[DATA];
+
+pub(crate) const SECRETS: Table = &[column("Type", |secret| text(&secret["type"])), DATA];
+
+pub(crate) const EVENTS: Table = &[
+    column("Type", |event| text(&event["type"])),
+    column("Reason", |event| text(&event["reason"])),
+    column("Object", |event| {
+        let object = &event["involvedObject"];
+        format!("{}/{}", text(&object["kind"]).to_lowercase(), text(&object["name"]))
+    }),
+    column("Message", |event| text(&event["message"])),
+];
+
+pub(crate) const LEASES: Table = &[column("Holder", |lease| text(&lease["spec"]["holderIdentity"]))];
+
+const JOB: Column = column("Job", |object| text(&object["metadata"]["labels"][crate::names::JOB_LABEL]));
+
+const DATA: Column =
+    column("Data", |object| entries(&object["data"]).chain(entries(&object["binaryData"])).count().to_string());
+
+pub fn age(object: &Value, now: Time) -> String {
+    let created: Result<Time, _> = text(&object["metadata"]["creationTimestamp"]).parse();
+    created.map(|created| now.since(created).rounded()).unwrap_or_default()
+}
+
+/// A scalar as a cell shows it.
+pub fn text(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+/// A mapping as `a=b,c=d`.
+pub fn pairs(map: &Value) -> String {
+    entries(map).map(|(key, value)| format!("{key}={}", text(value))).collect::<Vec<_>>().join(",")
+}
+
+fn node_status(node: &Value) -> String {
+    let holding = items(&node["status"]["conditions"]).filter(|condition| condition["status"] == "True");
+    let mut words: Vec<String> = holding.map(|condition| text(&condition["type"])).collect();
+    if !words.iter().any(|word| word == "Ready") {
+        words.insert(0, "NotReady".into());
+    }
+    if node["spec"]["unschedulable"] == true {
+        words.push("Cordoned".into());
+    }
+    words.join(",")
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn entries(map: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    map.as_object().into_iter().flatten()
+}
+
+fn sum(list: &Value, field: &str) -> u64 {
+    items(list).filter_map(|item| item[field].as_u64()).fold(0, u64::saturating_add)
+}
+
+fn first(list: &Value, field: &str) -> String {
+    items(list).find_map(|item| item.get(field)).map(text).unwrap_or_default()
+}

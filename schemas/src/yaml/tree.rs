@@ -1,0 +1,258 @@
+//! Builds a tree that remembers lines and spellings, with aliases resolved and merge keys merged.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, Tag};
+
+use super::SyntaxError;
+use crate::FieldPath;
+use crate::problem::Step;
+
+const MAX_DEPTH: usize = 64;
+/// How many bytes aliases may add to one file. Counted as the tree is built, before anything is expanded.
+const MAX_EXPANSION: usize = 16 << 20;
+/// What a value costs in memory besides its text.
+const NODE_WEIGHT: usize = 64;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub line: usize,
+    pub(super) content: Rc<Content>,
+    weight: usize,
+    height: usize,
+}
+
+#[derive(Debug)]
+pub(super) enum Content {
+    /// Written without quotes: its type depends on where it stands.
+    Plain(String),
+    Quoted(String),
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub key: String,
+    line: usize,
+    pub value: Node,
+}
+
+impl Node {
+    fn new(line: usize, content: Content) -> Self {
+        let (own, children): (usize, Vec<&Node>) = match &content {
+            Content::Plain(text) | Content::Quoted(text) => (text.len(), Vec::new()),
+            Content::List(items) => (0, items.iter().collect()),
+            Content::Map(entries) => {
+                (entries.iter().map(|entry| entry.key.len()).sum(), entries.iter().map(|entry| &entry.value).collect())
+            }
+        };
+        let weight = NODE_WEIGHT + own + children.iter().map(|child| child.weight).sum::<usize>();
+        let height = 1 + children.iter().map(|child| child.height).max().unwrap_or(0);
+        Self { line, content: Rc::new(content), weight, height }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match &*self.content {
+            Content::Plain(text) | Content::Quoted(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn items(&self) -> Option<&[Node]> {
+        if let Content::List(items) = &*self.content { Some(items) } else { None }
+    }
+
+    pub fn is_map(&self) -> bool {
+        matches!(*self.content, Content::Map(_))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        self.entry(key).map(|entry| &entry.value)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries().iter().map(|entry| entry.key.as_str())
+    }
+
+    fn entry(&self, key: &str) -> Option<&Entry> {
+        self.entries().iter().find(|entry| entry.key == key)
+    }
+
+    fn entries(&self) -> &[Entry] {
+        if let Content::Map(entries) = &*self.content { entries } else { &[] }
+    }
+
+    /// The line of the value at `path`, or of its nearest ancestor that the file has.
+    pub fn line_of(&self, path: &FieldPath) -> usize {
+        let (mut node, mut line) = (self, self.line);
+        for step in &path.0 {
+            let next = match step {
+                Step::Field(name) => node.entry(name).map(|entry| (&entry.value, entry.line)),
+                Step::Item(index) => node.items().and_then(|items| items.get(*index)).map(|item| (item, item.line)),
+            };
+            let Some(found) = next else { break };
+            (node, line) = found;
+        }
+        line
+    }
+}
+
+pub(super) fn parse(text: &str) -> Result<Vec<Node>, SyntaxError> {
+    let mut builder = Builder {
+        text,
+        parser: Parser::new_from_str(text),
+        anchors: HashMap::new(),
+        expansion: 0,
+        path: FieldPath::default(),
+    };
+    let mut documents = Vec::new();
+    loop {
+        match builder.next()? {
+            (Event::StreamEnd, _) => return Ok(documents),
+            (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd | Event::Nothing, _) => {}
+            (event, line) => {
+                let document = builder.node(event, line, 0)?;
+                if !matches!(&*document.content, Content::Plain(text) if super::convert::is_null(text)) {
+                    documents.push(document);
+                }
+            }
+        }
+    }
+}
+
+struct Builder<'a> {
+    text: &'a str,
+    parser: Parser<'a, saphyr_parser::StrInput<'a>>,
+    anchors: HashMap<usize, Node>,
+    expansion: usize,
+    path: FieldPath,
+}
+
+impl<'a> Builder<'a> {
+    fn next(&mut self) -> Result<(Event<'a>, usize), SyntaxError> {
+        match self.parser.next_event() {
+            Some(Ok((event, span))) => Ok((event, span.start.line())),
+            Some(Err(error)) => Err(explain(&error, self.text)),
+            None => Ok((Event::StreamEnd, 0)),
+        }
+    }
+
+    fn error(&self, line: usize, cause: impl Into<String>) -> SyntaxError {
+        SyntaxError { line, problem: self.path.problem(cause) }
+    }
+
+    fn node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<Node, SyntaxError> {
+        let too_deep = || SyntaxError::at(line, format!("nested more than {MAX_DEPTH} levels deep"));
+        if depth > MAX_DEPTH {
+            return Err(too_deep());
+        }
+        let (content, anchor) = match event {
+            Event::Alias(anchor) => {
+                let node = self.anchors.get(&anchor).cloned();
+                let node = node.ok_or_else(|| self.error(line, "an alias cannot stand inside its own anchor"))?;
+                self.expansion += node.weight;
+                if self.expansion > MAX_EXPANSION {
+                    return Err(self.error(line, "aliases expand this file beyond 16 MiB"));
+                }
+                return if depth + node.height > MAX_DEPTH { Err(too_deep()) } else { Ok(node) };
+            }
+            Event::Scalar(text, style, anchor, tag) => {
+                let plain = !self.is_tagged_text(tag.as_deref(), line)? && style == ScalarStyle::Plain;
+                (if plain { Content::Plain(text.into()) } else { Content::Quoted(text.into()) }, anchor)
+            }
+            Event::SequenceStart(anchor, tag) => {
+                self.is_tagged_text(tag.as_deref(), line)?;
+                (Content::List(self.list(depth + 1)?), anchor)
+            }
+            Event::MappingStart(anchor, tag) => {
+                self.is_tagged_text(tag.as_deref(), line)?;
+                (Content::Map(self.map(depth + 1)?), anchor)
+            }
+            _ => return Err(self.error(line, "the document ends in the middle of a value")),
+        };
+        let node = Node::new(line, content);
+        if anchor != 0 {
+            self.anchors.insert(anchor, node.clone());
+        }
+        Ok(node)
+    }
+
+    fn is_tagged_text(&self, tag: Option<&Tag>, line: usize) -> Result<bool, SyntaxError> {
+        match tag.map(|tag| (tag.is_yaml_core_schema(), tag.suffix.as_str())) {
+            Some((true, "str")) => Ok(true),
+            None | Some((true, "int" | "float" | "bool" | "null" | "seq" | "map" | "merge")) => Ok(false),
+            Some((_, name)) => {
+                Err(self.error(line, format!("the tag {name:?} is not supported; quote text that starts with \"!\"")))
+            }
+        }
+    }
+
+    fn child(&mut self, step: Step, event: Event<'a>, line: usize, depth: usize) -> Result<Node, SyntaxError> {
+        self.path.0.push(step);
+        let node = self.node(event, line, depth)?;
+        self.path.0.pop();
+        Ok(node)
+    }
+
+    fn list(&mut self, depth: usize) -> Result<Vec<Node>, SyntaxError> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                (Event::SequenceEnd, _) => return Ok(items),
+                (event, line) => items.push(self.child(Step::Item(items.len()), event, line, depth)?),
+            }
+        }
+    }
+
+    fn map(&mut self, depth: usize) -> Result<Vec<Entry>, SyntaxError> {
+        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        let mut first_lines: HashMap<String, usize> = HashMap::new();
+        loop {
+            let (key, line) = match self.next()? {
+                (Event::MappingEnd, _) => break,
+                (event, line) => (self.node(event, line, depth)?, line),
+            };
+            let name = key.text().ok_or_else(|| self.error(line, "a key must be text; quote text that holds \"{\""))?;
+            if let Some(first) = first_lines.insert(name.to_owned(), line) {
+                let problem = self.path.field(name).problem(format!("duplicate key, first given on line {first}"));
+                return Err(SyntaxError { line, problem });
+            }
+            let (event, value_line) = self.next()?;
+            let value = self.child(Step::Field(name.to_owned()), event, value_line, depth)?;
+            if !matches!(&*key.content, Content::Plain(text) if text == "<<") {
+                entries.push(Entry { key: name.to_owned(), line, value });
+                continue;
+            }
+            for source in value.items().unwrap_or(std::slice::from_ref(&value)) {
+                let Content::Map(inherited) = &*source.content else {
+                    return Err(self.error(line, "\"<<\" merges a mapping or a list of mappings"));
+                };
+                merged.extend(inherited.iter().cloned());
+            }
+        }
+        // A mapping's own keys win wherever they stand, and so does an earlier source over a later one.
+        entries.extend(merged.into_iter().filter(|entry| first_lines.insert(entry.key.clone(), entry.line).is_none()));
+        Ok(entries)
+    }
+}
+
+/// Names the usual causes that the parser's own words hide.
+fn explain(error: &ScanError, text: &str) -> SyntaxError {
+    let line = error.marker().line().clamp(1, text.lines().count().max(1));
+    // The parser may notice a fault one line early or late.
+    let nearby = || text.lines().zip(1..).skip(line.saturating_sub(2)).take(3);
+    let indented_with = |odd: char| {
+        nearby().find(|(text, _)| text.chars().take_while(|c| c.is_whitespace()).any(|c| c == odd)).map(|(_, at)| at)
+    };
+    if let Some(line) = indented_with('\t') {
+        return SyntaxError::at(line, "a tab is used as indentation; YAML allows only spaces");
+    }
+    if let Some(line) = indented_with('\u{a0}') {
+        return SyntaxError::at(line, "a no-break space is used as indentation; YAML allows only plain spaces");
+    }
+    let in_brackets = error.info().contains("flow") && nearby().any(|(text, _)| text.contains("${"));
+    let hint = if in_brackets { "; inside [ ] or { }, put ${NAME} in quotes" } else { "" };
+    SyntaxError::at(line, format!("invalid YAML: {}{hint}", error.info()))
+}

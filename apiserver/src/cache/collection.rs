@@ -1,0 +1,56 @@
+//! The current objects of one kind.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use super::filter::Term;
+use super::{Filter, Object, object_id};
+
+#[derive(Default)]
+pub(super) struct Collection {
+    objects: BTreeMap<Arc<str>, Arc<Object>>,
+    index: HashMap<Term, BTreeSet<Arc<str>>>,
+}
+
+impl Collection {
+    pub fn get(&self, id: &str) -> Option<&Arc<Object>> {
+        self.objects.get(id)
+    }
+
+    /// Sets or removes an object, and returns the one that it replaces.
+    pub fn replace(&mut self, id: &Arc<str>, object: Option<&Arc<Object>>) -> Option<Arc<Object>> {
+        let before = match object {
+            Some(object) => self.objects.insert(id.clone(), object.clone()),
+            None => self.objects.remove(id),
+        };
+        let terms = |object: Option<&Arc<Object>>| object.into_iter().flat_map(|o| Term::groups_of(o)).collect();
+        let (old, new): (Vec<Term>, Vec<Term>) = (terms(before.as_ref()), terms(object));
+        for term in old.iter().filter(|term| !new.contains(term)) {
+            if self.index.get_mut(term).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
+                self.index.remove(term);
+            }
+        }
+        for term in new.into_iter().filter(|term| !old.contains(term)) {
+            self.index.entry(term).or_default().insert(id.clone());
+        }
+        before
+    }
+
+    /// Appends the matching objects, ordered by namespace and name.
+    pub fn select(&self, filter: &Filter, found: &mut Vec<Arc<Object>>) {
+        let candidates: Box<dyn Iterator<Item = &Arc<Object>>> = match (filter.term(), &filter.namespace) {
+            (Some(Term::Name(name)), Some(namespace)) => Box::new(self.get(&object_id(namespace, &name)).into_iter()),
+            (Some(term @ (Term::Node(_) | Term::Job(_))), _) => {
+                Box::new(self.index.get(&term).into_iter().flatten().filter_map(|id| self.get(id)))
+            }
+            (_, Some(namespace)) => {
+                let first = object_id(namespace, "");
+                let from = self.objects.range::<str, _>((Bound::Included(&*first), Bound::Unbounded));
+                Box::new(from.map(|(_, object)| object).take_while(move |object| object.namespace() == namespace))
+            }
+            (_, None) => Box::new(self.objects.values()),
+        };
+        found.extend(candidates.filter(|object| filter.matches(object)).cloned());
+    }
+}

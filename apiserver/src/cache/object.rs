@@ -1,0 +1,154 @@
+//! An object at rest: its stored JSON, and the few values that selectors test.
+//!
+//! The stored JSON lacks the `resourceVersion`, which only the commit decides, and has a hash in place of its kind's
+//! shared field. Both are spliced in on the way out, so serving an object is copying bytes.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use drover_schemas::Kind;
+use drover_schemas::selector::{NAME_FIELD, NAMESPACE_FIELD};
+use ring::digest::{SHA256, digest};
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::store::Version;
+
+/// The value of a shared field, held once for all the objects that have it.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub hash: String,
+    pub json: Bytes,
+}
+
+#[derive(Debug)]
+pub(crate) struct Object {
+    pub kind: &'static Kind,
+    /// `NAMESPACE/NAME`, with an empty namespace for a cluster-wide kind.
+    pub id: Arc<str>,
+    pub version: Version,
+    labels: Box<[(Box<str>, Box<str>)]>,
+    /// The values of `kind.selectable`.
+    fields: Box<[Box<str>]>,
+    json: Bytes,
+    /// Just inside the opening brace of `metadata`.
+    version_at: usize,
+    shared: Option<(Range<usize>, Arc<Shared>)>,
+}
+
+pub(crate) fn object_id(namespace: &str, name: &str) -> String {
+    format!("{namespace}/{name}")
+}
+
+/// The JSON to store for an admitted object, and the shared value that was cut out of it.
+pub(crate) fn encode(kind: &Kind, mut object: Value) -> (Vec<u8>, Option<Shared>) {
+    if let Some(metadata) = object["metadata"].as_object_mut() {
+        metadata.shift_remove("resourceVersion");
+    }
+    let field = kind.shared_field.and_then(|path| path.split('.').try_fold(&mut object, Value::get_mut));
+    let shared = field.map(|field| {
+        let json = Bytes::from(serde_json::to_vec(field).unwrap_or_default());
+        let hash = hex::encode(&digest(&SHA256, &json).as_ref()[..16]);
+        *field = Value::String(hash.clone());
+        Shared { hash, json }
+    });
+    (serde_json::to_vec(&object).unwrap_or_default(), shared)
+}
+
+type Fields<'a> = BTreeMap<&'a str, &'a RawValue>;
+
+fn raw_field<'a>(top: &Fields<'a>, path: &str) -> Option<&'a str> {
+    let mut names = path.split('.');
+    let first = top.get(names.next()?)?.get();
+    names.try_fold(first, |json, name| Some(serde_json::from_str::<Fields>(json).ok()?.get(name)?.get()))
+}
+
+impl Object {
+    /// `None` if `json` is not what [`encode`] makes, or its shared value is unknown.
+    pub fn decode(
+        kind: &'static Kind,
+        id: Arc<str>,
+        version: Version,
+        json: Bytes,
+        find_shared: impl FnOnce(&str) -> Option<Arc<Shared>>,
+    ) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Metadata {
+            #[serde(default)]
+            labels: BTreeMap<Box<str>, Box<str>>,
+        }
+        let top: Fields = serde_json::from_slice(&json).ok()?;
+        let offset = |part: &str| part.as_ptr().addr() - json.as_ptr().addr();
+        let metadata = raw_field(&top, "metadata")?;
+        let version_at = offset(metadata.strip_prefix('{')?);
+        let labels = serde_json::from_str::<Metadata>(metadata).ok()?.labels.into_iter().collect();
+        let text = |path: &str| raw_field(&top, path).and_then(|raw| serde_json::from_str::<Cow<str>>(raw).ok());
+        let fields = kind.selectable.iter().map(|path| text(path).unwrap_or_default().into()).collect();
+        let shared = match kind.shared_field {
+            Some(path) => {
+                let hash = raw_field(&top, path).filter(|hash| offset(hash) > version_at)?;
+                Some((offset(hash)..offset(hash) + hash.len(), find_shared(hash.trim_matches('"'))?))
+            }
+            None => None,
+        };
+        Some(Self { kind, id, version, labels, fields, json, version_at, shared })
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.id.split_once('/').map_or("", |(namespace, _)| namespace)
+    }
+
+    pub fn name(&self) -> &str {
+        self.id.split_once('/').map_or("", |(_, name)| name)
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels.iter().find(|(name, _)| **name == *key).map(|(_, value)| &**value)
+    }
+
+    pub fn field(&self, path: &str) -> Option<&str> {
+        match path {
+            NAME_FIELD => Some(self.name()),
+            NAMESPACE_FIELD => Some(self.namespace()),
+            _ => self.kind.selectable.iter().position(|known| *known == path).map(|index| &*self.fields[index]),
+        }
+    }
+
+    pub fn shared_hash(&self) -> Option<&str> {
+        self.shared.as_ref().map(|(_, shared)| &*shared.hash)
+    }
+
+    /// Roughly the memory that it holds on its own.
+    pub fn weight(&self) -> usize {
+        self.json.len() + 400
+    }
+
+    /// Appends the object as clients see it. `version` differs from its own in the event of its deletion.
+    pub fn write_json(&self, version: Version, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.json[..self.version_at]);
+        let _ = write!(out, "\"resourceVersion\":\"{version}\",");
+        match &self.shared {
+            Some((hash, shared)) => {
+                out.extend_from_slice(&self.json[self.version_at..hash.start]);
+                out.extend_from_slice(&shared.json);
+                out.extend_from_slice(&self.json[hash.end..]);
+            }
+            None => out.extend_from_slice(&self.json[self.version_at..]),
+        }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        let mut json = Vec::with_capacity(self.json.len() * 2);
+        self.write_json(self.version, &mut json);
+        json
+    }
+
+    pub fn parse<T: serde::de::DeserializeOwned>(&self) -> Result<T, serde_json::Error> {
+        serde_json::from_slice(&self.to_json())
+    }
+}

@@ -1,0 +1,88 @@
+//! Passes clients' requests to agents, which only ever dial out.
+//!
+//! A call travels in the answer to the node's held heartbeat. The agent then posts its answer, and the body of that
+//! request becomes the body of the client's response.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use drover_schemas::protocol::{Call, CallRequest};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout;
+
+use crate::error::ApiError;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+
+/// The agent's body, or its reason for having none.
+type Answer = Result<Body, String>;
+
+#[derive(Default)]
+pub(crate) struct Calls {
+    lines: Mutex<HashMap<String, Arc<Line>>>,
+}
+
+#[derive(Default)]
+struct Line {
+    ring: Notify,
+    open: Mutex<Vec<OpenCall>>,
+}
+
+struct OpenCall {
+    call: Call,
+    delivered: bool,
+    answer: oneshot::Sender<Answer>,
+}
+
+impl Calls {
+    fn line(&self, node: &str) -> Arc<Line> {
+        self.lines.lock().entry(node.to_owned()).or_default().clone()
+    }
+
+    pub async fn place(
+        &self,
+        node: &str,
+        allocation: String,
+        task: String,
+        request: CallRequest,
+    ) -> Result<Body, ApiError> {
+        let call = Call { id: uuid::Uuid::new_v4().simple().to_string(), allocation, task, request };
+        let (answer, answered) = oneshot::channel();
+        let line = self.line(node);
+        {
+            let mut open = line.open.lock();
+            open.retain(|open| !open.answer.is_closed());
+            open.push(OpenCall { call, delivered: false, answer });
+        }
+        line.ring.notify_waiters();
+        match timeout(ANSWER_WITHIN, answered).await {
+            Ok(Ok(answer)) => answer.map_err(ApiError::missing),
+            _ => Err(ApiError::unavailable(format!(
+                "the agent of node {node} did not answer within {ANSWER_WITHIN:?}; it is down or talks to another server"
+            ))),
+        }
+    }
+
+    /// The node's new calls, as soon as there is one, or none after `wait`.
+    pub async fn collect(&self, node: &str, wait: Duration) -> Vec<Call> {
+        let line = self.line(node);
+        let rung = line.ring.notified();
+        if line.open.lock().iter().all(|open| open.delivered) {
+            let _ = timeout(wait, rung).await;
+        }
+        let mut open = line.open.lock();
+        let new =
+            open.iter_mut().filter_map(|open| (!std::mem::replace(&mut open.delivered, true)).then_some(&open.call));
+        new.cloned().collect()
+    }
+
+    pub fn answer(&self, node: &str, id: &str, answer: Answer) -> Result<(), ApiError> {
+        let line = self.line(node);
+        let call = line.open.lock().extract_if(.., |open| open.call.id == id).next();
+        call.and_then(|call| call.answer.send(answer).ok())
+            .ok_or_else(|| ApiError::missing("nobody waits for this call"))
+    }
+}

@@ -1,0 +1,132 @@
+//! Failures as Kubernetes clients expect them: a `Status` with a code, a reason and the causes.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use drover_schemas::protocol::DEPOSED;
+use drover_schemas::{Kind, Problem};
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use crate::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub code: StatusCode,
+    pub reason: &'static str,
+    pub message: String,
+    details: Option<Box<Value>>,
+}
+
+impl ApiError {
+    fn new(code: StatusCode, reason: &'static str, message: impl Display) -> Self {
+        Self { code, reason, message: message.to_string(), details: None }
+    }
+
+    fn about(mut self, kind: &Kind, name: &str) -> Self {
+        self.details = Some(Box::new(json!({"group": kind.group(), "kind": kind.plural, "name": name})));
+        self
+    }
+
+    pub fn bad_request(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
+    }
+
+    pub fn unauthorized(message: impl Display) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "Unauthorized", message)
+    }
+
+    pub fn forbidden(message: impl Display) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "Forbidden", message)
+    }
+
+    pub fn deposed() -> Self {
+        Self::new(StatusCode::FORBIDDEN, DEPOSED, "another leader has taken over since this term began")
+    }
+
+    pub fn missing(message: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NotFound", message)
+    }
+
+    pub fn not_found(kind: &Kind, name: &str) -> Self {
+        Self::missing(format!("{} {name:?} not found", kind.singular())).about(kind, name)
+    }
+
+    pub fn method_not_allowed(method: impl Display) -> Self {
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", format!("{method} is not supported on this path"))
+    }
+
+    pub fn request_timeout(message: impl Display) -> Self {
+        Self::new(StatusCode::REQUEST_TIMEOUT, "Timeout", message)
+    }
+
+    pub fn already_exists(kind: &Kind, name: &str) -> Self {
+        let message = format!("{} {name:?} already exists", kind.singular());
+        Self::new(StatusCode::CONFLICT, "AlreadyExists", message).about(kind, name)
+    }
+
+    pub fn conflict(kind: &Kind, name: &str, cause: impl Display) -> Self {
+        Self::new(StatusCode::CONFLICT, "Conflict", format!("{} {name:?} {cause}", kind.singular())).about(kind, name)
+    }
+
+    pub fn expired(version: impl Display) -> Self {
+        Self::new(StatusCode::GONE, "Expired", format!("resource version {version} is not in the history; list again"))
+    }
+
+    pub fn too_large(message: impl Display) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
+    }
+
+    pub fn unsupported_media_type(found: &str, accepted: &str) -> Self {
+        let message = format!("the Content-Type {found:?} is not supported here; send {accepted}");
+        Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UnsupportedMediaType", message)
+    }
+
+    pub fn invalid(kind: &Kind, name: &str, problems: &[Problem]) -> Self {
+        let listed: Vec<String> = problems.iter().map(Problem::to_string).collect();
+        let message = format!("{} {name:?} is invalid: {}", kind.singular(), listed.join("; "));
+        let cause =
+            |p: &Problem| json!({"reason": "FieldValueInvalid", "field": p.path.to_string(), "message": p.cause});
+        let causes: Value = problems.iter().map(cause).collect();
+        let details = json!({"group": kind.group(), "kind": kind.name, "name": name, "causes": causes});
+        Self { details: Some(Box::new(details)), ..Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message) }
+    }
+
+    pub fn internal(cause: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalError", cause)
+    }
+
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
+    }
+
+    pub fn status(&self) -> Value {
+        let mut status = json!({
+            "apiVersion": "v1",
+            "kind": "Status",
+            "metadata": {},
+            "status": "Failure",
+            "message": self.message,
+            "reason": self.reason,
+            "code": self.code.as_u16(),
+        });
+        if let Some(details) = &self.details {
+            status["details"] = Value::clone(details);
+        }
+        status
+    }
+}
+
+impl From<StoreError> for ApiError {
+    fn from(error: StoreError) -> Self {
+        Self::unavailable(error)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.code, Json(self.status())).into_response()
+    }
+}

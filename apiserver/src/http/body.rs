@@ -1,0 +1,112 @@
+//! Reads request bodies, within limits of size and time.
+
+use std::fmt;
+use std::time::Duration;
+
+use axum::body::Body;
+use bytes::Bytes;
+use drover_schemas::{Kind, manifest};
+use http::HeaderMap;
+use http::header::CONTENT_TYPE;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use crate::error::ApiError;
+
+pub(super) const MAX_BYTES: usize = 3 << 20;
+const BODY_WITHIN: Duration = Duration::from_secs(30);
+const MERGE_PATCH: &str = "application/merge-patch+json";
+
+pub(super) async fn bytes(body: Body, limit: usize) -> Result<Bytes, ApiError> {
+    match tokio::time::timeout(BODY_WITHIN, Limited::new(body, limit).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            Err(ApiError::too_large(format!("the body is longer than {limit} bytes")))
+        }
+        Ok(Err(error)) => Err(ApiError::bad_request(format!("the body broke off: {error}"))),
+        Err(_) => Err(ApiError::request_timeout(format!("the body did not arrive within {BODY_WITHIN:?}"))),
+    }
+}
+
+pub(super) fn json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| ApiError::bad_request(format!("cannot read the body as JSON: {error}")))
+}
+
+pub(super) fn value(bytes: &[u8]) -> Result<Value, ApiError> {
+    json(bytes).map(|Unambiguous(value)| value)
+}
+
+fn media_type(headers: &HeaderMap) -> &str {
+    let header = headers.get(CONTENT_TYPE).and_then(|header| header.to_str().ok());
+    header.and_then(|header| header.split(';').next()).unwrap_or_default().trim()
+}
+
+pub(super) async fn object(headers: &HeaderMap, body: Body, kind: &Kind) -> Result<Value, ApiError> {
+    let bytes = bytes(body, MAX_BYTES).await?;
+    match media_type(headers) {
+        // `kubectl scale` sends no type.
+        "" | "application/json" => value(&bytes),
+        "application/yaml" => manifest::read_unchecked(&bytes, kind).map_err(|findings| {
+            let listed: Vec<String> = findings.iter().map(|finding| format!("line {finding}")).collect();
+            ApiError::bad_request(listed.join("; "))
+        }),
+        other => Err(ApiError::unsupported_media_type(other, "application/json or application/yaml")),
+    }
+}
+
+pub(super) async fn merge_patch(headers: &HeaderMap, body: Body) -> Result<Value, ApiError> {
+    match media_type(headers) {
+        MERGE_PATCH => value(&bytes(body, MAX_BYTES).await?),
+        other => Err(ApiError::unsupported_media_type(other, MERGE_PATCH)),
+    }
+}
+
+/// JSON without duplicate keys, of which `Value` would silently keep the last.
+struct Unambiguous(Value);
+
+impl<'de> Deserialize<'de> for Unambiguous {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(UnambiguousVisitor).map(Self)
+    }
+}
+
+struct UnambiguousVisitor;
+
+macro_rules! scalars {
+    ($($method:ident: $type:ty),*) => {
+        $(fn $method<E>(self, value: $type) -> Result<Value, E> {
+            Ok(value.into())
+        })*
+    };
+}
+
+impl<'de> Visitor<'de> for UnambiguousVisitor {
+    type Value = Value;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("JSON")
+    }
+
+    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| input.next_element().transpose()).map(|item| item.map(|Unambiguous(item)| item)).collect()
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
+        let mut fields = Map::new();
+        while let Some(key) = input.next_key::<String>()? {
+            if fields.contains_key(&key) {
+                return Err(de::Error::custom(format!("duplicate key {key:?}")));
+            }
+            fields.insert(key, input.next_value::<Unambiguous>()?.0);
+        }
+        Ok(Value::Object(fields))
+    }
+}

@@ -1,0 +1,82 @@
+//! The HTTP API. Every request takes one way: authenticate, read the route, authorize, and handle.
+
+mod authorize;
+mod body;
+mod discovery;
+mod nodes;
+mod query;
+mod read;
+mod route;
+mod watch;
+mod write;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Method};
+
+use self::query::Query;
+use self::route::Route;
+use crate::auth::{self, Identity};
+use crate::calls::Calls;
+use crate::error::ApiError;
+use crate::heartbeats::Heartbeats;
+use crate::storage::Storage;
+use crate::writer::Writer;
+
+pub(crate) struct Api {
+    pub storage: Arc<Storage>,
+    pub writer: Writer,
+    pub heartbeats: Heartbeats,
+    pub calls: Calls,
+}
+
+/// With an `identity`, every request has it and needs no token. Such a router is never put on a socket.
+pub(crate) fn router(api: Arc<Api>, identity: Option<Identity>) -> Router {
+    Router::new().fallback(move |request: Request| async move {
+        let mut response = handle(&api, identity, request).await.into_response();
+        response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        response
+    })
+}
+
+async fn handle(api: &Api, identity: Option<Identity>, request: Request) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let route = Route::parse(head.uri.path());
+    if matches!(route, Ok(Route::Liveness)) {
+        return Ok("ok\n".into_response());
+    }
+    let authorization = head.headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+    let identity = match identity {
+        Some(identity) => identity,
+        None => auth::authenticate(&api.storage, authorization).await?,
+    };
+    let (route, query) = (route?, Query::parse(&head.uri)?);
+    authorize::request(&identity, &head.method, &route, &query)?;
+    match (head.method.clone(), route) {
+        (Method::GET, Route::Discovery(document)) => Ok(discovery::serve(document)),
+        (Method::GET, Route::Changes) => watch::serve(api, crate::cache::Filter::default(), &query).await,
+        (Method::GET, Route::Collection(scope)) if query.watches() => {
+            watch::serve(api, query.filter(&scope)?, &query).await
+        }
+        (Method::GET, Route::Collection(scope)) => read::list(api, &scope, &query).await,
+        (Method::GET, Route::Object(target, part)) => read::get(api, &target, part, &query).await,
+        (Method::GET, Route::Log(target)) => nodes::log(api, &target, &query, &head.uri).await,
+        (Method::POST, Route::Collection(scope)) => write::create(api, &identity, &scope, &query, &head, body).await,
+        (Method::PUT | Method::PATCH | Method::DELETE, Route::Object(target, part)) => {
+            write::change(api, &identity, &target, part, &query, &head, body).await
+        }
+        (Method::POST, Route::Writes) => write::many(api, &identity, &query, &head, body).await,
+        (Method::POST, Route::Join) => nodes::join(api, body).await,
+        (Method::POST, Route::Heartbeat { node }) => nodes::heartbeat(api, &node).await,
+        (Method::POST, Route::CallAnswer { node, id }) => nodes::answer(api, &node, &id, &head.uri, body).await,
+        (method, _) => Err(ApiError::method_not_allowed(method)),
+    }
+}
+
+fn json_response(body: impl Into<axum::body::Body>) -> Response {
+    ([(CONTENT_TYPE, "application/json")], body.into()).into_response()
+}

@@ -1,0 +1,58 @@
+//! The routes between agents and the server: joining, heartbeats, and the calls by which logs pass through.
+
+use axum::Json;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use drover_schemas::Allocation;
+use drover_schemas::protocol::{CallOutcome, CallRequest, HeartbeatReply};
+use futures::StreamExt;
+use http::Uri;
+use http::header::CONTENT_TYPE;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::query::{Query, parameters};
+use super::route::Target;
+use super::{Api, body};
+use crate::auth;
+use crate::error::ApiError;
+
+pub(super) async fn join(api: &Api, body: Body) -> Result<Response, ApiError> {
+    auth::join(&api.storage, &body::json(&body::bytes(body, 4096).await?)?).await?;
+    Ok(Json(json!({})).into_response())
+}
+
+pub(super) async fn heartbeat(api: &Api, node: &str) -> Result<Response, ApiError> {
+    let ready = api.heartbeats.hear(node);
+    let hold = if ready { api.heartbeats.interval() } else { std::time::Duration::ZERO };
+    Ok(Json(HeartbeatReply { ready, calls: api.calls.collect(node, hold).await }).into_response())
+}
+
+/// Answers the agent once the client has read all of its body, or has left.
+pub(super) async fn answer(api: &Api, node: &str, id: &str, uri: &Uri, body: Body) -> Result<Response, ApiError> {
+    let CallOutcome { error } = parameters(uri)?;
+    let done = CancellationToken::new();
+    let guard = done.clone().drop_guard();
+    let body = Body::from_stream(body.into_data_stream().inspect(move |_| {
+        let _held_until_dropped = &guard;
+    }));
+    api.calls.answer(node, id, error.map_or(Ok(body), Err))?;
+    done.cancelled().await;
+    Ok(Json(json!({})).into_response())
+}
+
+pub(super) async fn log(api: &Api, target: &Target, query: &Query, uri: &Uri) -> Result<Response, ApiError> {
+    api.storage.catch_up().await?;
+    let object = api.storage.cache.get(target.kind, &target.namespace, &target.name);
+    let object = object.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?;
+    let Allocation { metadata, spec, .. } = object.parse().map_err(ApiError::internal)?;
+    let names: Vec<&str> = spec.group.tasks.iter().map(|task| &*task.name).collect();
+    let task = match (query.task.as_deref(), &names[..]) {
+        (None, [only]) => only,
+        (Some(task), _) if names.contains(&task) => task,
+        _ => return Err(ApiError::bad_request(format!("name one of the allocation's tasks: {}", names.join(", ")))),
+    };
+    let request = CallRequest::Logs(parameters(uri)?);
+    let body = api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), request).await?;
+    Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], body).into_response())
+}

@@ -1,0 +1,87 @@
+//! What a path names.
+
+use drover_schemas::protocol::{CHANGES_PATH, JOIN_PATH, WRITES_PATH};
+use drover_schemas::{Allocation, KINDS, Kind, Node};
+
+use super::discovery::Document;
+use crate::error::ApiError;
+
+#[derive(Debug)]
+pub(super) enum Route {
+    Liveness,
+    Discovery(Document),
+    Collection(Scope),
+    Object(Target, Subresource),
+    Log(Target),
+    Changes,
+    Writes,
+    Join,
+    Heartbeat { node: String },
+    CallAnswer { node: String, id: String },
+}
+
+#[derive(Debug)]
+pub(super) struct Scope {
+    pub kind: &'static Kind,
+    /// `None` is every namespace, or a cluster-wide kind.
+    pub namespace: Option<String>,
+}
+
+#[derive(Debug)]
+pub(super) struct Target {
+    pub kind: &'static Kind,
+    pub namespace: String,
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Subresource {
+    None,
+    Status,
+    Scale,
+}
+
+impl Route {
+    pub fn parse(path: &str) -> Result<Self, ApiError> {
+        let path = path.strip_suffix('/').unwrap_or(path);
+        let segments: Vec<&str> = path.split('/').skip(1).collect();
+        let route = match (path, &segments[..]) {
+            ("/livez", _) => Some(Self::Liveness),
+            (CHANGES_PATH, _) => Some(Self::Changes),
+            (WRITES_PATH, _) => Some(Self::Writes),
+            (JOIN_PATH, _) => Some(Self::Join),
+            (_, ["version"]) => Some(Self::Discovery(Document::Version)),
+            (_, ["api"]) => Some(Self::Discovery(Document::CoreVersions)),
+            (_, ["apis"]) => Some(Self::Discovery(Document::Groups)),
+            (_, ["api", version, rest @ ..]) => Self::within(version, rest),
+            (_, ["apis", group, version, rest @ ..]) => Self::within(&format!("{group}/{version}"), rest),
+            _ => None,
+        };
+        route.ok_or_else(|| ApiError::missing(format!("nothing is served at {path:?}")))
+    }
+
+    fn within(api_version: &str, segments: &[&str]) -> Option<Self> {
+        let served = || KINDS.iter().filter(|kind| kind.api_version == api_version);
+        let (namespace, plural, rest) = match segments {
+            [] => return served().next().map(|kind| Self::Discovery(Document::Resources(kind.api_version))),
+            ["namespaces", namespace, plural, rest @ ..] if *plural != "status" => (Some(*namespace), plural, rest),
+            [plural, rest @ ..] => (None, plural, rest),
+        };
+        let kind = served().find(|kind| kind.plural == *plural && (kind.namespaced || namespace.is_none()))?;
+        let Some((name, rest)) = rest.split_first() else {
+            return Some(Self::Collection(Scope { kind, namespace: namespace.map(String::from) }));
+        };
+        let namespace = if kind.namespaced { namespace?.to_owned() } else { String::new() };
+        let target = Target { kind, namespace, name: (*name).to_owned() };
+        let is_node = kind == Kind::of::<Node>();
+        match rest {
+            [] => Some(Self::Object(target, Subresource::None)),
+            ["status"] if kind.has_status => Some(Self::Object(target, Subresource::Status)),
+            ["scale"] if kind.scalable => Some(Self::Object(target, Subresource::Scale)),
+            ["log"] if kind == Kind::of::<Allocation>() => Some(Self::Log(target)),
+            ["heartbeat"] if is_node => Some(Self::Heartbeat { node: target.name }),
+            ["calls", id] if is_node => Some(Self::CallAnswer { node: target.name, id: (*id).to_owned() }),
+            _ => None,
+        }
+    }
+}

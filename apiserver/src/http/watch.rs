@@ -1,0 +1,105 @@
+//! Watches: one JSON event a line, in order and without gaps, until the client leaves or falls too far behind.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::response::Response;
+use drover_schemas::Kind;
+use drover_schemas::protocol::BOOKMARK_INTERVAL;
+use futures::stream;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+
+use super::query::{Flag, Query};
+use super::read::{PIECE_BYTES, freshen};
+use super::{Api, json_response};
+use crate::cache::{Event, EventType, Expired, Filter, Subscription};
+use crate::error::ApiError;
+use crate::store::Version;
+
+pub(super) async fn serve(api: &Api, filter: Filter, query: &Query) -> Result<Response, ApiError> {
+    let asked = query.version()?.filter(|version| *version > 0);
+    let wants_initial = query.send_initial_events.map_or(asked.is_none(), |flag| flag.0);
+    // Even version 0 starts from the present, so that no client's view goes backwards when it changes servers.
+    freshen(api, asked.filter(|_| !wants_initial)).await?;
+    let since = (!wants_initial).then(|| asked.unwrap_or_else(|| api.storage.cache.version()));
+    let kind = filter.kind;
+    let subscription = match api.storage.cache.watch(filter, since) {
+        Ok(subscription) => subscription,
+        Err(Expired) => return Ok(json_response(line("ERROR", ApiError::expired(since.unwrap_or(0)).status()))),
+    };
+    let watch = Watch {
+        subscription,
+        kind,
+        owes_initial_end: query.send_initial_events == Some(Flag(true)),
+        bookmarks: query.allow_watch_bookmarks.0,
+        ends_at: query.timeout_seconds.filter(|s| *s > 0).map(|s| Instant::now() + Duration::from_secs(s.into())),
+    };
+    let pieces =
+        stream::unfold(watch, |mut watch| async { Some((Ok::<_, Infallible>(watch.next_piece().await?), watch)) });
+    Ok(json_response(Body::from_stream(pieces)))
+}
+
+struct Watch {
+    subscription: Subscription,
+    kind: Option<&'static Kind>,
+    owes_initial_end: bool,
+    bookmarks: bool,
+    ends_at: Option<Instant>,
+}
+
+impl Watch {
+    async fn next_piece(&mut self) -> Option<Vec<u8>> {
+        if !self.subscription.backlog.is_empty() {
+            return Some(piece(|| self.subscription.backlog.pop_front()));
+        }
+        if std::mem::take(&mut self.owes_initial_end) {
+            return Some(self.bookmark(self.subscription.started_at, true));
+        }
+        loop {
+            let now = Instant::now();
+            if self.ends_at.is_some_and(|end| now >= end) {
+                return None;
+            }
+            let wake = self.ends_at.into_iter().fold(now + BOOKMARK_INTERVAL.into(), Instant::min);
+            let live = &mut self.subscription.live;
+            if let Ok(first) = timeout_at(wake, live.recv()).await {
+                let mut first = Some(first?);
+                return Some(piece(|| first.take().or_else(|| live.try_recv().ok())));
+            }
+            if let Some(version) = self.subscription.caught_up_to().filter(|_| self.bookmarks) {
+                return Some(self.bookmark(version, false));
+            }
+        }
+    }
+
+    fn bookmark(&self, version: Version, ends_initial_events: bool) -> Vec<u8> {
+        let (api_version, kind) = self.kind.map_or(("drover.dev/v1", "Change"), |kind| (kind.api_version, kind.name));
+        let mut metadata = json!({"resourceVersion": version.to_string()});
+        if ends_initial_events {
+            metadata["annotations"] = json!({"k8s.io/initial-events-end": "true"});
+        }
+        line("BOOKMARK", json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}))
+    }
+}
+
+fn line(event_type: &str, object: Value) -> Vec<u8> {
+    format!("{}\n", json!({"type": event_type, "object": object})).into_bytes()
+}
+
+fn piece(mut next: impl FnMut() -> Option<Event>) -> Vec<u8> {
+    let mut piece = Vec::new();
+    while piece.len() < PIECE_BYTES
+        && let Some(event) = next()
+    {
+        piece.extend_from_slice(match event.kind {
+            EventType::Added => br#"{"type":"ADDED","object":"#,
+            EventType::Modified => br#"{"type":"MODIFIED","object":"#,
+            EventType::Deleted => br#"{"type":"DELETED","object":"#,
+        });
+        event.object.write_json(event.version, &mut piece);
+        piece.extend_from_slice(b"}\n");
+    }
+    piece
+}

@@ -1,0 +1,181 @@
+//! Turns requests into intents: create, replace, patch and delete, and many of them at once.
+
+use axum::Json;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use drover_schemas::protocol::{MAX_WRITES_PER_REQUEST, TERM_HEADER, Verb, Write, WriteResult};
+use drover_schemas::{FieldPath, Kind};
+use http::header::WARNING;
+use http::request::Parts;
+use http::{HeaderValue, Method, StatusCode};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Preconditions;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::query::{DryRun, FieldValidation, Query};
+use super::route::{Scope, Subresource, Target};
+use super::{Api, authorize, body};
+use crate::auth::Identity;
+use crate::error::ApiError;
+use crate::mutation::{Action, Intent, Part, Propagation};
+use crate::scale;
+use crate::writer::{Options, Written};
+
+const MAX_BATCH_BYTES: usize = 16 << 20;
+const MAX_WARNINGS: usize = 20;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DeleteOptions {
+    propagation_policy: Option<Propagation>,
+    preconditions: Option<Preconditions>,
+    dry_run: Option<Vec<DryRun>>,
+}
+
+pub(super) async fn create(
+    api: &Api,
+    identity: &Identity,
+    scope: &Scope,
+    query: &Query,
+    head: &Parts,
+    body: Body,
+) -> Result<Response, ApiError> {
+    if scope.kind.namespaced && scope.namespace.is_none() {
+        return Err(ApiError::method_not_allowed("POST without a namespace"));
+    }
+    let mut object = body::object(&head.headers, body, scope.kind).await?;
+    let dropped = drop_unknown_fields(scope.kind, &mut object, query);
+    let given = |field: &str| object["metadata"][field].as_str().filter(|text| !text.is_empty());
+    let generated = || given("generateName").map(|prefix| format!("{prefix}{:.8}", uuid::Uuid::new_v4().to_string()));
+    let name = given("name").map(String::from).or_else(generated).unwrap_or_default();
+    let intent = Intent::new(scope.kind, scope.namespace.as_deref().unwrap_or_default(), &name, Action::Create(object));
+    let written = perform(api, identity, &intent, options(query, head)?).await?;
+    Ok(respond(StatusCode::CREATED, written.object, &dropped))
+}
+
+pub(super) async fn change(
+    api: &Api,
+    identity: &Identity,
+    target: &Target,
+    subresource: Subresource,
+    query: &Query,
+    head: &Parts,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let mut options = options(query, head)?;
+    let intent = |action| Intent::new(target.kind, &target.namespace, &target.name, action);
+    if head.method == Method::DELETE {
+        if subresource != Subresource::None {
+            return Err(ApiError::method_not_allowed(Method::DELETE));
+        }
+        let bytes = body::bytes(body, body::MAX_BYTES).await?;
+        let asked: DeleteOptions = if bytes.is_empty() { DeleteOptions::default() } else { body::json(&bytes)? };
+        options.dry_run |= asked.dry_run.is_some_and(|modes| !modes.is_empty());
+        let Preconditions { uid, resource_version: version } = asked.preconditions.unwrap_or_default();
+        let action = Action::Delete(asked.propagation_policy.or(query.propagation_policy).unwrap_or_default());
+        let written = perform(api, identity, &Intent { uid, version, ..intent(action) }, options).await?;
+        return Ok(Json(written.object).into_response());
+    }
+
+    let is_patch = head.method == Method::PATCH;
+    let mut content = if is_patch {
+        body::merge_patch(&head.headers, body).await?
+    } else {
+        body::object(&head.headers, body, target.kind).await?
+    };
+    let (part, dropped) = match subresource {
+        Subresource::None => (Part::Main, drop_unknown_fields(target.kind, &mut content, query)),
+        Subresource::Status => (Part::Status, drop_unknown_fields(target.kind, &mut content, query)),
+        Subresource::Scale => (Part::Scale(query.group.clone()), Vec::new()),
+    };
+    let action = if is_patch { Action::Patch(part, content) } else { Action::Replace(part, content) };
+    let mut object = perform(api, identity, &intent(action), options).await?.object;
+    if subresource == Subresource::Scale {
+        object = scale::view(&object, query.group.as_deref())?;
+    }
+    Ok(respond(StatusCode::OK, object, &dropped))
+}
+
+/// The writes queue together, so they usually share one commit. Each has its own result.
+pub(super) async fn many(
+    api: &Api,
+    identity: &Identity,
+    query: &Query,
+    head: &Parts,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let writes: Vec<Write> = body::json(&body::bytes(body, MAX_BATCH_BYTES).await?)?;
+    if writes.len() > MAX_WRITES_PER_REQUEST {
+        return Err(ApiError::too_large(format!("a request holds at most {MAX_WRITES_PER_REQUEST} writes")));
+    }
+    let options = options(query, head)?;
+    let results = writes.into_iter().map(|write| async move {
+        match async { perform(api, identity, &intent_of(write)?, options).await }.await {
+            Ok(Written { version, .. }) => {
+                WriteResult { code: 200, resource_version: version.map(|v| v.to_string()), ..WriteResult::default() }
+            }
+            Err(ApiError { code, reason, message, .. }) => {
+                WriteResult { code: code.as_u16(), resource_version: None, reason: reason.into(), message }
+            }
+        }
+    });
+    Ok(Json(futures::future::join_all(results).await).into_response())
+}
+
+fn intent_of(write: Write) -> Result<Intent, ApiError> {
+    let kind = Kind::with_plural(&write.resource).filter(|kind| kind.namespaced != write.namespace.is_empty());
+    let unknown =
+        || ApiError::bad_request(format!("there are no {:?} in namespace {:?}", write.resource, write.namespace));
+    let kind = kind.ok_or_else(unknown)?;
+    let content = body::value(write.body.get().as_bytes())?;
+    let action = match write.verb {
+        Verb::Create => Action::Create(content),
+        Verb::Patch => Action::Patch(Part::Main, content),
+        Verb::SetStatus => Action::Replace(Part::Status, Value::from_iter([("status", content)])),
+        Verb::PatchStatus => Action::Patch(Part::Status, Value::from_iter([("status", content)])),
+        Verb::Delete => Action::Delete(Propagation::Background),
+    };
+    Ok(Intent {
+        kind,
+        namespace: write.namespace,
+        name: write.name,
+        action,
+        uid: write.uid,
+        version: write.resource_version,
+    })
+}
+
+async fn perform(api: &Api, identity: &Identity, intent: &Intent, options: Options) -> Result<Written, ApiError> {
+    if authorize::write(identity, intent, &api.storage.cache).is_err() {
+        // The answer can depend on an object that another server has only just written.
+        api.storage.catch_up().await?;
+        authorize::write(identity, intent, &api.storage.cache)?;
+    }
+    api.writer.write(intent, options).await
+}
+
+fn options(query: &Query, head: &Parts) -> Result<Options, ApiError> {
+    let term = head.headers.get(TERM_HEADER).map(|header| header.to_str().ok().and_then(|text| text.parse().ok()));
+    let term = term.map(|term| term.ok_or_else(|| ApiError::bad_request(format!("{TERM_HEADER} is not a number"))));
+    Ok(Options { term: term.transpose()?, dry_run: query.dry_run.is_some() })
+}
+
+/// Returns the fields to warn of.
+fn drop_unknown_fields(kind: &Kind, object: &mut Value, query: &Query) -> Vec<FieldPath> {
+    if query.field_validation == FieldValidation::Strict {
+        return Vec::new();
+    }
+    let dropped = kind.drop_unknown_fields(object);
+    if query.field_validation == FieldValidation::Warn { dropped } else { Vec::new() }
+}
+
+fn respond(code: StatusCode, object: Value, dropped: &[FieldPath]) -> Response {
+    let mut response = (code, Json(object)).into_response();
+    for path in dropped.iter().take(MAX_WARNINGS) {
+        let text = json!(format!("unknown field {:.200}", path.to_string()));
+        if let Ok(warning) = HeaderValue::try_from(format!("299 - {text}")) {
+            response.headers_mut().append(WARNING, warning);
+        }
+    }
+    response
+}

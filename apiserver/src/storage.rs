@@ -1,0 +1,177 @@
+//! Joins a store, its group commit and its cache: writes go to the store, and come back through the cache.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use drover_schemas::Kind;
+use futures::StreamExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use crate::cache::{self, Cache, Object, PRIVATE, SHARED, object_id};
+use crate::error::ApiError;
+use crate::seal::{ClusterKey, Unsealed};
+use crate::store::group::Committer;
+use crate::store::{Expect, Store, StoreError, Update, Version, Write};
+
+/// How long a request waits for the store. Clients wait longer, so they hear the reason.
+const STORE_WITHIN: Duration = Duration::from_secs(5);
+const TIDY_EVERY: Duration = Duration::from_secs(5);
+/// With its key and its companion, this still fits in etcd's 1.5 MiB.
+const MAX_OBJECT_BYTES: usize = 1400 * 1024;
+
+pub(crate) struct Storage {
+    pub cache: Arc<Cache>,
+    store: Arc<dyn Store>,
+    committer: Committer,
+    key: ClusterKey,
+}
+
+/// Why the cache has stopped following the store.
+pub(crate) enum Stopped {
+    OtherKey,
+    Store(StoreError),
+}
+
+/// A key that must still be at a version for a write to be made.
+pub(crate) type Fence = Option<(String, Version)>;
+
+pub(crate) fn object_key(kind: &Kind, namespace: &str, name: &str) -> String {
+    format!("{}/{}", kind.plural, object_id(namespace, name))
+}
+
+fn is_sealed(key: &str) -> bool {
+    let prefix = key.split('/').next().unwrap_or_default();
+    prefix == PRIVATE || Kind::with_plural(prefix).is_some_and(|kind| kind.sealed)
+}
+
+impl Storage {
+    pub fn new(store: Arc<dyn Store>, key: ClusterKey) -> Arc<Self> {
+        Arc::new(Self { cache: Cache::new(), committer: Committer::start(store.clone()), store, key })
+    }
+
+    /// Feeds the cache, and returns only when it must no longer be served.
+    pub async fn follow(&self) -> Stopped {
+        let mut updates = self.store.follow();
+        loop {
+            let outcome = match updates.next().await {
+                Some(update) => update.map_err(Stopped::Store).and_then(|update| self.apply(update)),
+                None => Err(self.damaged("its changes have ended".into())),
+            };
+            if let Err(stopped) = outcome {
+                return stopped;
+            }
+        }
+    }
+
+    fn apply(&self, mut update: Update) -> Result<(), Stopped> {
+        for change in update.changes.iter_mut().filter(|change| is_sealed(&change.key)) {
+            let opened = change.value.as_ref().map(|sealed| self.key.open(&change.key, sealed)).transpose();
+            change.value = match opened {
+                Ok(value) => value.map(Bytes::from),
+                Err(Unsealed::OtherKey) => return Err(Stopped::OtherKey),
+                Err(Unsealed::Damaged) => return Err(self.damaged(format!("{} cannot be decrypted", change.key))),
+            };
+        }
+        self.cache.apply(update).map_err(|key| self.damaged(format!("the value of {key} cannot be understood")))
+    }
+
+    fn damaged(&self, cause: String) -> Stopped {
+        Stopped::Store(StoreError::Damaged { store: self.store.name().into(), cause })
+    }
+
+    /// Keeps the store's history as short as the cache's, and removes the shared values that nothing uses.
+    pub async fn tidy(&self) -> ! {
+        let mut compacted = self.cache.floor();
+        loop {
+            sleep(TIDY_EVERY).await;
+            let floor = self.cache.floor();
+            if floor > compacted {
+                match self.store.compact(floor).await {
+                    Ok(()) => compacted = floor,
+                    Err(error) => tracing::warn!("cannot compact the history: {error}"),
+                }
+            }
+            // Whoever starts to use a value puts it again, which makes this deletion fail.
+            let deletions = self.cache.unused_shared().into_iter().map(|(hash, version)| {
+                let key = format!("{SHARED}/{hash}");
+                self.committer.commit(Write { key, expect: Expect::At(version), value: None, fence: None }, None)
+            });
+            futures::future::join_all(deletions).await;
+        }
+    }
+
+    /// Waits until the cache has every write that any server has acknowledged.
+    pub async fn catch_up(&self) -> Result<(), ApiError> {
+        self.in_time(async {
+            self.cache.reach(self.store.head().await?).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Fails `work` with a 503 if the store keeps it waiting.
+    pub async fn in_time<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+        let cause = || format!("no answer within {STORE_WITHIN:?}");
+        let late = |_| StoreError::Unavailable { store: self.store.name().into(), cause: cause() };
+        timeout(STORE_WITHIN, work).await.map_err(late)?
+    }
+
+    /// Replaces `before` by `after`. `None` if the store no longer has `before`, or the fence has moved.
+    pub async fn swap(
+        &self,
+        kind: &Kind,
+        key: String,
+        before: Option<&Object>,
+        after: Option<Value>,
+        fence: Fence,
+    ) -> Result<Option<Version>, ApiError> {
+        let (json, shared) = after.map(|object| cache::encode(kind, object)).unzip();
+        let shared = shared.flatten();
+        let size = json.as_ref().map_or(0, Vec::len) + shared.as_ref().map_or(0, |shared| shared.json.len());
+        if size > MAX_OBJECT_BYTES {
+            return Err(ApiError::too_large(format!("the object has {size} bytes; the limit is {MAX_OBJECT_BYTES}")));
+        }
+        let newly_used = shared.filter(|shared| before.and_then(Object::shared_hash) != Some(&shared.hash));
+        let companion = newly_used.map(|shared| (format!("{SHARED}/{}", shared.hash), shared.json));
+        self.commit(key, before.map(|object| object.version), json, fence, companion).await
+    }
+
+    pub fn private<T: DeserializeOwned>(&self, name: &str) -> Option<(Version, T)> {
+        let (version, json) = self.cache.private(name)?;
+        Some((version, serde_json::from_slice(&json).ok()?))
+    }
+
+    /// Writes one of the server's own records. False if it is no longer at the version `before`.
+    pub async fn swap_private(
+        &self,
+        name: &str,
+        before: Option<Version>,
+        record: &impl Serialize,
+    ) -> Result<bool, ApiError> {
+        let json = serde_json::to_vec(record).map_err(ApiError::internal)?;
+        Ok(self.in_time(self.commit(format!("{PRIVATE}/{name}"), before, Some(json), None, None)).await?.is_some())
+    }
+
+    async fn commit(
+        &self,
+        key: String,
+        before: Option<Version>,
+        mut value: Option<Vec<u8>>,
+        fence: Fence,
+        companion: Option<(String, Bytes)>,
+    ) -> Result<Option<Version>, ApiError> {
+        if is_sealed(&key) {
+            value = value.map(|value| self.key.seal(&key, value)).transpose().map_err(ApiError::internal)?;
+        }
+        let value = value.map(|value| Bytes::from(value.into_boxed_slice()));
+        let write = Write { key, expect: before.map_or(Expect::Absent, Expect::At), value, fence };
+        let version = self.committer.commit(write, companion).await?;
+        // The next write to this object then starts from what this one left.
+        self.cache.reach(version.unwrap_or(0)).await;
+        Ok(version)
+    }
+}

@@ -1,0 +1,51 @@
+//! Deletes what has lost its owners or its namespace, and lets go of what waited for that.
+
+use drover_schemas::names::{CONTENTS_FINALIZER, FOREGROUND_FINALIZER, ORPHAN_FINALIZER};
+use drover_schemas::protocol::{Verb, Write};
+use drover_schemas::{Kind, Namespace, OwnerReference};
+use serde_json::json;
+
+use crate::Plan;
+use crate::view::{Handle, Ownership};
+
+pub(crate) fn plan(ownership: &Ownership, uid: &str) -> Plan {
+    let mut plan = Plan::default();
+    if let Some(write) =
+        ownership.get(uid).and_then(|it| as_dependent(ownership, it).or_else(|| as_owner(ownership, it)))
+    {
+        plan.push(write);
+    }
+    plan
+}
+
+// The view is one moment of the whole store, so an owner that it lacks is gone and not merely late.
+fn as_dependent(ownership: &Ownership, object: &Handle) -> Option<Write> {
+    let (mut kept, mut orphaned): (Vec<&OwnerReference>, bool) = (Vec::new(), false);
+    for reference in &object.owners {
+        match ownership.get(&reference.uid) {
+            Some(owner) if owner.deleting && owner.has_finalizer(ORPHAN_FINALIZER) => orphaned = true,
+            Some(owner) if owner.deleting && owner.has_finalizer(FOREGROUND_FINALIZER) => {}
+            Some(_) => kept.push(reference),
+            None => {}
+        }
+    }
+    let abandoned = !object.owners.is_empty() && kept.is_empty() && !orphaned;
+    let homeless = object.kind.namespaced && ownership.namespace(&object.namespace).is_none_or(|home| home.deleting);
+    if (abandoned || homeless) && !object.deleting {
+        return Some(object.swap(Verb::Delete, ()));
+    }
+    let owners = json!({"metadata": {"ownerReferences": (!kept.is_empty()).then_some(&kept)}});
+    (!abandoned && kept.len() < object.owners.len()).then(|| object.swap(Verb::Patch, owners))
+}
+
+fn as_owner(ownership: &Ownership, object: &Handle) -> Option<Write> {
+    let blocks =
+        |reference: &OwnerReference| *reference.uid == *object.uid && reference.block_owner_deletion == Some(true);
+    let is_done = |finalizer: &&String| match finalizer.as_str() {
+        FOREGROUND_FINALIZER => !ownership.dependents(&object.uid).any(|dependent| dependent.owners.iter().any(blocks)),
+        ORPHAN_FINALIZER => ownership.dependents(&object.uid).next().is_none(),
+        CONTENTS_FINALIZER => object.kind != Kind::of::<Namespace>() || ownership.is_empty(&object.name),
+        _ => false,
+    };
+    object.finalizers.iter().take_while(|_| object.deleting).find(is_done).map(|finalizer| object.release(finalizer))
+}

@@ -1,0 +1,347 @@
+//! Brings the slots of one group to what the spec asks: records outcomes, stops, updates, replaces and places.
+
+use std::collections::HashMap;
+
+use drover_schemas::names::{GROUP_LABEL, OUTCOME_FINALIZER};
+use drover_schemas::protocol::{Verb, Write, replacing};
+use drover_schemas::{
+    Allocation, AllocationPhase, AllocationSpec, Desired, Group, GroupStatus, JobType, SlotHistory, Time, short_hash,
+};
+use serde_json::json;
+
+use super::placement::{Placement, Placer};
+use super::{Context, ending, history, rollout};
+use crate::Plan;
+use crate::view::{AllocationRecord, Template, Usages};
+
+/// Placement slows down to the pace at which agents acknowledge, so that none misses its deadline in a queue.
+const MOST_UNACKNOWLEDGED: usize = 2000;
+/// One failure can be a bad node. A version that fails twice in one slot is at fault itself.
+const FAILURES_OF_A_BAD_VERSION: u32 = 2;
+
+pub(super) struct GroupReport {
+    pub status: GroupStatus,
+    /// Slots with an allocation of the present spec.
+    pub placed: u32,
+    pub unhealthy: u32,
+    /// Why the present spec is taken to be broken.
+    pub broken: Option<String>,
+    /// Allocations that may still have processes.
+    pub live: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Slot<'a> {
+    Empty,
+    /// Its allocation has been told to end. The next waits for that, since it may need the same ports.
+    Vacating,
+    Current(&'a AllocationRecord),
+    Outdated(&'a AllocationRecord),
+}
+
+struct GroupPlanner<'a> {
+    context: &'a Context<'a>,
+    template: Template,
+    job_type: JobType,
+    history: SlotHistory,
+    /// In the order of their serials.
+    allocations: Vec<&'a AllocationRecord>,
+    /// One for each slot that should be filled.
+    slots: Vec<Slot<'a>>,
+    plan: &'a mut Plan,
+}
+
+/// Why slots are still empty.
+#[derive(Default)]
+struct Vacancies {
+    unplaced: u32,
+    obstacles: String,
+    next_retry: Option<Time>,
+}
+
+pub(super) fn plan(
+    context: &Context<'_>,
+    group: &Group,
+    mut allocations: Vec<&AllocationRecord>,
+    booked: &mut Usages,
+    plan: &mut Plan,
+) -> GroupReport {
+    let job = context.job;
+    let template = Template::new(job.spec.template(group));
+    let stored = job.status.groups.iter().find(|status| status.name == group.name).map(|status| &status.history);
+    // Counted from the stored serial, so that the run is the same one if its first status write is lost.
+    let history =
+        stored.filter(|stored| stored.hash == template.process_hash).cloned().unwrap_or_else(|| SlotHistory {
+            hash: template.process_hash.clone(),
+            first_serial: job.status.serial.saturating_add(1),
+            ..SlotHistory::default()
+        });
+    allocations.sort_by_key(|allocation| allocation.spec.serial);
+    let slots = vec![Slot::Empty; if job.spec.stop { 0 } else { group.count() as usize }];
+    let mut planner =
+        GroupPlanner { context, template, job_type: job.spec.job_type, history, allocations, slots, plan };
+
+    let released = planner.record_outcomes();
+    planner.assign_slots();
+    planner.forgive_recovered();
+    planner.roll();
+    let vacancies = planner.fill(booked);
+    // Last, so that in a full plan tidying up waits and work does not.
+    released.into_iter().for_each(|allocation| ending::release(allocation, planner.plan));
+    planner.report(group.count(), vacancies)
+}
+
+impl<'a> GroupPlanner<'a> {
+    fn wanted(&self) -> u32 {
+        u32::try_from(self.slots.len()).unwrap_or(u32::MAX)
+    }
+
+    /// A batch allocation must be of this very run: going back to earlier tasks does not revive their completions.
+    fn is_of_this_run(&self, allocation: &AllocationRecord) -> bool {
+        allocation.spec.group.process_hash == self.template.process_hash
+            && (self.job_type == JobType::Service || allocation.spec.serial >= self.history.first_serial)
+    }
+
+    fn is_healthy(&self, allocation: &AllocationRecord) -> bool {
+        let status = &allocation.status;
+        status.phase == AllocationPhase::Running && (self.job_type == JobType::Batch || status.healthy == Some(true))
+    }
+
+    /// Returns the allocations whose outcome the stored history already has.
+    fn record_outcomes(&mut self) -> Vec<&'a AllocationRecord> {
+        let remembered = history::remembered_slots(self.job_type, self.wanted());
+        self.history.retries.retain(|retry| retry.index < remembered);
+        self.history.exhausted.truncate(remembered);
+        let mut recorded = Vec::new();
+        for allocation in self.allocations.iter().copied().filter(|allocation| !allocation.is_live()) {
+            let (index, held) = (allocation.spec.index, allocation.handle.has_finalizer(OUTCOME_FINALIZER));
+            let is_news = self.is_of_this_run(allocation)
+                && index < remembered
+                && if allocation.status.succeeded {
+                    history::record_success(&mut self.history, index)
+                } else {
+                    held && history::record_failure(
+                        &mut self.history,
+                        allocation,
+                        &self.template.group,
+                        self.context.now.time,
+                    )
+                };
+            // An earlier allocation of the slot may have brought the same news just now, and that is not stored yet.
+            if is_news {
+                recorded.push((index, None));
+            } else if held && self.context.status_covers(allocation) {
+                recorded.push((index, Some(allocation)));
+            }
+        }
+        recorded.sort_by_key(|(index, allocation)| (*index, allocation.is_some()));
+        let stored = recorded.chunk_by(|a, b| a.0 == b.0).filter(|slot| slot[0].1.is_some());
+        stored.flatten().filter_map(|(_, allocation)| *allocation).collect()
+    }
+
+    /// Gives each slot its allocation, and stops the live ones that get none.
+    fn assign_slots(&mut self) {
+        for allocation in self.allocations.iter().copied().rev().filter(|allocation| allocation.is_live()) {
+            let index = allocation.spec.index;
+            let is_free = matches!(self.slots.get(index as usize), Some(Slot::Empty | Slot::Vacating));
+            let is_obsolete = self.job_type == JobType::Batch && !self.is_of_this_run(allocation);
+            let slot =
+                if !is_free || is_obsolete || !allocation.should_run() || history::is_settled(&self.history, index) {
+                    ending::stop(allocation, self.plan);
+                    Slot::Vacating
+                } else if self.job_type == JobType::Service && !self.can_stay(allocation) {
+                    Slot::Outdated(allocation)
+                } else {
+                    if allocation.spec.group.content_hash != self.template.content_hash {
+                        self.plan.offer(|| update_in_place(allocation, &self.template, self.context.version));
+                    }
+                    Slot::Current(allocation)
+                };
+            if is_free {
+                self.slots[index as usize] = slot;
+            }
+        }
+    }
+
+    /// A change of a node's labels moves nothing, but a change of the job's constraints does.
+    fn can_stay(&self, allocation: &AllocationRecord) -> bool {
+        let constraints = &self.template.group.constraints;
+        let node_fits = || {
+            let node = self.context.view.nodes.get(&allocation.spec.node_name);
+            node.is_none_or(|node| constraints.iter().all(|constraint| constraint.admits(&node.labels)))
+        };
+        self.is_of_this_run(allocation) && (allocation.spec.group.group.constraints == *constraints || node_fits())
+    }
+
+    fn forgive_recovered(&mut self) {
+        let probation: std::time::Duration = self.template.group.reschedule.max_delay().into();
+        // Without its entry, a failure that is still held would be counted again.
+        let is_held = |it: &&AllocationRecord| !it.is_live() && it.handle.has_finalizer(OUTCOME_FINALIZER);
+        let held: std::collections::HashSet<u32> =
+            self.allocations.iter().copied().filter(is_held).map(|it| it.spec.index).collect();
+        self.history.retries.retain(|retry| {
+            let Some(Slot::Current(AllocationRecord { healthy_since: Some(since), .. })) =
+                self.slots.get(retry.index as usize)
+            else {
+                return true;
+            };
+            let left = probation.saturating_sub(self.context.now.instant.saturating_duration_since(*since));
+            if !left.is_zero() {
+                self.plan.wake_in(left);
+            }
+            !left.is_zero() || held.contains(&retry.index)
+        });
+        if self.history.retries.is_empty() && self.history.exhausted.is_empty() {
+            self.history.last_failure.clear();
+        }
+    }
+
+    /// Stops outdated allocations, so that at most `maxParallel` slots are changing over at once.
+    fn roll(&mut self) {
+        if rollout::has_failed(self.context) {
+            return;
+        }
+        let (mut changing, mut sick, mut sound) = (0, Vec::new(), Vec::new());
+        for slot in &self.slots {
+            match *slot {
+                Slot::Current(allocation) if self.is_healthy(allocation) => {}
+                Slot::Outdated(allocation) if self.is_healthy(allocation) => sound.push(allocation),
+                Slot::Outdated(allocation) => sick.push(allocation),
+                Slot::Empty | Slot::Vacating | Slot::Current(_) => changing += 1,
+            }
+        }
+        // The sick go first: a sound one is stopped only when all of those fit in the budget too.
+        let budget = (self.template.group.update.max_parallel() as usize).saturating_sub(changing);
+        sick.into_iter().chain(sound).take(budget).for_each(|allocation| ending::stop(allocation, self.plan));
+    }
+
+    fn fill(&mut self, booked: &mut Usages) -> Vacancies {
+        let mut vacancies = Vacancies::default();
+        let mut due = Vec::new();
+        for (index, _) in (0..).zip(&self.slots).filter(|(_, slot)| matches!(slot, Slot::Empty)) {
+            match history::retry_of(&self.history, index) {
+                _ if history::is_settled(&self.history, index) => {}
+                Some(retry) if !self.plan.has_passed(retry.retry_at, self.context.now) => {
+                    vacancies.next_retry = Some(vacancies.next_retry.unwrap_or(retry.retry_at).min(retry.retry_at));
+                }
+                retry => due.push((index, retry.map(|retry| &*retry.node))),
+            }
+        }
+        if due.is_empty() {
+            return vacancies;
+        }
+
+        let live = || self.allocations.iter().filter(|allocation| allocation.is_live());
+        let allowance = MOST_UNACKNOWLEDGED.saturating_sub(live().filter(|it| !it.status.acknowledged).count());
+        let mut siblings: HashMap<&str, u32> = HashMap::new();
+        live().for_each(|allocation| *siblings.entry(&allocation.spec.node_name).or_default() += 1);
+        let mut placer = Placer::new(self.context.view, self.context.key, &self.template, &siblings, booked);
+        for (done, (index, avoid)) in due.iter().enumerate().take(allowance) {
+            if self.plan.is_full() {
+                break;
+            }
+            let name = self.allocation_name(*index);
+            let Some(placement) = placer.place(&name, *avoid) else {
+                self.plan.waits_for_room = true;
+                vacancies.unplaced = u32::try_from(due.len() - done).unwrap_or(u32::MAX);
+                vacancies.obstacles = placer.obstacles();
+                break;
+            };
+            self.plan.push(self.creation(name, *index, placement));
+        }
+        vacancies
+    }
+
+    /// Follows from the state alone, so that a repeated create collides instead of doubling.
+    fn allocation_name(&self, index: u32) -> String {
+        let (job, group) = (&self.context.job.handle, &self.template.group.name);
+        format!("{}-{group}-{index}-{:.8}", job.name, short_hash(&(&job.uid, group, index, self.next_serial())))
+    }
+
+    fn next_serial(&self) -> u64 {
+        self.context.serial.saturating_add(1)
+    }
+
+    fn creation(&self, name: String, index: u32, Placement { node, ports }: Placement) -> Write {
+        let group = self.template.group.clone();
+        let mut metadata = self.context.child_metadata(name);
+        metadata.labels.get_or_insert_default().insert(GROUP_LABEL.into(), group.name.clone());
+        metadata.finalizers = Some(vec![OUTCOME_FINALIZER.into()]);
+        let (serial, job_type, job_version) = (self.next_serial(), self.job_type, self.context.version);
+        let done_tasks =
+            history::retry_of(&self.history, index).map(|retry| retry.done_tasks.clone()).unwrap_or_default();
+        let spec = AllocationSpec {
+            node_name: node,
+            index,
+            serial,
+            desired: Desired::Run,
+            job_type,
+            job_version,
+            ports,
+            done_tasks,
+            group,
+        };
+        Write::create(&Allocation::new(metadata, spec))
+    }
+
+    fn report(self, desired: u32, vacancies: Vacancies) -> GroupReport {
+        let count = |matches: &dyn Fn(u32) -> bool| (0..desired).map(|index| u32::from(matches(index))).sum::<u32>();
+        let current = |index: u32| match self.slots.get(index as usize) {
+            Some(Slot::Current(allocation)) => Some(*allocation),
+            _ => None,
+        };
+        let history = &self.history;
+        let is_healthy = |index: u32| current(index).is_some_and(|allocation| self.is_healthy(allocation));
+        let failures = |index: u32| match history::retry_of(history, index) {
+            _ if is_healthy(index) => 0,
+            _ if history.exhausted.contains(index) => u32::MAX,
+            retry => retry.map_or(0, |retry| retry.attempts),
+        };
+        let is_late = |index: u32| current(index).is_some_and(|allocation| allocation.status.healthy == Some(false));
+        let broken = (0..self.wanted()).find_map(|index| match current(index) {
+            _ if failures(index) >= FAILURES_OF_A_BAD_VERSION => Some(history.last_failure.clone()),
+            Some(late) if is_late(index) => {
+                Some(format!("{} was not healthy by its healthyDeadline", late.handle.name))
+            }
+            _ => None,
+        });
+
+        let failed = count(&|index| history.exhausted.contains(index));
+        let waiting = (0..self.wanted()).filter_map(current).find(|it| it.status.phase == AllocationPhase::Pending);
+        let (reason, message) = match (vacancies.next_retry, waiting) {
+            _ if vacancies.unplaced > 0 => ("Unplaced".into(), vacancies.obstacles),
+            (Some(at), _) => ("BackingOff".into(), format!("{}; the next attempt is at {at}", history.last_failure)),
+            _ if failed > 0 => ("Failed".into(), format!("{}; no attempt is left", history.last_failure)),
+            // Every allocation waits for a moment as it starts, which is not worth a write of the job.
+            (_, Some(it)) if it.status.acknowledged => {
+                (it.status.reason.clone(), format!("{}: {}", it.handle.name, it.status.message))
+            }
+            _ => Default::default(),
+        };
+        let among_allocations =
+            |matches: fn(&AllocationRecord) -> bool| self.allocations.iter().map(|it| u32::from(matches(it))).sum();
+        GroupReport {
+            placed: count(&|index| current(index).is_some()),
+            unhealthy: count(&|index| failures(index) > 0 || is_late(index)),
+            broken,
+            live: among_allocations(AllocationRecord::is_live),
+            status: GroupStatus {
+                name: self.template.group.name.clone(),
+                desired,
+                running: among_allocations(|allocation| allocation.status.phase == AllocationPhase::Running),
+                healthy: count(&is_healthy),
+                complete: count(&|index| history.completed.contains(index)),
+                failed,
+                unplaced: vacancies.unplaced,
+                reason,
+                message,
+                history: history.clone(),
+            },
+        }
+    }
+}
+
+fn update_in_place(allocation: &AllocationRecord, template: &Template, version: u32) -> Write {
+    let group = replacing(&json!(allocation.spec.group.group), &json!(template.group));
+    allocation.handle.write(Verb::Patch, json!({"spec": {"group": group, "jobVersion": version}}))
+}

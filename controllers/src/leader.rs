@@ -1,0 +1,184 @@
+//! Leadership: a Lease says who should lead, and a term makes sure that nobody else can.
+//!
+//! The term is the version of a second Lease, which only a takeover writes. Every write of the controllers names it,
+//! and the store compares it in the same transaction. So the timing here decides only how soon a leader is replaced.
+
+use std::pin::pin;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use drover_client::{Client, Error, retry_delay};
+use drover_schemas::names::SYSTEM_NAMESPACE;
+use drover_schemas::protocol::{LEADER_LEASE, TERM_LEASE};
+use drover_schemas::{Lease, LeaseSpec, ObjectMeta};
+use futures::StreamExt;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::Api;
+use kube::api::PostParams;
+use kube::runtime::watcher::{self, Event};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+
+const LEASE_SECONDS: u8 = 5;
+const LEASE: Duration = Duration::from_secs(LEASE_SECONDS as u64);
+const RENEW_EVERY: Duration = Duration::from_millis(1500);
+
+/// One of the two Leases, as this process writes it.
+#[derive(Clone)]
+struct Leases {
+    api: Api<Lease>,
+    /// `SERVER/PROCESS`.
+    identity: String,
+}
+
+impl Leases {
+    /// Writes a Lease in our name, if it is still at `version`. Returns its new version.
+    async fn claim(&self, name: &str, version: Option<u64>) -> Result<u64, Error> {
+        let resource_version = version.map(|version| version.to_string());
+        let spec = LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: Some(LEASE_SECONDS.into()),
+            renew_time: Some(MicroTime(jiff::Timestamp::now())),
+            ..LeaseSpec::default()
+        };
+        let lease = Lease {
+            metadata: ObjectMeta { name: Some(name.into()), resource_version, ..ObjectMeta::default() },
+            spec: Some(spec),
+        };
+        let written = match version {
+            Some(_) => self.api.replace(name, &PostParams::default(), &lease).await?,
+            None => self.api.create(&PostParams::default(), &lease).await?,
+        };
+        Ok(version_of(&written))
+    }
+
+    /// Writes again a Lease that we hold, whatever became of our last write. `None` if it is no longer ours.
+    async fn reclaim(&self, name: &str) -> Option<u64> {
+        for failures in 0.. {
+            match self.api.get_opt(name).await {
+                Ok(Some(lease)) if holder(&lease) == self.identity => {
+                    if let Ok(version) = self.claim(name, Some(version_of(&lease))).await {
+                        return Some(version);
+                    }
+                }
+                Ok(_) => break,
+                Err(_) => {}
+            }
+            sleep(retry_delay(failures)).await;
+        }
+        None
+    }
+}
+
+fn version_of(lease: &Lease) -> u64 {
+    lease.metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+fn holder(lease: &Lease) -> &str {
+    lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
+}
+
+pub(crate) struct Candidate {
+    leases: Leases,
+    /// Whose Lease need not be waited out: at first any earlier process of this server, which its folder's lock
+    /// proves dead, and afterwards only this process.
+    heir_of: String,
+}
+
+impl Candidate {
+    pub fn new(client: &Client, server_id: &str) -> Self {
+        let identity = format!("{server_id}/{}", jiff::Timestamp::now().as_microsecond());
+        let leases = Leases { api: Api::namespaced(client.kube(), SYSTEM_NAMESPACE), identity };
+        Self { leases, heir_of: format!("{server_id}/") }
+    }
+
+    pub async fn acquire(&mut self) -> Leadership {
+        let mut failures = 0;
+        loop {
+            let vacant = self.vacancy().await;
+            let started = Instant::now();
+            match self.take_over(vacant).await {
+                Ok(term) => {
+                    self.heir_of.clone_from(&self.leases.identity);
+                    let expires = watch::Sender::new(started + LEASE);
+                    return Leadership { leases: self.leases.clone(), term: term.into(), expires };
+                }
+                Err(error) => tracing::debug!("cannot take the lead: {error}"),
+            }
+            failures += 1;
+            sleep(retry_delay(failures)).await;
+        }
+    }
+
+    /// Waits until the Lease is free, or has stood still for its duration by our clock. Returns its version.
+    async fn vacancy(&self) -> Option<u64> {
+        let config = watcher::Config::default().fields(&format!("metadata.name={LEADER_LEASE}"));
+        let mut events = pin!(drover_client::watch(self.leases.api.clone(), config));
+        let (mut version, mut expires) = (None, None);
+        loop {
+            let event = match expires {
+                Some(expires) => match timeout_at(expires, events.next()).await {
+                    Ok(event) => event,
+                    Err(_) => return version,
+                },
+                None => events.next().await,
+            };
+            match event {
+                Some(Ok(Event::Apply(lease) | Event::InitApply(lease))) if version != Some(version_of(&lease)) => {
+                    version = Some(version_of(&lease));
+                    if holder(&lease).starts_with(&self.heir_of) {
+                        return version;
+                    }
+                    expires = Some(Instant::now() + LEASE);
+                }
+                Some(Ok(Event::InitDone)) if version.is_none() => return None,
+                Some(Ok(Event::Delete(_))) | None => return None,
+                Some(_) => {}
+            }
+        }
+    }
+
+    // The term is read first, so that a candidate that stalls in between cannot write over a later leader's.
+    async fn take_over(&self, vacant: Option<u64>) -> Result<u64, Error> {
+        let term = self.leases.api.get_opt(TERM_LEASE).await?.as_ref().map(version_of);
+        self.leases.claim(LEADER_LEASE, vacant).await?;
+        self.leases.claim(TERM_LEASE, term).await
+    }
+}
+
+pub(crate) struct Leadership {
+    leases: Leases,
+    term: AtomicU64,
+    expires: watch::Sender<Instant>,
+}
+
+impl Leadership {
+    pub fn term(&self) -> u64 {
+        self.term.load(Ordering::Relaxed)
+    }
+
+    /// False after a pause, when what the leader believes about who is silent is stale.
+    pub fn is_fresh(&self) -> bool {
+        Instant::now() < *self.expires.borrow()
+    }
+
+    /// Renews the Lease, and returns when it is lost.
+    pub async fn keep(&self) {
+        loop {
+            let expires = *self.expires.borrow();
+            sleep_until(expires - LEASE + RENEW_EVERY).await;
+            let started = Instant::now();
+            match timeout_at(expires, self.leases.reclaim(LEADER_LEASE)).await {
+                Ok(Some(_)) if self.is_fresh() => self.expires.send_replace(started + LEASE),
+                _ => return,
+            };
+        }
+    }
+
+    /// Begins a new term. A write of the old one has then either been made, or never will be. `None` if deposed.
+    pub async fn settle(&self) -> Option<u64> {
+        let term = self.leases.reclaim(TERM_LEASE).await?;
+        self.term.store(term, Ordering::Relaxed);
+        Some(term)
+    }
+}

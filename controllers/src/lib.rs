@@ -1,0 +1,40 @@
+//! The controllers: one leader plans from one view of the cluster, and writes through the API.
+//!
+//! Each controller is a pure function from the [`View`] and the time to a [`Plan`]. It sees current state and never
+//! an event, so a restart or a change of leader takes the everyday path. `runner` is the only loop that acts.
+
+mod collector;
+mod job;
+mod leader;
+mod node;
+mod plan;
+mod runner;
+mod view;
+
+use drover_client::Client;
+use drover_schemas::Duration;
+
+pub use plan::{Key, Now, Plan, Round};
+pub use view::{Observed, View};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Names the server that these controllers run in, and stays the same over its restarts.
+    pub server_id: String,
+    /// How long a finished allocation is kept.
+    pub gc_after: Duration,
+}
+
+/// Leads whenever it can, until it is dropped.
+pub async fn run(client: Client, config: Config) -> ! {
+    let mut candidate = leader::Candidate::new(&client, &config.server_id);
+    loop {
+        let leadership = candidate.acquire().await;
+        tracing::debug!("this server's controllers lead");
+        tokio::select! {
+            () = leadership.keep() => {}
+            () = runner::lead(&client, &config, &leadership) => {}
+        }
+        tracing::warn!("this server's controllers no longer lead");
+    }
+}

@@ -1,0 +1,73 @@
+//! An object of any kind, as it comes from the one watch that spans them all.
+
+use std::borrow::Cow;
+
+use drover_schemas::ObjectMeta;
+use drover_schemas::protocol::CHANGES_PATH;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+/// Without the data of Secrets and ConfigMaps, which no controller needs.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Observed {
+    pub kind: String,
+    pub metadata: ObjectMeta,
+    spec: Option<Box<RawValue>>,
+    status: Option<Box<RawValue>>,
+}
+
+impl Observed {
+    pub(super) fn version(&self) -> u64 {
+        self.metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    pub(super) fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn namespace(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn spec<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
+        serde_json::from_str(self.spec.as_deref().map_or("{}", RawValue::get))
+    }
+
+    pub(super) fn status<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
+        serde_json::from_str(self.status.as_deref().map_or("{}", RawValue::get))
+    }
+}
+
+impl kube::Resource for Observed {
+    type DynamicType = ();
+    type Scope = k8s_openapi::ClusterResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        "Change".into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        "drover.dev".into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        "v1".into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        "changes".into()
+    }
+
+    fn url_path((): &(), _namespace: Option<&str>) -> String {
+        CHANGES_PATH.into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}

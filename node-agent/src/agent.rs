@@ -1,0 +1,159 @@
+//! Starts an agent from its data folder, and ends it with or without its tasks.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use drover_client::files::{self, FileError};
+use drover_client::{Access, Client, JoinToken, ServerUrl, Trust};
+use drover_schemas::names::DEFAULT_NAMESPACE;
+use drover_schemas::{Cpu, Driver, DriverStatus, Memory, NodeStatus};
+use futures::future::join_all;
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::timeout;
+
+use crate::driver::{Processes, Spawner};
+use crate::identity::Identity;
+use crate::reporter::Reporter;
+use crate::runner::{Host, Mode, Published};
+use crate::session::{Profile, Session};
+use crate::state::DataDir;
+use crate::sync::Allocations;
+use crate::{environment, fingerprint};
+
+/// How long an exiting agent waits for the server.
+const FAREWELL_WITHIN: Duration = Duration::from_secs(2);
+
+pub struct Config {
+    pub data_dir: PathBuf,
+    pub servers: Vec<ServerUrl>,
+    pub token: JoinToken,
+    /// Default: the name that the data folder has joined with, or else the host's.
+    pub name: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    /// These two replace what the host has.
+    pub cpu: Option<Cpu>,
+    pub memory: Option<Memory>,
+    pub drivers: Vec<Driver>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Client(#[from] drover_client::Error),
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// A running agent. However it ends, its tasks go on, unless [`Agent::halt`] has stopped them.
+pub struct Agent {
+    session: Arc<Session>,
+    host: Arc<Host>,
+    spawner: Arc<Spawner>,
+    heartbeats: AbortHandle,
+    _parts: JoinSet<()>,
+    _lock: File,
+}
+
+impl Agent {
+    /// Returns at once. The server need not be up.
+    pub async fn start(config: Config) -> Result<Self, StartError> {
+        let lock = files::lock_data_dir(&config.data_dir, "agent")?;
+        let dir = config.data_dir.canonicalize().map_err(files::failed("find", &config.data_dir))?;
+        if dir.to_str().is_none() {
+            return Err(StartError::Refused(format!("the path of the data folder {} is not UTF-8", dir.display())));
+        }
+        let dir = DataDir(dir);
+        let identity = Identity::establish(&dir, config.name.as_deref(), &config.token)?;
+        let mut restored = dir.restore();
+
+        let connect = |token: String| {
+            let (servers, trust) = (config.servers.clone(), Trust::Pinned(identity.authority_hash));
+            Client::new(Access { servers, trust, token, namespace: DEFAULT_NAMESPACE.into() })
+        };
+        let (client, joiner) = (connect(identity.join().token())?, connect(config.token.token.clone())?);
+        let (reporter, reporting) = Reporter::new(client.clone());
+        let (spawner, boot) = (Arc::new(Spawner::default()), fingerprint::boot_id());
+        spawner.warm_up().await;
+        let host = Arc::new(Host {
+            dir: dir.clone(),
+            driver: Arc::new(Processes { spawner: spawner.clone(), boot: boot.clone() }),
+            boot,
+            inherited: environment::inherited(),
+            reporter,
+            mode: watch::Sender::new(Mode::Working),
+        });
+
+        let healthy =
+            |driver: &Driver| (driver.name().to_owned(), DriverStatus { healthy: true, message: String::new() });
+        let profile = Profile {
+            facts: fingerprint::facts(&identity.name),
+            complaints: std::mem::take(&mut restored.complaints).into_iter().chain(dir.damage()).collect(),
+            status: NodeStatus {
+                capacity: fingerprint::capacity(config.cpu, config.memory),
+                drivers: config.drivers.iter().map(healthy).collect(),
+                agent_version: env!("CARGO_PKG_VERSION").into(),
+                ..NodeStatus::default()
+            },
+        };
+        let allocations = Allocations::restore(host.clone(), restored);
+        let (join, first_labels, ready) = (identity.join(), config.labels, watch::Sender::new(false));
+        let session = Arc::new(Session { client, joiner, join, first_labels, profile, allocations, dir, ready });
+
+        let mut parts = JoinSet::new();
+        parts.spawn(reporting);
+        let heartbeats = parts.spawn(session.clone().keep());
+        let watching = session.clone();
+        parts.spawn(async move {
+            // Before that, its credential may not be valid yet.
+            let _ = watching.ready.subscribe().wait_for(|ready| *ready).await;
+            watching.allocations.clone().follow(watching.client.clone(), watching.join.name.clone()).await;
+        });
+        Ok(Self { session, host, spawner, heartbeats, _parts: parts, _lock: lock })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.session.join.name
+    }
+
+    /// Waits until the node has joined and is ready.
+    pub async fn ready(&self) {
+        let _ = self.session.ready.subscribe().wait_for(|ready| *ready).await;
+    }
+
+    /// Tells the server that the agent is about to exit. Its tasks keep running.
+    pub async fn leave(&self) {
+        self.heartbeats.abort();
+        if !matches!(timeout(FAREWELL_WITHIN, self.session.leave()).await, Ok(Ok(()))) {
+            tracing::debug!("the server could not be told that this agent exits");
+        }
+    }
+
+    /// Leaves, and stops every task. Once `impatient` completes, what is left is killed.
+    pub async fn halt(&self, impatient: impl Future<Output = ()>) {
+        self.leave().await;
+        self.host.mode.send_replace(Mode::Halting);
+        let all_ended = || self.all(|published| published.status.phase.is_final());
+        tokio::select! {
+            () = all_ended() => {}
+            () = impatient => {
+                self.host.mode.send_replace(Mode::Killing);
+                all_ended().await;
+            }
+        }
+        let _ = timeout(FAREWELL_WITHIN, self.all(|published| published.is_reported)).await;
+        let _ = timeout(FAREWELL_WITHIN, self.spawner.close()).await;
+    }
+
+    async fn all(&self, test: fn(&Published) -> bool) {
+        let waits = self.session.allocations.all_published().into_iter().map(|mut published| async move {
+            let _ = published.wait_for(test).await;
+        });
+        join_all(waits).await;
+    }
+}

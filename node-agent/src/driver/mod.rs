@@ -1,0 +1,149 @@
+//! The contract between an allocation's runner and the ways of running a task.
+
+mod process;
+mod spawner;
+mod strays;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use drover_schemas::{Duration, Signal, Task, Time};
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+pub(crate) use self::process::Processes;
+pub(crate) use self::spawner::Spawner;
+
+/// Names one run of one task, for as long as the node keeps the allocation.
+#[derive(Clone, Debug)]
+pub(crate) struct RunId {
+    /// The allocation's uid.
+    pub allocation: String,
+    pub task: String,
+    pub number: u32,
+    /// The folder of the allocation's runs and logs.
+    pub dir: PathBuf,
+}
+
+/// All that launching a run takes, with every variable replaced.
+pub(crate) struct RunSpec {
+    pub task: Task,
+    pub env: BTreeMap<String, String>,
+    pub work_dir: PathBuf,
+}
+
+pub(crate) trait Driver: Send + Sync {
+    /// Sees one run to its end, and returns once none of its processes is left.
+    ///
+    /// It may be called again for the same run after a crash, and never launches it twice: it adopts a run that is
+    /// going, and returns the outcome of one that has ended. Without `spec` it launches nothing. Dropping the future
+    /// leaves the run alone.
+    fn run<'a>(
+        &'a self,
+        id: RunId,
+        spec: Option<RunSpec>,
+        orders: watch::Receiver<Order>,
+        report: &'a (dyn Fn(Progress) + Send + Sync),
+    ) -> BoxFuture<'a, Outcome>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Order {
+    Run,
+    /// Signal it, and kill what is left after the grace. A repeated order can only shorten the grace.
+    Stop {
+        signal: Signal,
+        grace: Duration,
+    },
+}
+
+impl Order {
+    pub const KILL: Self = Self::Stop { signal: Signal::Sigkill, grace: Duration::ZERO };
+
+    pub fn stop(task: &Task) -> Self {
+        Self::Stop { signal: task.kill_signal.unwrap_or_default(), grace: task.kill_timeout() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Progress {
+    Step(SetupStep),
+    Started { pid: u32, at: Time },
+}
+
+/// What a run that has not started yet is waiting for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SetupStep {
+    pub reason: String,
+    pub message: String,
+}
+
+impl SetupStep {
+    pub fn new(reason: &str, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into() }
+    }
+
+    pub fn launching() -> Self {
+        Self::new("Launching", "launching its process")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Outcome {
+    Exited(Exit),
+    /// None of the task's own code ran.
+    NotStarted(String),
+    /// It may have run, and may even have succeeded.
+    Unknown(String),
+}
+
+impl Outcome {
+    pub fn cancelled() -> Self {
+        Self::NotStarted("stopped before it started".into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Exit {
+    pub status: ExitStatus,
+    /// It had been signalled to stop, so even exit code 0 does not mean that its work is done.
+    pub stopped: bool,
+    pub at: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum ExitStatus {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    /// As a shell would report it.
+    pub fn code(&self) -> i32 {
+        match self.status {
+            ExitStatus::Code(code) => code,
+            ExitStatus::Signal(signal) => signal.saturating_add(128),
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited(Exit { status: ExitStatus::Code(code), .. }) => write!(out, "exited with code {code}"),
+            Self::Exited(Exit { status: ExitStatus::Signal(number), .. }) => {
+                match nix::sys::signal::Signal::try_from(*number) {
+                    Ok(signal) => write!(out, "ended by {signal}"),
+                    Err(_) => write!(out, "ended by signal {number}"),
+                }
+            }
+            Self::NotStarted(cause) => out.write_str(cause),
+            Self::Unknown(cause) => write!(out, "its outcome is unknown: {cause}"),
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Runs a task as a process on the host, under a supervisor.
+//!
+//! The agent binds a run's socket itself and hands it to the supervisor. So while anything can still launch the run, a
+//! connection succeeds; and once connections are refused, the run's files tell its whole story.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+
+use super::{Driver, Order, Outcome, Progress, RunId, RunSpec, Spawner, strays};
+use crate::state::{self, blocking};
+use crate::supervisor::protocol::{Command, End, Launch, MARKER_VARIABLE, Message, ProcessId, RunFiles, line};
+
+/// Supervisors that may die before they launch, until the run counts as failed.
+const SPAWN_ATTEMPTS: u32 = 3;
+
+pub(crate) struct Processes {
+    pub spawner: Arc<Spawner>,
+    pub boot: String,
+}
+
+/// What a run has left on disk.
+enum Trace {
+    Nothing,
+    Launched(Option<ProcessId>),
+    Ended(End),
+}
+
+impl Driver for Processes {
+    fn run<'a>(
+        &'a self,
+        id: RunId,
+        spec: Option<RunSpec>,
+        orders: watch::Receiver<Order>,
+        report: &'a (dyn Fn(Progress) + Send + Sync),
+    ) -> BoxFuture<'a, Outcome> {
+        self.see_through(id, spec, orders, report).boxed()
+    }
+}
+
+impl Processes {
+    async fn see_through(
+        &self,
+        id: RunId,
+        spec: Option<RunSpec>,
+        mut orders: watch::Receiver<Order>,
+        report: &(dyn Fn(Progress) + Send + Sync),
+    ) -> Outcome {
+        let files = RunFiles::new(&id.dir, &id.task, id.number);
+        let marker = format!("{}/{}", id.allocation, id.task);
+        let launch = spec.map(|spec| line(&Command::Launch(Box::new(launch(spec, &files, &marker, &self.boot)))));
+        let (mut spawns, mut failures, mut witnessed) = (0, 0, false);
+        loop {
+            let probed = files.clone();
+            let supervisor = match blocking(move || look(&probed)).await.flatten() {
+                Ok(Ok(connection)) => (connection, None),
+                Ok(Err(Trace::Ended(End { started, outcome }))) => {
+                    started.into_iter().for_each(report);
+                    return outcome;
+                }
+                Ok(Err(Trace::Nothing)) if launch.is_some() => {
+                    if *orders.borrow() != Order::Run {
+                        return Outcome::cancelled();
+                    }
+                    if spawns == SPAWN_ATTEMPTS {
+                        return Outcome::NotStarted(
+                            "its supervisor keeps dying; is the node out of memory or processes?".into(),
+                        );
+                    }
+                    spawns += 1;
+                    tokio::select! {
+                        spawned = self.spawn(files.clone()) => match spawned {
+                            Ok(connection) => (connection, launch.as_deref()),
+                            Err(error) => return Outcome::NotStarted(format!("cannot start its supervisor: {error}")),
+                        },
+                        // No supervisor launches without the command, which has not been sent.
+                        _ = orders.wait_for(|order| *order != Order::Run) => return Outcome::cancelled(),
+                    }
+                }
+                Ok(Err(trace)) => return self.abandon(trace, marker, witnessed).await,
+                // Such as running out of descriptors, which says nothing about the run.
+                Err(error) => {
+                    if failures == 0 {
+                        tracing::warn!("cannot look for the supervisor of task {marker}: {error}");
+                    }
+                    failures += 1;
+                    tokio::time::sleep(drover_client::retry_delay(failures)).await;
+                    continue;
+                }
+            };
+            witnessed = true;
+            if let Ok(Some(outcome)) = converse(supervisor, &mut orders, report).await {
+                return outcome;
+            }
+        }
+    }
+
+    async fn spawn(&self, files: RunFiles) -> io::Result<std::os::unix::net::UnixStream> {
+        let (listener, connection) = blocking(move || {
+            files.remove_earlier();
+            let _ = std::fs::remove_file(files.socket());
+            files.with_short_socket_path(|path| {
+                Ok((UnixListener::bind(path)?, std::os::unix::net::UnixStream::connect(path)?))
+            })
+        })
+        .await??;
+        self.spawner.spawn(listener.as_fd()).await?;
+        Ok(connection)
+    }
+
+    /// For a run that has neither a supervisor nor a recorded end.
+    async fn abandon(&self, trace: Trace, marker: String, witnessed: bool) -> Outcome {
+        let main = if let Trace::Launched(main) = trace { main } else { None };
+        let cause = match &main {
+            Some(main) if main.boot == self.boot => "its supervisor was killed",
+            Some(_) => "the node restarted while it ran",
+            None => "the node has no record of how it ended",
+        };
+        let boot = self.boot.clone();
+        let _ = blocking(move || strays::kill_all(&marker, main.as_ref(), &boot, witnessed)).await;
+        Outcome::Unknown(cause.into())
+    }
+}
+
+fn launch(RunSpec { task, mut env, work_dir }: RunSpec, files: &RunFiles, marker: &str, boot: &str) -> Launch {
+    env.insert(MARKER_VARIABLE.into(), marker.into());
+    Launch {
+        files: files.clone(),
+        boot: boot.into(),
+        kill_signal: task.kill_signal.unwrap_or_default(),
+        kill_timeout: task.kill_timeout(),
+        command: task.config.command.unwrap_or_default().0,
+        args: task.config.args.into_iter().map(|argument| argument.0).collect(),
+        env,
+        work_dir,
+    }
+}
+
+/// A connection to the run's supervisor, or else what the run has left.
+fn look(files: &RunFiles) -> io::Result<Result<std::os::unix::net::UnixStream, Trace>> {
+    use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
+    match files.with_short_socket_path(|path| std::os::unix::net::UnixStream::connect(path)) {
+        Ok(connection) => return Ok(Ok(connection)),
+        Err(error) if matches!(error.kind(), ConnectionRefused | NotFound | NotADirectory) => {}
+        Err(error) => return Err(error),
+    }
+    Ok(Err(match (state::file::read(&files.ended()), state::file::read(&files.launched())) {
+        (Ok(Some(end)), _) => Trace::Ended(end),
+        (Ok(None), Ok(None)) => Trace::Nothing,
+        (_, launched) => Trace::Launched(launched.ok().flatten()),
+    }))
+}
+
+/// Passes orders and progress until the supervisor is gone. `None` if it went without saying how the run ended.
+async fn converse(
+    (connection, launch): (std::os::unix::net::UnixStream, Option<&[u8]>),
+    orders: &mut watch::Receiver<Order>,
+    report: &(dyn Fn(Progress) + Send + Sync),
+) -> io::Result<Option<Outcome>> {
+    connection.set_nonblocking(true)?;
+    let mut connection = UnixStream::from_std(connection)?;
+    let (reader, mut writer) = connection.split();
+    let mut messages = BufReader::with_capacity(256, reader).lines();
+    writer.write_all(launch.unwrap_or_default()).await?;
+    orders.mark_changed();
+    loop {
+        tokio::select! {
+            message = messages.next_line() => match message?.map(|text| serde_json::from_str(&text)) {
+                Some(Ok(Message::Progress(progress))) => report(progress),
+                Some(Ok(Message::Ended(outcome))) => return Ok(Some(outcome)),
+                // From a supervisor of a later release.
+                Some(Err(_)) => {}
+                None => return Ok(None),
+            },
+            Ok(()) = orders.changed() => {
+                let order = *orders.borrow_and_update();
+                if let Order::Stop { signal, grace } = order {
+                    writer.write_all(&line(&Command::Stop { signal, grace })).await?;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! The node agent: it runs the allocations of one node, and only ever dials out.
+//!
+//! `sync` watches the node's allocations and gives each a `runner`: a thin loop around the pure state machine in
+//! `lifecycle`. A runner records each launch in `state` before a `driver` makes it. The processes belong to a
+//! `supervisor` each, which outlives the agent.
+
+mod agent;
+mod driver;
+mod environment;
+mod fingerprint;
+mod identity;
+mod lifecycle;
+mod logs;
+mod reporter;
+mod runner;
+mod session;
+mod setup;
+mod state;
+pub mod supervisor;
+mod sync;
+
+pub use agent::{Agent, Config, StartError};

@@ -1,0 +1,299 @@
+//! The life of one allocation, as a state machine with no I/O.
+//!
+//! The machine returns no effects. Its state says which runs should exist and what they are to do ([`Machine::runs`]),
+//! and the runner saves that state before it acts on it. So after a crash the saved state says what is owed.
+
+mod status;
+mod task;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use drover_schemas::{AllocationSpec, AllocationStatus, Hook, JobType, Task, TaskState, Time, reason};
+use serde::{Deserialize, Serialize};
+
+use self::task::{Phase, StopCause, TaskMachine};
+use crate::driver::{Order, Outcome, Progress};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Input {
+    /// The server has stored the acknowledgement.
+    Acknowledged,
+    Prepared(Result<(), Failure>),
+    /// The allocation is no longer wanted.
+    Stop(String),
+    /// As `Stop`, without delays, grace or poststop tasks.
+    Kill,
+    Progress {
+        task: String,
+        run: u32,
+        progress: Progress,
+    },
+    Ended {
+        task: String,
+        run: u32,
+        outcome: Outcome,
+    },
+    Tick,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub reason: String,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(reason: &str, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Ending {
+    /// The main tasks have done their work.
+    Finished,
+    Stopped {
+        since: Time,
+        why: String,
+    },
+    Failed(Failure),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Machine {
+    acknowledged: bool,
+    prepared: bool,
+    /// Set until every main task has run once.
+    start_by: Option<Time>,
+    /// Set until it has been healthy once.
+    healthy_by: Option<Time>,
+    healthy: Option<bool>,
+    ending: Option<Ending>,
+    killing: bool,
+    tasks: Vec<TaskMachine>,
+}
+
+/// A run that should exist.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct WantedRun<'a> {
+    pub task: &'a Task,
+    pub number: u32,
+    /// The boot in which it may be launched, if it never was. `None` once it is known to have been.
+    pub launch_in: Option<&'a str>,
+    pub order: Order,
+}
+
+/// What a step is given besides its input.
+#[derive(Clone, Copy)]
+pub(crate) struct World<'a> {
+    pub spec: &'a AllocationSpec,
+    pub boot: &'a str,
+    pub now: Time,
+}
+
+fn is_main(task: &Task) -> bool {
+    task.lifecycle.is_none()
+}
+
+impl Machine {
+    pub fn new(world: World<'_>) -> Self {
+        let World { spec, now, .. } = world;
+        let task = |task: &Task| {
+            let mut machine = TaskMachine::new(&task.name);
+            if spec.done_tasks.contains(&task.name) {
+                machine.end(TaskState::Succeeded, "Skipped", "it succeeded in an earlier allocation", now);
+            }
+            machine
+        };
+        Self {
+            start_by: Some(now + spec.group.start_deadline()),
+            healthy_by: Some(now + spec.group.update.healthy_deadline()),
+            tasks: spec.group.tasks.iter().map(task).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// For an acknowledged allocation whose record is gone. `last_run` has the number of each task's latest run that
+    /// left files, and is `None` if those are gone too. Nothing that may have run is launched on that account.
+    pub fn recovered(world: World<'_>, reported: &AllocationStatus, last_run: Option<&BTreeMap<String, u32>>) -> Self {
+        let mut machine = Self { acknowledged: true, ..Self::new(world) };
+        for task in machine.tasks.iter_mut().filter(|task| !task.is_over()) {
+            let known = reported.tasks.iter().find(|known| known.name == task.name);
+            let number = last_run.map_or(Some(1), |last_run| last_run.get(&task.name).copied());
+            task.recover(known, number, world);
+        }
+        machine.prepared = machine.tasks.iter().any(TaskMachine::has_run);
+        machine
+    }
+
+    pub fn step(&mut self, input: Input, world: World<'_>) {
+        let now = world.now;
+        match input {
+            Input::Acknowledged => self.acknowledged = true,
+            Input::Prepared(Ok(())) => self.prepared = self.ending.is_none(),
+            Input::Prepared(Err(failure)) => self.end(Ending::Failed(failure)),
+            Input::Stop(why) => self.end(Ending::Stopped { since: now, why }),
+            Input::Kill => {
+                self.killing = true;
+                self.end(Ending::Stopped { since: now, why: "it was killed".into() });
+            }
+            Input::Progress { task, run, progress } => {
+                self.running(&task, run).into_iter().for_each(|task| task.progress(progress.clone()));
+            }
+            Input::Ended { task, run, outcome } => {
+                let spec = world.spec.group.tasks.iter().find(|spec| spec.name == task);
+                let failure =
+                    self.running(&task, run).zip(spec).and_then(|(task, spec)| task.ended(outcome, spec, world));
+                failure.into_iter().for_each(|failure| self.end(Ending::Failed(failure)));
+            }
+            Input::Tick => {}
+        }
+        // One task's end can be the next one's cue.
+        while self.advance(world) {}
+        self.judge_health(world);
+    }
+
+    pub fn is_acknowledged(&self) -> bool {
+        self.acknowledged
+    }
+
+    /// Whether the allocation's folders are to be made and its ports probed.
+    pub fn needs_preparing(&self) -> bool {
+        self.acknowledged && !self.prepared && self.ending.is_none()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.ending.is_some() && self.tasks.iter().all(TaskMachine::is_over)
+    }
+
+    pub fn runs<'a>(&'a self, spec: &'a AllocationSpec) -> impl Iterator<Item = WantedRun<'a>> {
+        self.pairs(spec).filter_map(|(machine, task)| machine.wanted(task, self.killing))
+    }
+
+    /// When a `Tick` would next change something.
+    pub fn next_wake(&self, world: World<'_>) -> Option<Time> {
+        let of_tasks =
+            self.pairs(world.spec).flat_map(|(machine, task)| [machine.next_wake(task), self.stop_time(task)]);
+        let of_allocation = [self.start_by, self.healthy_by, self.healthy_from(world.spec)];
+        let all = of_tasks.chain(of_allocation.into_iter().filter(|_| self.ending.is_none()));
+        all.flatten().filter(|time| *time > world.now && !self.is_over()).min()
+    }
+
+    /// The first cause stands.
+    fn end(&mut self, ending: Ending) {
+        self.ending.get_or_insert(ending);
+    }
+
+    fn running(&mut self, task: &str, run: u32) -> Option<&mut TaskMachine> {
+        self.tasks.iter_mut().find(|machine| machine.name == task && machine.is_in_run(run))
+    }
+
+    /// By name, since an update in place may reorder the spec's tasks.
+    fn pairs<'a>(&'a self, spec: &'a AllocationSpec) -> impl Iterator<Item = (&'a TaskMachine, &'a Task)> {
+        let find = |name: &str| spec.group.tasks.iter().find(|task| task.name == name);
+        self.tasks.iter().filter_map(move |machine| Some((machine, find(&machine.name)?)))
+    }
+
+    fn all(&self, spec: &AllocationSpec, which: impl Fn(&Task) -> bool, test: impl Fn(&TaskMachine) -> bool) -> bool {
+        self.pairs(spec).all(|(machine, task)| !which(task) || test(machine))
+    }
+
+    fn has_succeeded(&self, spec: &AllocationSpec) -> bool {
+        let succeeded = |machine: &TaskMachine| machine.phase == Phase::Over(TaskState::Succeeded);
+        self.pairs(spec).any(|(machine, task)| task.leader && succeeded(machine)) || self.all(spec, is_main, succeeded)
+    }
+
+    /// Returns whether anything changed.
+    fn advance(&mut self, world: World<'_>) -> bool {
+        let World { spec, now, .. } = world;
+        if self.has_succeeded(spec) {
+            self.end(Ending::Finished);
+        }
+        if self.all(spec, is_main, TaskMachine::has_started) {
+            self.start_by = None;
+        }
+        if self.ending.is_none() && self.start_by.is_some_and(|deadline| now >= deadline) {
+            let (_, waiting_for, _) = self.waiting_for(spec);
+            let message = format!("not running within {}: {waiting_for}", spec.group.start_deadline());
+            self.end(Ending::Failed(Failure::new("StartDeadline", message)));
+        }
+        let mut changed = false;
+        for task in &spec.group.tasks {
+            let (must_stop, may_start) = (self.must_stop(task, world), self.may_start(task, spec));
+            let Some(machine) = self.tasks.iter_mut().find(|machine| machine.name == task.name) else { continue };
+            let before = machine.phase.clone();
+            if must_stop {
+                machine.stop(StopCause::Unwanted, now);
+            } else {
+                machine.advance(task, may_start, world);
+            }
+            changed |= machine.phase != before;
+        }
+        changed
+    }
+
+    /// Whether it is the task's turn, if it has not run yet.
+    fn may_start(&self, task: &Task, spec: &AllocationSpec) -> bool {
+        let is_prestart = |task: &Task| task.hook() == Some(Hook::Prestart);
+        let in_turn = match task.hook() {
+            Some(Hook::Prestart) => true,
+            None => {
+                self.all(spec, |it| is_prestart(it) && it.is_sidecar(), TaskMachine::has_started)
+                    && self.all(spec, |it| is_prestart(it) && !it.is_sidecar(), TaskMachine::is_over)
+            }
+            Some(Hook::Poststart) => self.all(spec, is_main, TaskMachine::has_started),
+            Some(Hook::Poststop) => {
+                self.ending.is_some() && self.all(spec, |it| it.hook() != Some(Hook::Poststop), TaskMachine::is_over)
+            }
+        };
+        self.acknowledged && self.prepared && in_turn
+    }
+
+    /// The leader stops first, then the other tasks, then the sidecars. Poststop tasks follow if anything has run.
+    fn must_stop(&self, task: &Task, world: World<'_>) -> bool {
+        let (Some(ending), spec) = (&self.ending, world.spec) else { return false };
+        let own = self.tasks.iter().find(|machine| machine.name == task.name);
+        let is_due = match task.hook() {
+            _ if self.killing => return true,
+            Some(Hook::Poststop) => return !self.tasks.iter().any(TaskMachine::has_run),
+            // A main task that ends quickly does not cheat a poststart task of its run.
+            Some(Hook::Poststart) if *ending == Ending::Finished && !task.is_sidecar() && self.start_by.is_none() => {
+                return false;
+            }
+            _ if own.is_some_and(|machine| !matches!(machine.phase, Phase::Running { .. })) => return true,
+            _ if task.is_sidecar() => self.all(spec, is_main, TaskMachine::is_over),
+            _ => task.leader || self.all(spec, |it| it.leader, TaskMachine::is_over),
+        };
+        is_due && self.stop_time(task).is_none_or(|time| world.now >= time)
+    }
+
+    fn stop_time(&self, task: &Task) -> Option<Time> {
+        if let Some(Ending::Stopped { since, .. }) = &self.ending { Some(*since + task.shutdown_delay?) } else { None }
+    }
+
+    /// When a service counts as healthy, if all its lasting tasks go on running.
+    fn healthy_from(&self, spec: &AllocationSpec) -> Option<Time> {
+        let lasting = self.pairs(spec).filter(|(_, task)| !task.is_finite(spec.job_type));
+        let starts: Option<Vec<Time>> = lasting.map(|(machine, _)| machine.running_since()).collect();
+        Some(starts?.into_iter().max()? + spec.group.update.min_healthy_time())
+    }
+
+    fn judge_health(&mut self, World { spec, now, .. }: World<'_>) {
+        if spec.job_type != JobType::Service || self.ending.is_some() {
+            (self.healthy, self.healthy_by) = (None, None);
+        } else if self.healthy_from(spec).is_some_and(|from| now >= from || self.healthy == Some(true)) {
+            (self.healthy, self.healthy_by) = (Some(true), None);
+        } else {
+            self.healthy = self.healthy_by.is_some_and(|deadline| now >= deadline).then_some(false);
+        }
+    }
+}
+
+/// The failure of a task of which nobody can say how it ended.
+fn unknown_outcome(message: String) -> Failure {
+    Failure::new(reason::OUTCOME_UNKNOWN, message)
+}

@@ -1,0 +1,60 @@
+//! What the machine's state looks like from outside. Whatever neither runs nor has ended has a reason and a deadline.
+
+use drover_schemas::{AllocationPhase, AllocationSpec, AllocationStatus, Hook, Time, reason};
+
+use super::task::{Phase, TaskMachine};
+use super::{Ending, Machine};
+
+impl Machine {
+    pub fn status(&self, spec: &AllocationSpec) -> AllocationStatus {
+        let succeeded = self.has_succeeded(spec);
+        let is_running = self.pairs(spec).any(|(machine, task)| {
+            machine.running_since().is_some() && (task.lifecycle.is_none() || self.ending.is_some())
+        });
+        let (phase, (reason, message, deadline)) = match &self.ending {
+            Some(ending) if self.is_over() => {
+                let (phase, reason, message) = match ending {
+                    Ending::Stopped { why, .. } if !succeeded => (AllocationPhase::Complete, reason::STOPPED, &**why),
+                    Ending::Failed(failure) if !succeeded => {
+                        (AllocationPhase::Failed, &*failure.reason, &*failure.message)
+                    }
+                    _ => (AllocationPhase::Complete, "", ""),
+                };
+                (phase, (reason.into(), message.into(), None))
+            }
+            Some(_) if is_running => (AllocationPhase::Running, ("Stopping".into(), String::new(), None)),
+            None if is_running => (AllocationPhase::Running, Default::default()),
+            _ => (AllocationPhase::Pending, self.waiting_for(spec)),
+        };
+        AllocationStatus {
+            phase,
+            reason,
+            message,
+            deadline,
+            acknowledged: self.acknowledged,
+            healthy: self.healthy,
+            succeeded,
+            finished_at: None,
+            tasks: self.tasks.iter().map(TaskMachine::status).collect(),
+        }
+    }
+
+    /// The reason, the message and the deadline of the present wait.
+    pub(super) fn waiting_for(&self, spec: &AllocationSpec) -> (String, String, Option<Time>) {
+        let by = |own: Time| Some(self.start_by.filter(|_| self.ending.is_none()).map_or(own, |first| first.min(own)));
+        let of_task = self.pairs(spec).find_map(|(machine, task)| match &machine.phase {
+            Phase::Starting { step, deadline, .. } => {
+                Some((step.reason.clone(), format!("task {}: {}", task.name, step.message), by(*deadline)))
+            }
+            Phase::BackingOff { until } => {
+                Some(("Restarting".into(), format!("task {}: {}", task.name, machine.last_failure()), by(*until)))
+            }
+            Phase::Running { .. } if task.hook() == Some(Hook::Prestart) && !task.is_sidecar() => {
+                Some(("Prestart".into(), format!("waiting for task {} to finish", task.name), self.start_by))
+            }
+            _ => None,
+        });
+        of_task
+            .unwrap_or_else(|| ("Preparing".into(), "making its folders and probing its ports".into(), self.start_by))
+    }
+}

@@ -1,0 +1,273 @@
+//! One task's part of the machine: its runs, its restart policy and its events.
+
+use drover_schemas::{Hook, Task, TaskEvent, TaskState, TaskStatus, Time};
+use serde::{Deserialize, Serialize};
+
+use super::{Failure, WantedRun, World, unknown_outcome};
+use crate::driver::{Order, Outcome, Progress, SetupStep};
+
+const KEPT_EVENTS: usize = 10;
+const LONGEST_MESSAGE: usize = 500;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub(super) enum Phase {
+    /// For its first turn.
+    Waiting,
+    BackingOff {
+        until: Time,
+    },
+    /// `launch_in` is the boot in which this run was decided on. In any other, its lack of files proves nothing.
+    Starting {
+        launch_in: Option<String>,
+        deadline: Time,
+        step: SetupStep,
+    },
+    Running {
+        pid: u32,
+        since: Time,
+    },
+    Over(TaskState),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum StopCause {
+    Unwanted,
+    SlowStart,
+    Timeout,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct TaskMachine {
+    pub name: String,
+    pub phase: Phase,
+    /// The number of its latest run, from 1.
+    run: u32,
+    /// Why the latest run has been told to stop.
+    stopping: Option<StopCause>,
+    started: bool,
+    restarts: u32,
+    /// When the present interval of the restart policy began, and the restarts within it.
+    attempts: Option<(Time, u32)>,
+    exit_code: Option<i32>,
+    events: Vec<TaskEvent>,
+}
+
+impl TaskMachine {
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            phase: Phase::Waiting,
+            run: 0,
+            stopping: None,
+            started: false,
+            restarts: 0,
+            attempts: None,
+            exit_code: None,
+            events: Vec::new(),
+        }
+    }
+
+    /// Takes up what the server was last told, and the run `number` if the task may have one.
+    pub fn recover(&mut self, reported: Option<&TaskStatus>, number: Option<u32>, world: World<'_>) {
+        let reported = reported.cloned().unwrap_or_default();
+        (self.restarts, self.exit_code, self.events) = (reported.restarts, reported.exit_code, reported.events);
+        self.run = number.unwrap_or(0);
+        self.started = reported.state != TaskState::Pending;
+        match reported.state {
+            TaskState::Succeeded => self.phase = Phase::Over(TaskState::Succeeded),
+            TaskState::Pending if number.is_none() => {}
+            _ => {
+                self.run = self.run.max(1);
+                self.phase = starting(None, world);
+            }
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Over(_))
+    }
+
+    /// Whether a launch was ever decided on.
+    pub fn has_run(&self) -> bool {
+        self.run > 0
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.started || self.phase == Phase::Over(TaskState::Succeeded)
+    }
+
+    pub fn is_in_run(&self, run: u32) -> bool {
+        self.run == run && matches!(self.phase, Phase::Starting { .. } | Phase::Running { .. })
+    }
+
+    pub fn running_since(&self) -> Option<Time> {
+        if let Phase::Running { since, .. } = self.phase { Some(since) } else { None }
+    }
+
+    pub fn wanted<'a>(&'a self, task: &'a Task, killing: bool) -> Option<WantedRun<'a>> {
+        let launch_in = match &self.phase {
+            Phase::Starting { launch_in, .. } => launch_in.as_deref(),
+            Phase::Running { .. } => None,
+            _ => return None,
+        };
+        let order = match self.stopping {
+            None => Order::Run,
+            Some(_) if killing => Order::KILL,
+            Some(_) => Order::stop(task),
+        };
+        Some(WantedRun { task, number: self.run, launch_in, order })
+    }
+
+    pub fn next_wake(&self, task: &Task) -> Option<Time> {
+        match self.phase {
+            Phase::BackingOff { until: time } | Phase::Starting { deadline: time, .. } => Some(time),
+            Phase::Running { since, .. } => Some(since + task.timeout?),
+            Phase::Waiting | Phase::Over(_) => None,
+        }
+    }
+
+    pub fn advance(&mut self, task: &Task, may_start: bool, world: World<'_>) {
+        let is_due = self.next_wake(task).is_some_and(|time| world.now >= time);
+        match self.phase {
+            Phase::Waiting if may_start => self.launch(world),
+            Phase::BackingOff { .. } if is_due => {
+                self.restarts = self.restarts.saturating_add(1);
+                self.launch(world);
+            }
+            Phase::Starting { .. } if is_due => self.stop(StopCause::SlowStart, world.now),
+            Phase::Running { .. } if is_due => self.stop(StopCause::Timeout, world.now),
+            _ => {}
+        }
+    }
+
+    fn launch(&mut self, world: World<'_>) {
+        self.run = self.run.wrapping_add(1).max(1);
+        self.phase = starting(Some(world.boot.into()), world);
+    }
+
+    pub fn stop(&mut self, cause: StopCause, now: Time) {
+        match self.phase {
+            Phase::Waiting => self.end(TaskState::Stopped, "Skipped", "the allocation ended before its turn", now),
+            Phase::BackingOff { .. } => self.end(TaskState::Stopped, "Stopped", "it was waiting to restart", now),
+            Phase::Starting { .. } | Phase::Running { .. } => drop(self.stopping.get_or_insert(cause)),
+            Phase::Over(_) => {}
+        }
+    }
+
+    pub fn progress(&mut self, progress: Progress) {
+        match (&mut self.phase, progress) {
+            (Phase::Starting { step, .. }, Progress::Step(next)) => *step = next,
+            (Phase::Starting { .. }, Progress::Started { pid, at }) => {
+                self.phase = Phase::Running { pid, since: at };
+                self.started = true;
+                // A run that is adopted may have started long before its deadline.
+                self.stopping.take_if(|cause| *cause == StopCause::SlowStart);
+                self.note("Started", format!("pid {pid}"), at);
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns the failure of the whole allocation, if this is one.
+    pub fn ended(&mut self, outcome: Outcome, task: &Task, world: World<'_>) -> Option<Failure> {
+        let World { spec, now, .. } = world;
+        let (stopping, is_finite) = (self.stopping.take(), task.is_finite(spec.job_type));
+        let how = outcome.to_string();
+        if let Outcome::Exited(exit) = &outcome {
+            (self.exit_code, self.started) = (Some(exit.code()), true);
+        }
+        let (kind, how) = match (&outcome, stopping) {
+            // It ended by itself, even if it was about to be stopped.
+            (Outcome::Exited(exit), _) if is_finite && exit.code() == 0 && !exit.stopped => {
+                self.end(TaskState::Succeeded, "Exited", &how, exit.at);
+                return None;
+            }
+            // Only the controllers know whether the slot has been run elsewhere since.
+            (Outcome::Unknown(_), _)
+                if (is_finite && task.hook() != Some(Hook::Prestart)) || !spec.group.disconnect.replace() =>
+            {
+                self.end(TaskState::Failed, "OutcomeUnknown", &how, now);
+                return Some(unknown_outcome(format!("task {}: {how}", self.name)));
+            }
+            (_, Some(StopCause::Unwanted)) => {
+                self.end(TaskState::Stopped, "Stopped", &how, now);
+                return None;
+            }
+            (Outcome::Unknown(_), _) => ("OutcomeUnknown", how),
+            (_, Some(StopCause::Timeout)) => {
+                ("TimedOut", format!("ran past its timeout of {}", task.timeout.unwrap_or_default()))
+            }
+            (_, Some(StopCause::SlowStart)) => {
+                let step = if let Phase::Starting { step, .. } = &self.phase { step.message.as_str() } else { "" };
+                ("StartDeadline", format!("not running within {}: {step}", spec.group.start_deadline()))
+            }
+            (Outcome::Exited(exit), None) if exit.code() == 0 && !is_finite => {
+                ("Exited", format!("{how}, but should keep running"))
+            }
+            (Outcome::Exited(_), None) => ("Exited", how),
+            (Outcome::NotStarted(_), None) => ("StartFailed", how),
+        };
+        self.note(kind, how.clone(), now);
+        if self.back_off(world) {
+            return None;
+        }
+        self.end(TaskState::Failed, "NotRestarting", "the restart policy allows no further attempt", now);
+        let message = format!("task {}: {how}", self.name);
+        Some(if matches!(outcome, Outcome::Unknown(_)) {
+            unknown_outcome(message)
+        } else {
+            Failure::new("TaskFailed", message)
+        })
+    }
+
+    /// Returns whether the restart policy allows another run.
+    fn back_off(&mut self, World { spec, now, .. }: World<'_>) -> bool {
+        let policy = &spec.group.restart;
+        let (since, used) = self.attempts.filter(|(since, _)| now < *since + policy.interval()).unwrap_or((now, 0));
+        if used >= policy.attempts() {
+            return false;
+        }
+        let delay = policy.delay().backed_off(used, policy.max_delay());
+        self.attempts = Some((since, used + 1));
+        self.phase = Phase::BackingOff { until: now + delay };
+        self.note("Restarting", format!("in {delay}, attempt {} of {}", used + 1, policy.attempts()), now);
+        true
+    }
+
+    pub fn end(&mut self, state: TaskState, kind: &str, message: &str, now: Time) {
+        self.phase = Phase::Over(state);
+        self.note(kind, message.into(), now);
+    }
+
+    fn note(&mut self, kind: &str, mut message: String, time: Time) {
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        let event = TaskEvent { time, kind: kind.into(), message };
+        // A recovered task is told again that it started.
+        if self.events.last() != Some(&event) {
+            self.events.push(event);
+        }
+        self.events.drain(..self.events.len().saturating_sub(KEPT_EVENTS));
+    }
+
+    /// What made it back off.
+    pub fn last_failure(&self) -> &str {
+        self.events.iter().rev().nth(1).map_or("", |event| &event.message)
+    }
+
+    pub fn status(&self) -> TaskStatus {
+        let (state, pid) = match self.phase {
+            Phase::Running { pid, .. } => (TaskState::Running, Some(pid)),
+            Phase::Over(state) => (state, None),
+            _ => (TaskState::Pending, None),
+        };
+        let Self { name, restarts, exit_code, events, .. } = self.clone();
+        TaskStatus { name, state, restarts, pid, exit_code, events }
+    }
+}
+
+fn starting(launch_in: Option<String>, world: World<'_>) -> Phase {
+    Phase::Starting { launch_in, deadline: world.now + world.spec.group.start_deadline(), step: SetupStep::launching() }
+}

@@ -1,0 +1,58 @@
+//! The supervisor's side of a log.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::path::Path;
+
+use drover_schemas::Time;
+use drover_schemas::protocol::LogStream;
+
+use super::LogFiles;
+
+const FILE_BYTES: u64 = 10 << 20;
+const KEPT_FILES: u64 = 10;
+
+pub(crate) struct LogWriter {
+    files: LogFiles,
+    /// The newest file, with its number and its length. It is opened at the first output.
+    open: Option<(File, u64, u64)>,
+}
+
+impl LogWriter {
+    pub fn new(dir: &Path, task: &str) -> Self {
+        Self { files: LogFiles::new(dir, task), open: None }
+    }
+
+    /// Output that cannot be written, as on a full disk, is dropped: the task must go on.
+    pub fn append(&mut self, stream: LogStream, output: &[u8]) {
+        let prefix = format!("{} {} ", Time::now(), if stream == LogStream::Stdout { "stdout" } else { "stderr" });
+        let mut records = Vec::with_capacity(output.len() + 64);
+        for piece in output.split_inclusive(|byte| *byte == b'\n') {
+            let (tag, text) = piece.strip_suffix(b"\n").map_or((b"P ", piece), |text| (b"F ", text));
+            [prefix.as_bytes(), tag, text, b"\n"].iter().for_each(|part| records.extend_from_slice(part));
+        }
+        let _ = self.write(&records);
+    }
+
+    fn write(&mut self, records: &[u8]) -> io::Result<()> {
+        let (mut file, mut number, mut length) = match self.open.take() {
+            Some(open) => open,
+            None => self.open(self.files.numbers().last().copied().unwrap_or(0))?,
+        };
+        if length > 0 && length + records.len() as u64 > FILE_BYTES {
+            (file, number, length) = self.open(number.saturating_add(1))?;
+            let old = self.files.numbers().into_iter().filter(|old| old.saturating_add(KEPT_FILES) <= number);
+            old.for_each(|old| drop(std::fs::remove_file(self.files.path(old))));
+        }
+        // Half a record would run into the next.
+        file.write_all(records).inspect_err(|_| drop(file.set_len(length)))?;
+        self.open = Some((file, number, length + records.len() as u64));
+        Ok(())
+    }
+
+    fn open(&self, number: u64) -> io::Result<(File, u64, u64)> {
+        let file = OpenOptions::new().create(true).append(true).open(self.files.path(number))?;
+        let length = file.metadata()?.len();
+        Ok((file, number, length))
+    }
+}

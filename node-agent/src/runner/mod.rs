@@ -1,0 +1,281 @@
+//! The loop around one allocation's state machine: step, save, act, report.
+
+mod report;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use drover_schemas::{Allocation, AllocationPhase, AllocationStatus, Desired, ObjectMeta, Time};
+use futures::future::{BoxFuture, OptionFuture};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use self::report::Report;
+use crate::driver::{Driver, Order, Outcome, RunId};
+use crate::lifecycle::{Failure, Input, Machine, WantedRun, World};
+use crate::reporter::Reporter;
+use crate::state::{DataDir, Record, blocking, file};
+use crate::supervisor::protocol::RunFiles;
+use crate::{environment, setup};
+
+/// How long a restored allocation launches nothing, so that the server can say first whether it is still wanted.
+const CONFIRM_WITHIN: Duration = Duration::from_secs(5);
+/// How long the steps of a start go unreported.
+const QUIET_START: Duration = Duration::from_secs(1);
+const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// After this a save goes on in the background, and deadlines and stops no longer wait for it.
+const SAVE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What all the runners of a node share.
+pub(crate) struct Host {
+    pub dir: DataDir,
+    pub boot: String,
+    pub driver: Arc<dyn Driver>,
+    pub inherited: BTreeMap<String, String>,
+    pub reporter: Reporter,
+    pub mode: watch::Sender<Mode>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    Working,
+    /// Every allocation stops, as if it were no longer wanted.
+    Halting,
+    Killing,
+}
+
+/// What the server last said of an allocation.
+#[derive(Clone)]
+pub(crate) enum Assignment {
+    /// Nothing yet, since the agent started.
+    Unheard,
+    Present(Arc<Allocation>),
+    Gone,
+}
+
+/// What a runner shows to the rest of the agent.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Published {
+    pub status: AllocationStatus,
+    pub is_reported: bool,
+}
+
+pub(crate) struct Channels {
+    pub assignment: watch::Receiver<Assignment>,
+    pub published: watch::Sender<Published>,
+}
+
+pub(crate) struct Runner {
+    host: Arc<Host>,
+    uid: String,
+    record: Record,
+    saved: Option<Record>,
+    saving: Option<BoxFuture<'static, Result<Record, String>>>,
+    save_error: Option<String>,
+    /// The orders of the runs that a driver is seeing to, by task and number.
+    orders: HashMap<(String, u32), watch::Sender<Order>>,
+    preparing: bool,
+    effects: FuturesUnordered<BoxFuture<'static, Input>>,
+    report: Report,
+}
+
+/// What of an allocation is worth saving: the rest changes with every report.
+fn essence(allocation: &Allocation) -> Allocation {
+    let ObjectMeta { name, namespace, uid, labels, .. } = allocation.metadata.clone();
+    Allocation::new(ObjectMeta { name, namespace, uid, labels, ..ObjectMeta::default() }, allocation.spec.clone())
+}
+
+fn why_unwanted(allocation: &Allocation) -> Option<&'static str> {
+    match allocation.status.phase {
+        AllocationPhase::Lost => Some("the server has given it up for lost"),
+        _ if allocation.spec.desired == Desired::Stop => Some("it was told to stop"),
+        _ if allocation.metadata.deletion_timestamp.is_some() => Some("it was deleted"),
+        phase => phase.is_final().then_some("the server has ended it"),
+    }
+}
+
+impl Runner {
+    pub fn restored(host: Arc<Host>, record: Record) -> Self {
+        Self { saved: Some(record.clone()), ..Self::new(host, record) }
+    }
+
+    /// For an allocation of which there is no record. `None` if it is over and has left nothing here.
+    pub async fn assigned(host: Arc<Host>, allocation: &Allocation) -> Option<Self> {
+        let world = World { spec: &allocation.spec, boot: &host.boot, now: Time::now() };
+        let status = &allocation.status;
+        let machine = if status.acknowledged {
+            let runs = host.dir.runs(allocation.metadata.uid.as_deref()?);
+            match blocking(move || RunFiles::latest_in(&runs)).await.flatten() {
+                Ok(latest) => Machine::recovered(world, status, Some(&latest)),
+                Err(_) if status.phase.is_final() => return None,
+                Err(_) => Machine::recovered(world, status, None),
+            }
+        } else {
+            (!status.phase.is_final()).then(|| Machine::new(world))?
+        };
+        Some(Self::new(host, Record { allocation: essence(allocation), machine }))
+    }
+
+    fn new(host: Arc<Host>, record: Record) -> Self {
+        let uid = record.allocation.metadata.uid.clone().unwrap_or_default();
+        let (saved, saving, save_error, orders, preparing, effects, report) = Default::default();
+        Self { host, uid, record, saved, saving, save_error, orders, preparing, effects, report }
+    }
+
+    /// Returns once the allocation is gone from the server and none of its processes is left.
+    pub async fn run(mut self, Channels { mut assignment, published }: Channels) {
+        let (progress, mut progressed) = mpsc::unbounded_channel();
+        let mut mode = self.host.mode.subscribe();
+        let (confirm_by, quiet_until) = (Instant::now() + CONFIRM_WITHIN, Instant::now() + QUIET_START);
+        let mut inputs = Vec::new();
+        loop {
+            let assigned = assignment.borrow_and_update().clone();
+            let stepped_at = Time::now();
+            self.take_in(&assigned, *mode.borrow_and_update(), inputs, stepped_at);
+            if matches!(assigned, Assignment::Gone) && self.record.machine.is_over() && self.saving.is_none() {
+                return;
+            }
+            let is_saved = self.save().await;
+            let is_unconfirmed = matches!(assigned, Assignment::Unheard) && Instant::now() < confirm_by;
+            self.act(is_saved && !is_unconfirmed, &progress);
+            let is_young = Instant::now() < quiet_until;
+            let status = self.report(&assigned, is_young);
+            let now = Published { status, is_reported: self.report.is_idle() };
+            published.send_if_modified(|shown| std::mem::replace(shown, now) != *shown);
+
+            // From the time of the step, since a deadline may have passed while the state was being saved.
+            let world = World { spec: &self.record.allocation.spec, boot: &self.host.boot, now: stepped_at };
+            let timer =
+                self.record.machine.next_wake(world).map(|time| Instant::now() + time.since(Time::now()).into());
+            let retry = (!is_saved).then(|| Instant::now() + SAVE_AGAIN_AFTER);
+            let wake = [timer, retry, is_unconfirmed.then_some(confirm_by), is_young.then_some(quiet_until)]
+                .into_iter()
+                .flatten()
+                .min();
+            inputs = Vec::new();
+            let result = tokio::select! {
+                Ok(()) = assignment.changed() => None,
+                Ok(()) = mode.changed() => None,
+                Some(input) = self.effects.next() => Some(input),
+                _ = progressed.recv_many(&mut inputs, usize::MAX) => None,
+                acknowledged = self.report.answer() => acknowledged.then_some(Input::Acknowledged),
+                Some(()) = OptionFuture::from(wake.map(sleep_until)) => None,
+            };
+            // A run's progress comes before its end.
+            inputs.extend(std::iter::from_fn(|| progressed.try_recv().ok()).chain(result));
+        }
+    }
+
+    fn take_in(&mut self, assigned: &Assignment, mode: Mode, results: Vec<Input>, now: Time) {
+        let mut inputs = Vec::new();
+        match assigned {
+            Assignment::Present(allocation) => {
+                if allocation.spec != self.record.allocation.spec {
+                    self.record.allocation = essence(allocation);
+                }
+                inputs.extend(why_unwanted(allocation).map(|why| Input::Stop(why.into())));
+                inputs.extend(allocation.status.acknowledged.then_some(Input::Acknowledged));
+            }
+            Assignment::Gone => inputs.push(Input::Stop("it was deleted".into())),
+            Assignment::Unheard => {}
+        }
+        match mode {
+            Mode::Working => {}
+            Mode::Halting => inputs.push(Input::Stop("its node was shut down".into())),
+            Mode::Killing => inputs.push(Input::Kill),
+        }
+        let world = World { spec: &self.record.allocation.spec, boot: &self.host.boot, now };
+        inputs.into_iter().chain(results).chain([Input::Tick]).for_each(|input| self.record.machine.step(input, world));
+    }
+
+    /// Returns whether the present state is on disk.
+    async fn save(&mut self) -> bool {
+        if self.saving.is_none() && self.saved.as_ref() != Some(&self.record) {
+            let (path, record) = (self.host.dir.record(&self.uid), self.record.clone());
+            // Before the acknowledgement the record only has to outlast a crash of the agent, which would
+            // otherwise find an acknowledged allocation that it knows nothing of.
+            let write = if record.machine.is_acknowledged() { file::write_durably } else { file::write_atomically };
+            let saving =
+                blocking(move || write(&path, &record).map(|()| record).map_err(|error| drover_client::chain(&error)));
+            self.saving = Some(saving.map(|outcome| outcome.map_err(|error| error.to_string())?).boxed());
+        }
+        let Some(saving) = &mut self.saving else { return true };
+        match timeout(SAVE_PATIENCE, saving).await {
+            Ok(Ok(record)) => (self.saving, self.saved, self.save_error) = (None, Some(record), None),
+            Ok(Err(error)) => (self.saving, self.saved, self.save_error) = (None, None, Some(error)),
+            Err(_) => self.save_error = Some("the disk does not answer".into()),
+        }
+        self.saved.as_ref() == Some(&self.record)
+    }
+
+    /// Makes the world match the machine. Nothing is launched that is not on disk.
+    fn act(&mut self, may_launch: bool, progress: &mpsc::UnboundedSender<Input>) {
+        let Record { allocation, machine } = &self.record;
+        if machine.needs_preparing() && !std::mem::replace(&mut self.preparing, true) {
+            let (spec, work, runs) =
+                (allocation.spec.clone(), self.host.dir.work(&self.uid), self.host.dir.runs(&self.uid));
+            let prepared = blocking(move || setup::prepare(&spec, &work, &runs));
+            let lost = |error: std::io::Error| Err(Failure::new("SetupFailed", error.to_string()));
+            self.effects.push(prepared.map(move |outcome| Input::Prepared(outcome.unwrap_or_else(lost))).boxed());
+        }
+        let mut current = HashMap::new();
+        for run in machine.runs(&allocation.spec) {
+            let key = (run.task.name.clone(), run.number);
+            let is_held = run.launch_in.is_some() && run.order == Order::Run && !may_launch;
+            let orders = match self.orders.remove(&key) {
+                Some(orders) => orders,
+                None if is_held => continue,
+                None => {
+                    let (orders, ordered) = watch::channel(run.order);
+                    self.effects.push(self.see_to(&run, ordered, progress.clone()));
+                    orders
+                }
+            };
+            orders.send_if_modified(|order| std::mem::replace(order, run.order) != run.order);
+            current.insert(key, orders);
+        }
+        self.orders = current;
+    }
+
+    fn see_to(
+        &self,
+        run: &WantedRun<'_>,
+        orders: watch::Receiver<Order>,
+        progress: mpsc::UnboundedSender<Input>,
+    ) -> BoxFuture<'static, Input> {
+        let Host { dir, boot, driver, inherited, .. } = &*self.host;
+        let (driver, task, number) = (driver.clone(), run.task.name.clone(), run.number);
+        let id = RunId { allocation: self.uid.clone(), task: task.clone(), number, dir: dir.runs(&self.uid) };
+        let spec = (run.launch_in == Some(boot))
+            .then(|| environment::run_spec(&self.record.allocation, run.task, &dir.work(&self.uid), inherited));
+        async move {
+            let report =
+                |step| drop(progress.send(Input::Progress { task: task.clone(), run: number, progress: step }));
+            let outcome = match spec.transpose() {
+                Ok(spec) => driver.run(id, spec, orders, &report).await,
+                Err(cause) => Outcome::NotStarted(cause),
+            };
+            Input::Ended { task, run: number, outcome }
+        }
+        .boxed()
+    }
+
+    fn report(&mut self, assigned: &Assignment, is_young: bool) -> AllocationStatus {
+        let Record { allocation, machine } = &self.record;
+        let mut status = machine.status(&allocation.spec);
+        if let Some(error) = self.save_error.as_ref().filter(|_| status.phase == AllocationPhase::Pending) {
+            (status.reason, status.message) = ("RecordingState".into(), error.clone());
+        }
+        let is_acknowledgement = !machine.is_acknowledged() && !machine.is_over();
+        status.acknowledged |= is_acknowledgement;
+        // Most steps of a start take a moment, and each report is a durable write.
+        let is_passing = status.phase == AllocationPhase::Pending && !is_acknowledgement && is_young;
+        if let (Assignment::Present(seen), false) = (assigned, is_passing) {
+            self.report.offer(&self.host.reporter, seen, &status, is_acknowledgement);
+        }
+        status
+    }
+}

@@ -1,0 +1,153 @@
+//! The node's standing with the server: joining, declaring the Node ready, heartbeats, and the calls that they bring.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use drover_client::{Client, Deadlines, Error, retry_delay, stream_body};
+use drover_schemas::protocol::{Call, CallOutcome, CallRequest, HeartbeatReply, JOIN_PATH, Join};
+use drover_schemas::{AGENT_STOPPED, Condition, Node, NodeSpec, NodeStatus, ObjectMeta, TaskState, Time};
+use http::Method;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::state::DataDir;
+use crate::sync::Allocations;
+
+const NODES: &str = "/apis/drover.dev/v1/nodes";
+
+/// What the agent says about its node.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Profile {
+    pub facts: BTreeMap<String, String>,
+    /// Without conditions and session.
+    pub status: NodeStatus,
+    pub complaints: Vec<String>,
+}
+
+pub(crate) struct Session {
+    pub client: Client,
+    /// Bears the join token.
+    pub joiner: Client,
+    pub join: Join,
+    /// Set when the Node is created. From then on they are the operator's.
+    pub first_labels: BTreeMap<String, String>,
+    pub profile: Profile,
+    pub allocations: Arc<Allocations>,
+    pub dir: DataDir,
+    pub ready: watch::Sender<bool>,
+}
+
+impl Session {
+    fn path(&self, rest: &str) -> String {
+        format!("{NODES}/{}{rest}", self.join.name)
+    }
+
+    pub async fn keep(self: Arc<Self>) {
+        let (mut failures, mut complaint, mut is_declared) = (0, None, false);
+        loop {
+            let outcome = if is_declared { self.beat().await } else { self.declare().await.map(|()| true) };
+            match outcome {
+                Ok(is_ready) => {
+                    if complaint.take().is_some() {
+                        tracing::info!("node {} is in touch with the server", self.join.name);
+                    }
+                    // The server's roll trails the Node by a moment, so a repeated "not ready" is given time.
+                    failures = if is_ready && is_declared { 0 } else { failures + u32::from(!is_ready) };
+                    if !is_ready {
+                        tokio::time::sleep(retry_delay(failures)).await;
+                    }
+                    is_declared = is_ready;
+                    self.ready.send_replace(is_ready);
+                }
+                Err(error) => {
+                    is_declared &= error.code() != Some(401);
+                    let text = error.to_string();
+                    if complaint.replace(text.clone()).as_ref() != Some(&text) {
+                        tracing::warn!("{text} (the agent keeps trying, and its tasks keep running)");
+                    }
+                    failures += 1;
+                    tokio::time::sleep(retry_delay(failures)).await;
+                }
+            }
+        }
+    }
+
+    /// Returns whether the server has the node down as ready. The server holds its answer until the next is due.
+    async fn beat(self: &Arc<Self>) -> Result<bool, Error> {
+        let mut request = Client::request(Method::POST, &self.path("/heartbeat"), None::<&()>)?;
+        request.extensions_mut().insert(Deadlines::PACED);
+        let HeartbeatReply { ready, calls } = self.client.fetch(request).await?;
+        for call in calls {
+            let session = self.clone();
+            tokio::spawn(async move {
+                if let Err(error) = session.answer(call).await {
+                    tracing::debug!("a call ended early: {error}");
+                }
+            });
+        }
+        Ok(ready)
+    }
+
+    /// Joins and creates the Node where that is needed, brings it up to date, and starts a new session.
+    async fn declare(&self) -> Result<(), Error> {
+        let Profile { facts, status, complaints } = &self.profile;
+        let mut found = self.client.get::<Node>(&self.path("")).await;
+        if found.as_ref().is_err_and(|error| error.code() == Some(401)) {
+            self.joiner.call::<IgnoredAny>(Method::POST, JOIN_PATH, &self.join).await?;
+            found = self.client.get(&self.path("")).await;
+        }
+        let mut node = match found {
+            Err(error) if error.code() == Some(404) => {
+                let labels = facts.clone().into_iter().chain(self.first_labels.clone()).collect();
+                let metadata =
+                    ObjectMeta { name: Some(self.join.name.clone()), labels: Some(labels), ..ObjectMeta::default() };
+                self.client.call(Method::POST, NODES, &Node::new(metadata, NodeSpec::default())).await?
+            }
+            other => other?,
+        };
+        if facts.iter().any(|(key, value)| drover_schemas::names::label(&node.metadata, key) != value) {
+            node = self.client.call(Method::PATCH, &self.path(""), &json!({"metadata": {"labels": facts}})).await?;
+        }
+        let (mut conditions, now) = (node.status.conditions, Time::now());
+        conditions.set(Condition::READY, true, "", "", now);
+        conditions.set(Condition::DEGRADED, !complaints.is_empty(), "", &complaints.join("; "), now);
+        node.status = NodeStatus { conditions, session: node.status.session.wrapping_add(1), ..status.clone() };
+        self.put_status(node).await
+    }
+
+    /// Says that the agent is going on purpose: the node gets no new work, and its allocations get a grace.
+    pub async fn leave(&self) -> Result<(), Error> {
+        let mut node: Node = self.client.get(&self.path("")).await?;
+        node.status.conditions.set(Condition::READY, false, AGENT_STOPPED, "its agent has exited", Time::now());
+        self.put_status(node).await
+    }
+
+    /// Unconditional, since the agent's word on its own node is the newest there is, whatever label has changed.
+    async fn put_status(&self, mut node: Node) -> Result<(), Error> {
+        node.metadata.resource_version = None;
+        self.client.call::<IgnoredAny>(Method::PUT, &self.path("/status"), &node).await.map(drop)
+    }
+
+    async fn answer(
+        &self,
+        Call { id, allocation, task, request: CallRequest::Logs(options) }: Call,
+    ) -> Result<(), Error> {
+        let published = self.allocations.published(&allocation);
+        let error = published.is_none().then(|| format!("node {} does not have this allocation", self.join.name));
+        let query = serde_urlencoded::to_string(CallOutcome { error }).unwrap_or_default();
+        let mut request = Client::request(Method::POST, &self.path(&format!("/calls/{id}?{query}")), None::<&()>)?;
+        if let Some(published) = published {
+            let name = task.clone();
+            let is_over = move || {
+                let is_going = |state: TaskState| matches!(state, TaskState::Pending | TaskState::Running);
+                published.has_changed().is_err()
+                    || published.borrow().status.tasks.iter().any(|task| task.name == name && !is_going(task.state))
+            };
+            *request.body_mut() =
+                stream_body(crate::logs::stream(&self.dir.runs(&allocation), &task, options, is_over));
+            request.extensions_mut().insert(Deadlines::UPLOAD);
+        }
+        self.client.send(request).await.map(drop)
+    }
+}

@@ -1,0 +1,61 @@
+//! The form of every state file: `{"format": 1, "crc32": N, "content": ...}`, replaced in one step.
+
+use std::path::Path;
+
+use drover_client::files::{self, FileError};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    format: u32,
+    /// Of the content's bytes.
+    crc32: u32,
+    #[serde(borrow)]
+    content: &'a RawValue,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unreadable {
+    #[error("{0}")]
+    Damaged(String),
+    #[error("it has format {0}, and this release reads up to {FORMAT}")]
+    Newer(u32),
+}
+
+fn encode(content: &impl Serialize) -> Vec<u8> {
+    let content = to_raw_value(content).unwrap_or_default();
+    let envelope = Envelope { format: FORMAT, crc32: crc32fast::hash(content.get().as_bytes()), content: &content };
+    serde_json::to_vec(&envelope).unwrap_or_default()
+}
+
+pub(crate) fn write_durably(path: &Path, content: &impl Serialize) -> Result<(), FileError> {
+    files::write_durably(path, &encode(content))
+}
+
+pub(crate) fn write_atomically(path: &Path, content: &impl Serialize) -> Result<(), FileError> {
+    files::write_atomically(path, &encode(content))
+}
+
+/// `None` if there is no such file.
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Unreadable> {
+    #[derive(Deserialize)]
+    struct Format {
+        format: u32,
+    }
+    let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
+    let bytes = files::read_if_present(path).map_err(|error| Unreadable::Damaged(error.cause.to_string()))?;
+    let Some(bytes) = bytes else { return Ok(None) };
+    let Format { format } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if format > FORMAT {
+        return Err(Unreadable::Newer(format));
+    }
+    let Envelope { crc32, content, .. } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if crc32 != crc32fast::hash(content.get().as_bytes()) {
+        return Err(Unreadable::Damaged("its checksum is wrong".into()));
+    }
+    serde_json::from_str(content.get()).map(Some).map_err(damaged)
+}

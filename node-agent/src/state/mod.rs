@@ -1,0 +1,152 @@
+//! The agent's data folder. Each allocation has one file of its own, so that damage stays local.
+//!
+//! ```text
+//! state/UID.json   the allocation and its state machine
+//! runs/UID/        the supervisors' sockets and files, and the logs
+//! allocs/UID/      what the tasks work in
+//! damaged/         files that could not be read; nothing here is ever deleted
+//! ```
+
+pub(crate) mod file;
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use drover_client::files::{self, FileError};
+use drover_schemas::{Allocation, Time};
+use serde::{Deserialize, Serialize};
+
+use self::file::Unreadable;
+use crate::lifecycle::Machine;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    /// Without its status.
+    pub allocation: Allocation,
+    pub machine: Machine,
+}
+
+#[derive(Default)]
+pub(crate) struct Restored {
+    pub records: Vec<Record>,
+    /// The allocations whose records a later release wrote. They are left exactly as they are.
+    pub newer: HashSet<String>,
+    /// What the Node should show.
+    pub complaints: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct DataDir(pub PathBuf);
+
+/// Runs file work where a hung disk holds up nothing else. If the caller gives up, the work is abandoned.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)
+}
+
+/// Whether a uid from the server can name a file.
+pub(crate) fn is_safe_uid(uid: &str) -> bool {
+    drover_schemas::names::part_name(uid).is_ok()
+}
+
+impl DataDir {
+    pub fn record(&self, uid: &str) -> PathBuf {
+        self.0.join("state").join(format!("{uid}.json"))
+    }
+
+    pub fn runs(&self, uid: &str) -> PathBuf {
+        self.0.join("runs").join(uid)
+    }
+
+    pub fn work(&self, uid: &str) -> PathBuf {
+        self.0.join("allocs").join(uid)
+    }
+
+    pub fn restore(&self) -> Restored {
+        let mut restored = Restored::default();
+        for folder in ["state", "runs", "allocs"].map(|name| self.0.join(name)) {
+            if folder.symlink_metadata().is_ok() && !folder.is_dir() {
+                self.set_aside(&folder, "it is not a folder");
+            }
+            restored
+                .complaints
+                .extend(files::create_private_dir(&folder).err().map(|error| drover_client::chain(&error)));
+        }
+        for uid in self.names_in("state").filter_map(|name| name.strip_suffix(".json").map(String::from)) {
+            let path = self.record(&uid);
+            match file::read::<Record>(&path) {
+                Ok(Some(record)) if record.allocation.metadata.uid.as_ref() == Some(&uid) => {
+                    restored.records.push(record)
+                }
+                Ok(Some(_)) => self.set_aside(&path, "it is of another allocation"),
+                Ok(None) => {}
+                Err(Unreadable::Damaged(cause)) => self.set_aside(&path, &cause),
+                Err(newer) => {
+                    restored.complaints.push(format!("{} is left alone: {newer}", path.display()));
+                    restored.newer.insert(uid);
+                }
+            }
+        }
+        restored
+    }
+
+    pub fn set_aside(&self, path: &Path, cause: &str) {
+        let folder = self.0.join("damaged");
+        let name = format!("{}.{}", path.file_name().unwrap_or_default().display(), Time::now());
+        match std::fs::create_dir_all(&folder).and_then(|()| std::fs::rename(path, folder.join(name))) {
+            Ok(()) => {
+                tracing::warn!("{} is damaged ({cause}) and has been moved to {}", path.display(), folder.display())
+            }
+            Err(error) => tracing::warn!("{} is damaged ({cause}) and cannot be set aside: {error}", path.display()),
+        }
+    }
+
+    /// What the Node should show for as long as an operator has not dealt with it.
+    pub fn damage(&self) -> Option<String> {
+        let count = self.names_in("damaged").count();
+        (count > 0)
+            .then(|| format!("damaged state files are set aside in {}: {count}", self.0.join("damaged").display()))
+    }
+
+    /// The uids of all the allocations that have files.
+    pub fn uids(&self) -> BTreeSet<String> {
+        self.names_in("runs").chain(self.names_in("allocs")).filter(|name| is_safe_uid(name)).collect()
+    }
+
+    /// The record goes last, so that a removal that is cut short is taken up again.
+    pub fn remove(&self, uid: &str) -> Result<(), FileError> {
+        for folder in [self.work(uid), self.runs(uid)] {
+            remove_tree(&folder).map_err(files::failed("remove", &folder))?;
+        }
+        let record = self.record(uid);
+        ignoring_absence(std::fs::remove_file(&record)).map_err(files::failed("remove", &record))
+    }
+
+    fn names_in(&self, folder: &str) -> impl Iterator<Item = String> + use<> {
+        std::fs::read_dir(self.0.join(folder))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+    }
+}
+
+fn ignoring_absence(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Also removes the read-only folders that tasks leave, which stop an agent without root.
+fn remove_tree(root: &Path) -> io::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    ignoring_absence(std::fs::remove_dir_all(root)).or_else(|_| {
+        let mut folders = vec![root.to_owned()];
+        while let Some(folder) = folders.pop() {
+            std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o700))?;
+            let entries = std::fs::read_dir(&folder)?.flatten();
+            folders.extend(
+                entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir())).map(|entry| entry.path()),
+            );
+        }
+        std::fs::remove_dir_all(root)
+    })
+}

@@ -1,0 +1,134 @@
+//! What agents and supervisors say to each other, one JSON value a line, and the files of a run.
+//!
+//! A supervisor keeps running its old binary after an upgrade. So these are formats: add to them and change nothing.
+//! Either side ignores a line that it does not understand. `Launch` alone always stays within one release.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use drover_schemas::{Duration, Signal};
+use serde::{Deserialize, Serialize};
+
+use crate::driver::{Outcome, Progress};
+
+/// In every task's environment, so that its processes can be found if its supervisor is killed.
+pub(crate) const MARKER_VARIABLE: &str = "DROVER_TASK_ID";
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Command {
+    /// The first line of the first connection. A supervisor that does not get it ends without a trace.
+    Launch(Box<Launch>),
+    Stop {
+        signal: Signal,
+        grace: Duration,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub files: RunFiles,
+    pub boot: String,
+    pub command: String,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub work_dir: PathBuf,
+    /// For what the task leaves running when it exits.
+    pub kill_signal: Signal,
+    pub kill_timeout: Duration,
+}
+
+/// A new connection is first told how far the run has got.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Message {
+    Progress(Progress),
+    /// None of the run's processes is left.
+    Ended(Outcome),
+}
+
+pub(crate) fn line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).unwrap_or_default();
+    line.push(b'\n');
+    line
+}
+
+/// The content of a run's `launched` file: its main process, which writes it before it runs any of the task's code.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ProcessId {
+    pub boot: String,
+    pub pid: i32,
+    /// In clock ticks after the boot.
+    pub start_time: u64,
+}
+
+/// The content of a run's `ended` file.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct End {
+    pub started: Option<Progress>,
+    pub outcome: Outcome,
+}
+
+/// `TASK.NUMBER.sock`, `.launched` and `.ended`, in the folder of an allocation's runs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RunFiles {
+    pub dir: PathBuf,
+    pub task: String,
+    number: u32,
+}
+
+impl RunFiles {
+    const SUFFIXES: [&str; 3] = ["sock", "launched", "ended"];
+
+    pub fn new(dir: &Path, task: &str, number: u32) -> Self {
+        Self { dir: dir.into(), task: task.into(), number }
+    }
+
+    /// The latest run of each task that has files in `dir`.
+    pub fn latest_in(dir: &Path) -> io::Result<BTreeMap<String, u32>> {
+        let mut latest = BTreeMap::new();
+        for entry in std::fs::read_dir(dir)? {
+            if let [task, number, suffix] = entry?.file_name().to_string_lossy().split('.').collect::<Vec<_>>()[..]
+                && let (true, Ok(number)) = (Self::SUFFIXES.contains(&suffix), number.parse::<u32>())
+            {
+                let known: &mut u32 = latest.entry(task.to_owned()).or_default();
+                *known = number.max(*known);
+            }
+        }
+        Ok(latest)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.path("sock")
+    }
+
+    pub fn launched(&self) -> PathBuf {
+        self.path("launched")
+    }
+
+    pub fn ended(&self) -> PathBuf {
+        self.path("ended")
+    }
+
+    /// A socket's path can have only 107 bytes, so it is reached through a descriptor of its folder.
+    pub fn with_short_socket_path<T>(&self, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        let dir = File::open(&self.dir)?;
+        work(&Self { dir: format!("/proc/self/fd/{}", dir.as_raw_fd()).into(), ..self.clone() }.socket())
+    }
+
+    /// The agent has recorded this run, and with it the end of the one before.
+    pub fn remove_earlier(&self) {
+        if self.number > 1 {
+            let earlier = Self { number: self.number - 1, ..self.clone() };
+            Self::SUFFIXES.iter().for_each(|suffix| drop(std::fs::remove_file(earlier.path(suffix))));
+        }
+    }
+
+    fn path(&self, suffix: &str) -> PathBuf {
+        self.dir.join(format!("{}.{}.{suffix}", self.task, self.number))
+    }
+}

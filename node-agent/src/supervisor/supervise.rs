@@ -1,0 +1,203 @@
+//! One supervisor's life: launch the task, copy its output, obey the agent, and record the end.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use drover_schemas::protocol::LogStream;
+use drover_schemas::{Signal, Time};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal::SIGCHLD};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{dup2_stdin, setsid};
+
+use super::child::{self, Pipes};
+use super::link::{Link, nonblocking};
+use super::protocol::{Command, End, Launch, Message, RunFiles};
+use super::sys::{self, SingleThreaded};
+use super::tree::Tree;
+use crate::driver::{Exit, Outcome, Progress};
+use crate::logs::LogWriter;
+use crate::state::file;
+
+const LAUNCH_WITHIN: Duration = Duration::from_secs(60);
+const RECORD_AGAIN_AFTER: Duration = Duration::from_secs(1);
+const READ_BYTES: usize = 16 << 10;
+
+/// The agents' side: whoever is connected, and what a new connection is told.
+struct Audience {
+    listener: UnixListener,
+    links: Vec<Link>,
+    progress: Option<Progress>,
+    outcome: Option<Outcome>,
+}
+
+struct Supervisor {
+    tree: Tree,
+    /// Open until the task's main process has called exec.
+    setup: Option<Link>,
+    outputs: Vec<(LogStream, File)>,
+    log: LogWriter,
+    signals: SignalFd,
+    leftovers: (Signal, drover_schemas::Duration),
+}
+
+pub(super) fn run(process: &SingleThreaded, listener: UnixListener) -> io::Result<()> {
+    // The spawner's socket must close when the spawner does.
+    dup2_stdin(File::open("/dev/null")?)?;
+    setsid()?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    // Only SIGKILL ends a supervisor early. At a shutdown it stays to record how its task ended.
+    SigSet::all().thread_block()?;
+    sys::reap_children_automatically(false);
+
+    listener.set_nonblocking(true)?;
+    let mut agent = Link::new(listener.accept()?.0)?;
+    let mut commands: Vec<Command> = Vec::new();
+    while commands.is_empty() && agent.is_open && wait([agent.as_fd()], Some(LAUNCH_WITHIN)) {
+        commands = agent.receive();
+    }
+    let mut commands = commands.into_iter();
+    let Some(Command::Launch(launch)) = commands.next() else { return Ok(()) };
+    let files = launch.files.clone();
+    let mut audience = Audience { listener, links: vec![agent], progress: None, outcome: None };
+    let outcome = match Supervisor::launch(process, *launch) {
+        Ok(supervisor) => supervisor.watch(&mut audience, commands.collect()),
+        Err(error) => Outcome::NotStarted(format!("cannot start a process: {error}")),
+    };
+    audience.record(outcome, &files);
+    Ok(())
+}
+
+/// Returns whether something became readable.
+fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, limit: Option<Duration>) -> bool {
+    let mut polled: Vec<PollFd<'_>> = descriptors.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    let rounded_up =
+        |limit: Duration| PollTimeout::try_from(limit + Duration::from_millis(1)).unwrap_or(PollTimeout::MAX);
+    poll(&mut polled, limit.map_or(PollTimeout::NONE, rounded_up)) != Ok(0)
+}
+
+impl Supervisor {
+    fn launch(process: &SingleThreaded, launch: Launch) -> io::Result<Self> {
+        let signals = SignalFd::with_flags(&SIGCHLD.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let ((from_setup, setup), (from_stdout, stdout), (from_stderr, stderr)) =
+            (io::pipe()?, io::pipe()?, io::pipe()?);
+        let outputs =
+            vec![(LogStream::Stdout, nonblocking(from_stdout)?), (LogStream::Stderr, nonblocking(from_stderr)?)];
+        let from_setup = Link::new(from_setup)?;
+        let Some(main) = process.fork()? else { child::become_task(&launch, Pipes { setup, stdout, stderr }) };
+        let log = LogWriter::new(&launch.files.dir, &launch.files.task);
+        let leftovers = (launch.kill_signal, launch.kill_timeout);
+        Ok(Self { tree: Tree::new(main), setup: Some(from_setup), outputs, log, signals, leftovers })
+    }
+
+    fn watch(mut self, audience: &mut Audience, mut commands: Vec<Command>) -> Outcome {
+        loop {
+            while let Ok(Some(_)) = self.signals.read_signal() {}
+            // Before any signal is sent, so that a task that has just finished is not taken for stopped.
+            let any_left = self.tree.reap();
+            if let Some(failure) = self.follow_setup(audience) {
+                return failure;
+            }
+            for command in commands {
+                let Command::Stop { signal, grace } = command else { continue };
+                // It may be stuck in the kernel, so it is not waited for. With SIGKILL pending it runs nothing more.
+                if self.setup.is_some() {
+                    self.tree.stop(Signal::Sigkill, drover_schemas::Duration::ZERO);
+                    self.tree.enforce();
+                    if self.follow_setup(audience).is_some() || self.setup.is_some() {
+                        return Outcome::cancelled();
+                    }
+                }
+                self.tree.stop(signal, grace);
+            }
+            self.copy_output();
+            if let Some((status, stopped)) = self.tree.exit {
+                if !any_left {
+                    // Bounded, since a stranger may have been handed the pipe.
+                    (0..256).take_while(|_| self.copy_output()).for_each(drop);
+                    return Outcome::Exited(Exit { status, stopped, at: Time::now() });
+                }
+                self.tree.stop(self.leftovers.0, self.leftovers.1);
+            }
+            let limit = self.tree.enforce();
+            let outputs = self.outputs.iter().map(|(_, pipe)| pipe.as_fd());
+            let own = outputs.chain(self.setup.as_ref().map(Link::as_fd)).chain([self.signals.as_fd()]);
+            wait(own.chain(audience.descriptors()), limit);
+            commands = audience.listen();
+        }
+    }
+
+    /// Returns the outcome if the task could not be started.
+    fn follow_setup(&mut self, audience: &mut Audience) -> Option<Outcome> {
+        for message in self.setup.as_mut()?.receive() {
+            match message {
+                Message::Progress(step) => audience.announce(step),
+                Message::Ended(failure) => return Some(failure),
+            }
+        }
+        if self.setup.take_if(|setup| !setup.is_open).is_some() {
+            audience.announce(Progress::Started { pid: self.tree.main().as_raw().unsigned_abs(), at: Time::now() });
+        }
+        None
+    }
+
+    /// Reads once from each pipe, so that a flood starves nothing. Returns whether there was anything.
+    fn copy_output(&mut self) -> bool {
+        let (mut buffer, mut any) = ([0; READ_BYTES], false);
+        self.outputs.retain_mut(|(stream, pipe)| match pipe.read(&mut buffer) {
+            Ok(0) => false,
+            Ok(length) => {
+                self.log.append(*stream, &buffer[..length]);
+                any = true;
+                true
+            }
+            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        });
+        any
+    }
+}
+
+impl Audience {
+    fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.links.iter().map(Link::as_fd).chain([self.listener.as_fd()])
+    }
+
+    /// Greets new connections, and returns the commands that have arrived.
+    fn listen(&mut self) -> Vec<Command> {
+        while let Ok(mut link) = self.listener.accept().and_then(|(connection, _)| Link::new(connection)) {
+            let so_far = self
+                .progress
+                .clone()
+                .map(Message::Progress)
+                .into_iter()
+                .chain(self.outcome.clone().map(Message::Ended));
+            so_far.for_each(|message| link.send(&message));
+            self.links.push(link);
+        }
+        let commands = self.links.iter_mut().flat_map(Link::receive).collect();
+        self.links.retain(|link| link.is_open);
+        commands
+    }
+
+    fn announce(&mut self, progress: Progress) {
+        self.links.iter_mut().for_each(|link| link.send(&Message::Progress(progress.clone())));
+        self.progress = Some(progress);
+    }
+
+    /// On a full disk the supervisor stays, as the only witness, until it can write or its allocation is removed.
+    fn record(mut self, outcome: Outcome, files: &RunFiles) {
+        let end = End { started: self.progress.clone(), outcome: outcome.clone() };
+        let is_done = || file::write_durably(&files.ended(), &end).is_ok() || !files.socket().exists();
+        let mut done = is_done();
+        self.links.iter_mut().for_each(|link| link.send(&Message::Ended(outcome.clone())));
+        self.outcome = Some(outcome);
+        while !done {
+            wait(self.descriptors(), Some(RECORD_AGAIN_AFTER));
+            self.listen();
+            done = is_done();
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! A task's processes. The supervisor is their subreaper, so one that loses its parent becomes the supervisor's child,
+//! and the tree is gone exactly when the supervisor has no children.
+//!
+//! Only children that have not been reaped are ever signalled, since only their pids cannot have been reused.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::{Pid, getpgid, getpid};
+
+use super::sys;
+use crate::driver::ExitStatus;
+
+/// A process that is handed to us brings no signal of its own, so killing is repeated.
+const KILL_AGAIN_AFTER: Duration = Duration::from_millis(100);
+
+pub(super) struct Tree {
+    main: Pid,
+    /// How the main process ended, and whether it had been signalled by then.
+    pub exit: Option<(ExitStatus, bool)>,
+    stop: Option<Stop>,
+}
+
+struct Stop {
+    signal: Signal,
+    kill_at: Instant,
+    signalled_groups: Vec<Pid>,
+}
+
+impl Tree {
+    pub fn new(main: Pid) -> Self {
+        Self { main, exit: None, stop: None }
+    }
+
+    pub fn main(&self) -> Pid {
+        self.main
+    }
+
+    pub fn stop(&mut self, signal: drover_schemas::Signal, grace: drover_schemas::Duration) {
+        let kill_at = Instant::now() + grace.into();
+        let signal = signal.name().parse().unwrap_or(Signal::SIGTERM);
+        let stop = self.stop.get_or_insert(Stop { signal, kill_at, signalled_groups: Vec::new() });
+        stop.kill_at = stop.kill_at.min(kill_at);
+    }
+
+    /// Reaps what has ended. Returns whether any process is left.
+    pub fn reap(&mut self) -> bool {
+        loop {
+            match sys::reap() {
+                Ok(Some((pid, status))) if pid == self.main && self.exit.is_none() => {
+                    self.exit =
+                        Some((status, self.stop.as_ref().is_some_and(|stop| !stop.signalled_groups.is_empty())));
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => return true,
+                Err(_) => return false,
+            }
+        }
+    }
+
+    /// Carries a stop forward: each process group is asked once, and at the deadline everything is killed. Returns
+    /// when to do so again.
+    pub fn enforce(&mut self) -> Option<Duration> {
+        let stop = self.stop.as_mut()?;
+        let grace_left = stop.kill_at.saturating_duration_since(Instant::now());
+        for child in children() {
+            // A child that has not left our own group yet must not take us with it.
+            let group = getpgid(Some(child)).ok().filter(|group| *group != getpid());
+            let is_new = !stop.signalled_groups.contains(&group.unwrap_or(child));
+            if is_new {
+                stop.signalled_groups.push(group.unwrap_or(child));
+            }
+            if is_new || grace_left.is_zero() {
+                let signal = if grace_left.is_zero() { Signal::SIGKILL } else { stop.signal };
+                let _ = group.map_or_else(|| kill(child, signal), |group| killpg(group, signal));
+            }
+        }
+        Some(if grace_left.is_zero() { KILL_AGAIN_AFTER } else { grace_left })
+    }
+}
+
+fn children() -> Vec<Pid> {
+    let me = getpid().as_raw();
+    let pids: Vec<i32> = match std::fs::read_to_string(format!("/proc/self/task/{me}/children")) {
+        Ok(listed) => listed.split_whitespace().filter_map(|pid| pid.parse().ok()).collect(),
+        // Not every kernel has that file.
+        Err(_) => {
+            let all =
+                procfs::process::all_processes().into_iter().flatten().flatten().flat_map(|process| process.stat());
+            all.filter(|stat| stat.ppid == me).map(|stat| stat.pid).collect()
+        }
+    };
+    pids.into_iter().map(Pid::from_raw).collect()
+}

@@ -1,0 +1,74 @@
+//! Finds the cluster that a client command is about. `~/.kube/config` is never read.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use drover_client::{Access, Client, files};
+use drover_schemas::names;
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of the client commands")]
+pub(crate) struct Target {
+    /// The cluster to use [default: $DROVER_CONFIG, or else the running drover dev]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The namespace to use [default: default]
+    #[arg(short, long, global = true, value_parser = crate::args::checked(names::short_name))]
+    pub namespace: Option<String>,
+}
+
+impl Target {
+    pub fn connect(&self) -> Result<Client> {
+        let path = self.kubeconfig.clone().or_else(|| variable("DROVER_CONFIG")).or_else(latest_running);
+        let path = path.context(
+            "no cluster is running here; start one with `drover dev`, or name one with --kubeconfig or DROVER_CONFIG",
+        )?;
+        let mut access = Access::from_kubeconfig(&path)?;
+        access.namespace = self.namespace.clone().unwrap_or(access.namespace);
+        Ok(Client::new(access)?)
+    }
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+pub(crate) fn state_dir() -> Option<PathBuf> {
+    Some(variable("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("drover"))
+}
+
+/// Makes a local cluster the one that client commands use, for as long as it is held. It is a locked file that names
+/// the kubeconfig, so a crash withdraws it too.
+pub(crate) struct Announcement {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Announcement {
+    pub fn new(id: &str, kubeconfig: &Path) -> Result<Self> {
+        let dir = state_dir().context("HOME is not set")?.join("running");
+        files::create_private_dir(&dir)?;
+        let path = dir.join(id);
+        let mut file = File::create(&path).map_err(files::failed("create", &path))?;
+        file.lock()?;
+        file.write_all(std::path::absolute(kubeconfig)?.as_os_str().as_bytes())?;
+        Ok(Self { path, _lock: file })
+    }
+}
+
+impl Drop for Announcement {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
+}
+
+fn latest_running() -> Option<PathBuf> {
+    let entries = std::fs::read_dir(state_dir()?.join("running")).ok()?.flatten();
+    let held = entries.filter(|entry| File::open(entry.path()).is_ok_and(|file| file.try_lock_shared().is_err()));
+    let latest = held.max_by_key(|entry| entry.metadata().and_then(|metadata| metadata.modified()).ok())?;
+    Some(std::ffi::OsString::from_vec(std::fs::read(latest.path()).ok()?).into())
+}

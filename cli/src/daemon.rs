@@ -1,0 +1,187 @@
+//! The commands that keep running: `dev`, `server` and `agent`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use drover_apiserver::Server;
+use drover_client::{Access, Client, JoinToken, ServerUrl};
+use drover_node_agent::Agent;
+use drover_schemas::names::JOB_LABEL;
+use drover_schemas::{Allocation, Driver, Job, Kind};
+use kube::api::ListParams;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinHandle;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::args::{AgentArgs, DevArgs, NodeArgs, ServerArgs, StoreArgs, Waiting};
+use crate::connect::{self, Announcement};
+use crate::input::{self, Manifest};
+use crate::{apply, console};
+
+/// Each node or task needs a few. Tasks inherit the limit, so it is not raised further than that calls for.
+const DESCRIPTORS: u64 = 65_536;
+
+/// The signals that ask a daemon to exit.
+struct Interrupts([Signal; 3]);
+
+impl Interrupts {
+    /// Also sets up the rest of what a daemon's process needs.
+    fn prepare_process() -> Result<Self> {
+        let level = std::env::var("DROVER_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::INFO);
+        let lines =
+            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+        tracing_subscriber::registry().with(lines).with(Targets::new().with_target("drover", level)).init();
+        if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(DESCRIPTORS)), hard);
+        }
+        // `nohup` asks for hang-ups to be ignored.
+        let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
+        let hangup = if ignored & 1 == 0 { SignalKind::hangup() } else { SignalKind::terminate() };
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(hangup)?]))
+    }
+
+    async fn next(&mut self) {
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+        // One signal may be listened for twice.
+        for signal in &mut self.0 {
+            futures::FutureExt::now_or_never(signal.recv());
+        }
+    }
+}
+
+/// A server with its controllers.
+struct ControlPlane {
+    server: Server,
+    controllers: JoinHandle<()>,
+}
+
+impl ControlPlane {
+    async fn start(data_dir: PathBuf, advertise: Vec<ServerUrl>, args: StoreArgs) -> Result<Self> {
+        let StoreArgs { listen, etcd, key_file, node_timeout, gc_after } = args;
+        let config =
+            drover_apiserver::Config { data_dir, listen, advertise, etcd, key_file, node_timeout: node_timeout.into() };
+        let server = Server::start(config).await?;
+        let (client, config) =
+            (server.controllers_client(), drover_controllers::Config { server_id: server.id.clone(), gc_after });
+        Ok(Self { server, controllers: tokio::spawn(async move { drover_controllers::run(client, config).await }) })
+    }
+
+    async fn failure(&mut self) -> anyhow::Error {
+        tokio::select! {
+            error = self.server.failure() => error.into(),
+            _ = &mut self.controllers => anyhow!("the controllers have stopped unexpectedly"),
+        }
+    }
+}
+
+async fn start_agent(
+    data_dir: PathBuf,
+    servers: Vec<ServerUrl>,
+    token: JoinToken,
+    drivers: Vec<Driver>,
+    node: NodeArgs,
+) -> Result<Agent> {
+    let NodeArgs { name, labels, cpu, memory } = node;
+    let labels = labels.into_iter().collect();
+    Ok(Agent::start(drover_node_agent::Config { data_dir, servers, token, name, labels, cpu, memory, drivers }).await?)
+}
+
+pub(crate) async fn server(args: ServerArgs) -> Result<()> {
+    let mut interrupts = Interrupts::prepare_process()?;
+    let mut plane = tokio::select! {
+        plane = ControlPlane::start(args.data_dir, args.advertise, args.store) => plane?,
+        () = interrupts.next() => return Ok(()),
+    };
+    let Server { address, kubeconfig, .. } = &plane.server;
+    tracing::info!("listening on {}, with the kubeconfig {}", ServerUrl::from(*address), kubeconfig.display());
+    tokio::select! {
+        error = plane.failure() => Err(error),
+        () = interrupts.next() => Ok(()),
+    }
+}
+
+pub(crate) async fn agent(args: AgentArgs) -> Result<()> {
+    let mut interrupts = Interrupts::prepare_process()?;
+    let text = std::fs::read(&args.token_file).map_err(|error| error.to_string());
+    let token = text.and_then(|bytes| drover_schemas::yaml::decode_text(&bytes)?.parse());
+    let token = token.map_err(|cause| anyhow!("cannot use --token-file {}: {cause}", args.token_file.display()))?;
+    if args.drivers.is_empty() {
+        tracing::warn!("this node offers no driver and gets no work; to run plain processes, add --drivers raw_exec");
+    }
+    let agent = start_agent(args.data_dir, args.servers, token, args.drivers, args.node).await?;
+    let announce = async {
+        agent.ready().await;
+        tracing::info!("node {} is ready", agent.name());
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = announce => {}
+        () = interrupts.next() => {}
+    }
+    agent.leave().await;
+    tracing::info!("exiting; the node's tasks keep running");
+    Ok(())
+}
+
+pub(crate) async fn dev(args: DevArgs) -> Result<()> {
+    let manifests = if args.files.is_empty() { Vec::new() } else { input::read(&args.files, None)? };
+    let mut interrupts = Interrupts::prepare_process()?;
+    let default_dir = || connect::state_dir().map(|dir| dir.join("dev"));
+    let dir = args.data_dir.or_else(default_dir).context("HOME is not set; give --data-dir")?;
+    let mut plane = ControlPlane::start(dir.clone(), Vec::new(), args.store).await?;
+    let Server { id, local_url, kubeconfig, join_token, .. } = &plane.server;
+    let (url, kubeconfig) = (local_url.clone(), kubeconfig.clone());
+    let agent =
+        start_agent(dir.join("agent"), vec![url.clone()], join_token.clone(), Driver::ALL.into(), args.node).await?;
+    let announcement = Announcement::new(id, &kubeconfig);
+
+    let greet = async {
+        agent.ready().await;
+        note!("Drover is listening on {url}, with the node {}. Its data is in {}.", agent.name(), dir.display());
+        if let Err(error) = &announcement {
+            note!("Other commands need --kubeconfig {}, because: {error:#}", kubeconfig.display());
+        }
+        if let Err(error) = run_manifests(&kubeconfig, &manifests).await {
+            console::error(&error);
+        }
+        note!("{}", suggestions(&manifests));
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = greet => {}
+        error = plane.failure() => return Err(error.context("the server has failed, and its tasks keep running")),
+        () = interrupts.next() => {}
+    }
+    note!("Stopping the tasks. Ctrl-C again kills them.");
+    agent.halt(interrupts.next()).await;
+    Ok(())
+}
+
+async fn run_manifests(kubeconfig: &std::path::Path, manifests: &[Manifest]) -> Result<()> {
+    let client = Client::new(Access::from_kubeconfig(kubeconfig)?)?;
+    apply::run(&client, manifests, &Waiting { wait: true, timeout: None }).await?;
+    for job in manifests.iter().filter(|manifest| manifest.kind() == Kind::of::<Job>()) {
+        let api = kube::Api::<Allocation>::namespaced(client.kube(), job.namespace(&client));
+        let allocations = api.list(&ListParams::default().labels(&format!("{JOB_LABEL}={}", job.name()))).await;
+        for allocation in allocations.map_err(drover_client::Error::from)?.iter().filter(|it| it.should_run()) {
+            for (port, number) in &allocation.spec.ports {
+                let scheme = if port.starts_with("http") { "http://" } else { "" };
+                note!("  {scheme}127.0.0.1:{number}  {}", allocation.metadata.name.as_deref().unwrap_or_default());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn suggestions(manifests: &[Manifest]) -> String {
+    // As it was started, since it may not be on the PATH yet.
+    let drover = std::env::args_os().next().unwrap_or_default().to_string_lossy().into_owned();
+    let commands = match manifests.iter().find(|manifest| manifest.kind() == Kind::of::<Job>()).map(Manifest::name) {
+        Some(job) => ["get allocs".into(), format!("describe job {job}"), format!("logs {job} -f")],
+        None => ["apply -f manifests/web.yaml --wait", "get jobs", "get nodes"].map(String::from),
+    };
+    let listed = commands.map(|command| format!("  {drover} {command}\n")).concat();
+    format!("\nIn another terminal, try:\n{listed}Ctrl-C here stops Drover and its tasks.")
+}

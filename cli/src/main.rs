@@ -1,0 +1,90 @@
+//! `drover`: the server, the agent and the client commands in one binary.
+
+#[macro_use]
+mod console;
+
+mod apply;
+mod args;
+mod change;
+mod connect;
+mod daemon;
+mod describe;
+mod get;
+mod input;
+mod logs;
+mod objects;
+mod progress;
+mod table;
+mod wait;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use drover_node_agent::supervisor;
+
+use crate::args::{Cli, Command};
+
+/// Abandoned file operations each keep a thread, and must not use up the pool.
+const BLOCKING_THREADS: usize = 4096;
+
+/// A mistake in the command line that only shows after parsing.
+#[derive(Debug)]
+pub(crate) struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn main() -> ExitCode {
+    let is_spawner = std::env::args_os().nth(1).is_some_and(|word| word == supervisor::SUBCOMMAND);
+    let outcome = if is_spawner { supervisor::run_spawner().context("only an agent starts this") } else { start() };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<console::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) => {
+            console::error(&error);
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+// Kept out of `main`, so that supervisors do not carry its stack frame.
+#[inline(never)]
+fn start() -> Result<()> {
+    let cli = Cli::parse();
+    let is_daemon = matches!(cli.command, Command::Dev(_) | Command::Server(_) | Command::Agent(_));
+    let mut builder = if is_daemon {
+        tokio::runtime::Builder::new_multi_thread()
+    } else {
+        tokio::runtime::Builder::new_current_thread()
+    };
+    let runtime = builder.enable_all().max_blocking_threads(BLOCKING_THREADS).build().context("cannot start")?;
+    let outcome = runtime.block_on(run(cli));
+    // Waiting for the runtime would be waiting for whatever was abandoned.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(Cli { target, command }: Cli) -> Result<()> {
+    match command {
+        Command::Dev(args) => daemon::dev(args).await,
+        Command::Server(args) => daemon::server(args).await,
+        Command::Agent(args) => daemon::agent(args).await,
+        Command::Validate(args) => input::validate(&args.files, target.namespace.as_deref()),
+        Command::Apply(args) => {
+            let manifests = input::read(&args.input.files, target.namespace.as_deref())?;
+            apply::run(&target.connect()?, &manifests, &args.waiting).await
+        }
+        Command::Get(args) => get::run(&target, args).await,
+        Command::Describe(args) => describe::run(&target, args).await,
+        Command::Logs(args) => logs::run(&target, args).await,
+        Command::Scale(args) => change::scale(&target, args).await,
+        Command::Stop(args) => change::stop(&target, args).await,
+        Command::Delete(args) => change::delete(&target, args).await,
+    }
+}

@@ -1,0 +1,106 @@
+//! `--wait`: follows the version that a command left, until it has arrived or cannot.
+
+use std::collections::HashMap;
+use std::future::pending;
+
+use anyhow::{Result, anyhow, bail};
+use drover_client::Client;
+use drover_schemas::{Condition, Duration, Job, JobPhase, JobType, Kind};
+use futures::StreamExt;
+use kube::runtime::watcher::Event;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::args::Waiting;
+use crate::objects::{Scope, typed};
+use crate::progress::Progress;
+
+pub(crate) async fn for_jobs(client: &Client, jobs: &[Job], waiting: &Waiting) -> Result<()> {
+    let progress = Progress::new();
+    let waits = jobs.iter().filter(|_| waiting.wait).map(|job| follow(client, job, waiting.timeout, &progress));
+    let outcomes = futures::future::join_all(waits).await;
+    let failures: Vec<String> = outcomes.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
+    if failures.is_empty() { Ok(()) } else { bail!("{}", failures.join("\nerror: ")) }
+}
+
+/// Completes after `timeout`, or never.
+pub(crate) async fn expiry(timeout: Option<Duration>) -> Duration {
+    let Some(timeout) = timeout else { return pending().await };
+    sleep(timeout.into()).await;
+    timeout
+}
+
+async fn follow(client: &Client, applied: &Job, timeout: Option<Duration>, progress: &Progress) -> Result<()> {
+    let name = applied.metadata.name.as_deref().unwrap_or_default();
+    let scope = Scope::one(Kind::of::<Job>(), applied.metadata.namespace.as_deref().unwrap_or_default(), name);
+    let (mut events, mut expiry) = (scope.watch(client), std::pin::pin!(expiry(timeout)));
+    let (mut latest, mut is_listed) = (applied.clone(), false);
+    // By group. A rollout keeps this deadline itself, but a batch job or a change of count has none.
+    let mut place_by: HashMap<String, Instant> = HashMap::new();
+    let verdict = loop {
+        let first_due = place_by.values().min().copied();
+        let event = tokio::select! {
+            Some(event) = events.next() => event?,
+            timeout = &mut expiry => break Err(format!("has not got there within {timeout}{}", held_by(&latest))),
+            () = sleep_until(first_due.unwrap_or_else(Instant::now)), if first_due.is_some() => {
+                break Err(format!("is still unplaced at its progress deadline{}", held_by(&latest)));
+            }
+        };
+        match event {
+            Event::Init => is_listed = false,
+            Event::InitDone if is_listed => {}
+            Event::InitDone | Event::Delete(_) => break Err("has been deleted".into()),
+            Event::InitApply(object) | Event::Apply(object) => {
+                (latest, is_listed) = (typed(&object)?, true);
+                if is_observed(applied, &latest) {
+                    progress.show(&latest);
+                    let is_unplaced =
+                        |name: &str| latest.status.groups.iter().any(|it| it.name == name && it.unplaced > 0);
+                    place_by.retain(|name, _| is_unplaced(name));
+                    for group in latest.spec.groups.iter().filter(|group| is_unplaced(&group.name)) {
+                        place_by
+                            .entry(group.name.clone())
+                            .or_insert(Instant::now() + group.update.progress_deadline().into());
+                    }
+                }
+                if let Some(verdict) = judge(applied, &latest) {
+                    break verdict;
+                }
+            }
+        }
+    };
+    progress.finish(name);
+    let state = verdict.map_err(|cause| anyhow!("{} {cause}", scope.title()))?;
+    progress.note(&format!("{} is {state}", scope.title()));
+    Ok(())
+}
+
+fn is_observed(applied: &Job, latest: &Job) -> bool {
+    Some(latest.status.observed_generation) >= applied.metadata.generation
+}
+
+/// `None` while it is still on its way.
+fn judge(applied: &Job, latest: &Job) -> Option<Result<&'static str, String>> {
+    let status = &latest.status;
+    if latest.metadata.uid != applied.metadata.uid || latest.metadata.deletion_timestamp.is_some() {
+        return Some(Err("has been deleted".into()));
+    }
+    if latest.spec.versioned() != applied.spec.versioned() {
+        return Some(Err("has been superseded by a later version".into()));
+    }
+    if latest.spec.stop != applied.spec.stop {
+        return Some(Err(if latest.spec.stop { "has been stopped" } else { "has been started again" }.into()));
+    }
+    let failure = status.conditions.get(Condition::FAILED).filter(|failed| failed.holds());
+    match (applied.spec.job_type, failure) {
+        _ if !is_observed(applied, latest) => None,
+        _ if applied.spec.stop => (status.phase == JobPhase::Stopped).then_some(Ok("stopped")),
+        (_, Some(failure)) => Some(Err(format!("has failed: {}", failure.message))),
+        (JobType::Service, None) => status.conditions.holds(Condition::READY).then_some(Ok("ready")),
+        (JobType::Batch, None) => status.conditions.holds(Condition::COMPLETE).then_some(Ok("complete")),
+    }
+}
+
+fn held_by(job: &Job) -> String {
+    let held = job.status.groups.iter().filter(|group| !group.message.is_empty());
+    held.map(|group| format!("; group {}: {}", group.name, group.message)).collect()
+}

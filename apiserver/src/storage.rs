@@ -91,7 +91,10 @@ impl Storage {
             let floor = self.cache.floor();
             if floor > compacted {
                 match self.store.compact(floor).await {
-                    Ok(()) => compacted = floor,
+                    Ok(()) => {
+                        tracing::debug!("compacted the history up to version {floor}");
+                        compacted = floor;
+                    }
                     Err(error) => tracing::warn!("cannot compact the history: {error}"),
                 }
             }

@@ -1,1 +1,62 @@
+//! Real clusters for tests and benchmarks: the built `drover` binary, real etcd, real processes.
+//!
+//! Everything here panics on failure, since its only users are tests. Each cluster has a loopback address and a
+//! folder of its own, and takes its processes with it when it is dropped.
 
+mod api;
+mod cluster;
+mod daemon;
+mod etcd;
+mod journal;
+pub mod processes;
+
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+pub use api::Api;
+pub use cluster::{Cluster, Ran, Sandbox, Store};
+pub use daemon::Daemon;
+pub use etcd::Etcd;
+pub use journal::Journal;
+
+/// Far beyond anything that a test waits for, even on a busy machine. Only a failing test takes this long.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits until `look` finds something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+/// The `drover` that cargo built beside the running test or benchmark.
+pub fn binary() -> PathBuf {
+    let own = std::env::current_exe().expect("the test knows its own path");
+    let binary = own.ancestors().nth(2).expect("the test is in cargo's target folder").join("drover");
+    assert!(binary.exists(), "{} is missing; run the tests with scripts/test", binary.display());
+    binary
+}
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in the repository")
+}
+
+/// A loopback address that no other test uses, so that fixed ports on it cannot collide.
+pub fn own_address() -> Ipv4Addr {
+    static TAKEN: AtomicU32 = AtomicU32::new(1);
+    let own = ((std::process::id() % 0x3000 + 0x400) << 10) | (TAKEN.fetch_add(1, Ordering::Relaxed) % 0x400);
+    Ipv4Addr::from_bits(Ipv4Addr::new(127, 0, 0, 0).to_bits() | own)
+}

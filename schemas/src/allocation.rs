@@ -14,6 +14,8 @@ pub const ACKNOWLEDGE_WITHIN: Duration = Duration::seconds(15);
 /// The values of `status.reason` that other components act on.
 pub mod reason {
     pub const AWAITING_AGENT: &str = "AwaitingAgent";
+    /// Acknowledged a moment ago. If the start takes longer, its step takes this reason's place.
+    pub const STARTING: &str = "Starting";
     pub const NOT_ACKNOWLEDGED: &str = "NotAcknowledged";
     pub const NODE_LOST: &str = "NodeLost";
     pub const OUTCOME_UNKNOWN: &str = "OutcomeUnknown";

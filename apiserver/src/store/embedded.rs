@@ -16,6 +16,7 @@ use futures::{StreamExt, TryFutureExt};
 use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
+use super::witness::Witness;
 use super::{Change, Expect, FORMAT, Store, StoreError, Update, Version, Write, record};
 
 /// Version to record. A record holds the key, a NUL, and then a 1 and the value, or a 0 for a deletion.
@@ -47,6 +48,7 @@ struct State {
 
 struct Log {
     database: Database,
+    witness: Witness,
     head: Version,
     floor: Version,
     current: HashMap<String, Version>,
@@ -159,6 +161,7 @@ fn create(path: &Path) -> Result<(), Fault> {
     }
     transaction.commit()?;
     database.close()?;
+    Witness::open(path)?.record(0);
     std::fs::rename(&draft, path)?;
     Ok(drover_client::files::sync_parent(path)?)
 }
@@ -186,7 +189,12 @@ impl Log {
         let database = builder.open(path)?;
         check_format(&database)?;
         let (head, floor) = (meta(&database, "head")?, meta(&database, "floor")?);
-        let mut log = Self { database, head, floor, current: HashMap::new(), obsolete: VecDeque::new() };
+        let witness = Witness::open(path)?;
+        if let Some(seen) = witness.version().filter(|seen| *seen > head) {
+            let cure = format!("to accept an older copy, remove {}", Witness::path(path).display());
+            return Err(Fault::Damage(format!("it has gone back from version {seen} to {head}; {cure}")));
+        }
+        let mut log = Self { database, witness, head, floor, current: HashMap::new(), obsolete: VecDeque::new() };
         log.read(0..)?.iter().for_each(|change| log.index(change));
         Ok(log)
     }
@@ -275,6 +283,7 @@ impl Store for Embedded {
                     changes.iter().try_for_each(|change| table.insert(change.version, &*encode(change)).map(drop))
                 })?;
                 log.head = head;
+                log.witness.record(head);
                 changes.iter().for_each(|change| log.index(change));
                 shared.publish(head, changes, followers);
             }

@@ -137,10 +137,11 @@ fn put(key: &str, position: u8, value: &[u8]) -> TxnOp {
 
 fn guarded(write: &Write, position: u8) -> TxnOp {
     let key = format!("{DATA_PREFIX}{}", write.key);
-    let at = |key: &str, version: Version| Compare::mod_revision(key, CompareOp::Equal, revision_of(version));
+    // Revision 0 would match a key that is absent. No key has revision 1.
+    let at = |key: &str, version: Version| Compare::mod_revision(key, CompareOp::Equal, revision_of(version).max(1));
     let expected = match write.expect {
         Expect::Anything => None,
-        Expect::Absent => Some(at(&key, 0)),
+        Expect::Absent => Some(Compare::mod_revision(&*key, CompareOp::Equal, 0)),
         Expect::At(version) => Some(at(&key, version)),
     };
     let fence = write.fence.as_ref().map(|(fence, version)| at(&format!("{DATA_PREFIX}{fence}"), *version));

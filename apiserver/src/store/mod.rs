@@ -5,6 +5,7 @@ mod etcd;
 mod etcd_feed;
 pub(crate) mod group;
 mod record;
+mod witness;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;

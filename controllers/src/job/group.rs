@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use drover_schemas::names::{GROUP_LABEL, OUTCOME_FINALIZER};
 use drover_schemas::protocol::{Verb, Write, replacing};
 use drover_schemas::{
-    Allocation, AllocationPhase, AllocationSpec, Desired, Group, GroupStatus, JobType, SlotHistory, Time, short_hash,
+    Allocation, AllocationPhase, AllocationSpec, AllocationStatus, Desired, Group, GroupStatus, JobType, SlotHistory,
+    Time, reason, short_hash,
 };
 use serde_json::json;
 
@@ -307,15 +308,16 @@ impl<'a> GroupPlanner<'a> {
         });
 
         let failed = count(&|index| history.exhausted.contains(index));
-        let waiting = (0..self.wanted()).filter_map(current).find(|it| it.status.phase == AllocationPhase::Pending);
+        // Every allocation waits for a moment as it starts, which is not worth a write of the job.
+        let is_held = |status: &AllocationStatus| {
+            status.phase == AllocationPhase::Pending && status.acknowledged && status.reason != reason::STARTING
+        };
+        let waiting = (0..self.wanted()).filter_map(current).find(|allocation| is_held(&allocation.status));
         let (reason, message) = match (vacancies.next_retry, waiting) {
             _ if vacancies.unplaced > 0 => ("Unplaced".into(), vacancies.obstacles),
             (Some(at), _) => ("BackingOff".into(), format!("{}; the next attempt is at {at}", history.last_failure)),
             _ if failed > 0 => ("Failed".into(), format!("{}; no attempt is left", history.last_failure)),
-            // Every allocation waits for a moment as it starts, which is not worth a write of the job.
-            (_, Some(it)) if it.status.acknowledged => {
-                (it.status.reason.clone(), format!("{}: {}", it.handle.name, it.status.message))
-            }
+            (_, Some(it)) => (it.status.reason.clone(), format!("{}: {}", it.handle.name, it.status.message)),
             _ => Default::default(),
         };
         let among_allocations =

@@ -35,3 +35,33 @@ impl LogFiles {
         numbers
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use drover_schemas::protocol::{LogOptions, LogStream};
+    use futures::TryStreamExt;
+
+    use super::*;
+
+    async fn read(dir: &Path, tail_lines: Option<u64>) -> String {
+        let pieces = stream(dir, "task", LogOptions { tail_lines, ..LogOptions::default() }, || true);
+        String::from_utf8(pieces.map_ok(Vec::from).try_concat().await.unwrap()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_log_is_bounded_and_what_is_kept_has_no_gap() {
+        let dir = tempfile::tempdir().unwrap();
+        let line = |number: usize| format!("{number:0999}\n");
+        // A new writer for each run of the task, and pieces that end in the middle of lines.
+        for run in 0..12 {
+            let mut writer = LogWriter::new(dir.path(), "task");
+            let output: String = (run * 10_000..(run + 1) * 10_000).map(line).collect();
+            output.as_bytes().chunks(16_384).for_each(|piece| writer.append(LogStream::Stdout, piece));
+        }
+        let sizes: Vec<u64> =
+            dir.path().read_dir().unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).collect();
+        assert!(sizes.len() == 10 && sizes.iter().all(|size| *size <= 10 << 20), "{sizes:?}");
+        assert!(read(dir.path(), Some(25_000)).await == (95_000..120_000).map(line).collect::<String>());
+        assert_eq!(read(dir.path(), Some(0)).await, "");
+    }
+}

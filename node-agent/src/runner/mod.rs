@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_schemas::{Allocation, AllocationPhase, AllocationStatus, Desired, ObjectMeta, Time};
+use drover_schemas::{Allocation, AllocationPhase, AllocationStatus, Desired, ObjectMeta, Time, reason};
 use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
@@ -270,7 +270,9 @@ impl Runner {
             (status.reason, status.message) = ("RecordingState".into(), error.clone());
         }
         let is_acknowledgement = !machine.is_acknowledged() && !machine.is_over();
-        status.acknowledged |= is_acknowledgement;
+        if is_acknowledgement {
+            (status.acknowledged, status.reason, status.message) = (true, reason::STARTING.into(), String::new());
+        }
         // Most steps of a start take a moment, and each report is a durable write.
         let is_passing = status.phase == AllocationPhase::Pending && !is_acknowledgement && is_young;
         if let (Assignment::Present(seen), false) = (assigned, is_passing) {

@@ -59,9 +59,12 @@ pub(super) fn receive_descriptor(socket: &impl AsRawFd) -> io::Result<Option<Opt
 
 /// Undoes the ignoring and blocking of signals, both of which survive an exec.
 pub(super) fn reset_signals() {
-    for number in Signal::iterator() {
-        // SAFETY: the default disposition runs no code of ours.
-        let _ = unsafe { signal(number, SigHandler::SigDfl) };
+    // All zeros is the default disposition, and larger than the kernel's structure on every architecture.
+    let default = [0u64; 8];
+    for number in 1..=64 {
+        // SAFETY: the call only reads `default`, and the default disposition runs no code of ours. It is made directly
+        // because libc refuses to touch the two signals that its own `posix_spawn` leaves ignored.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, number, default.as_ptr(), std::ptr::null::<u64>(), 8usize) };
     }
     let _ = SigSet::empty().thread_set_mask();
 }

@@ -1,5 +1,7 @@
 //! Turns a file, as some editor saved it, into text with Unix line ends.
 
+use serde::de::IgnoredAny;
+
 use super::SyntaxError;
 
 pub(super) fn decode(bytes: &[u8]) -> Result<String, SyntaxError> {
@@ -18,6 +20,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<String, SyntaxError> {
     let text = text.trim_start_matches('\u{feff}');
     match text.lines().position(|line| line.contains('\0')) {
         Some(index) => Err(SyntaxError::at(index + 1, "the line holds a NUL character; is this a text file?")),
+        None if text.contains("\\u") && serde_json::from_str::<IgnoredAny>(text).is_ok() => Ok(join_surrogates(text)),
         None => Ok(text.to_owned()),
     }
 }
@@ -26,4 +29,17 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, SyntaxError> 
     let (pairs, odd) = bytes.as_chunks::<2>();
     let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
     text.ok().filter(|_| odd.is_empty()).ok_or_else(|| SyntaxError::at(1, "the file is damaged UTF-16"))
+}
+
+/// JSON spells a character beyond U+FFFF as two escapes, which YAML does not know.
+fn join_surrogates(mut json: &str) -> String {
+    let mut joined = String::new();
+    while let Some(at) = json.find('\\') {
+        let (before, escape) = json.split_at(at);
+        let pair = escape.get(..12).and_then(|pair| serde_json::from_str::<char>(&format!("\"{pair}\"")).ok());
+        joined += before;
+        joined += &pair.map_or_else(|| escape[..2].to_owned(), String::from);
+        json = &escape[if pair.is_some() { 12 } else { 2 }..];
+    }
+    joined + json
 }

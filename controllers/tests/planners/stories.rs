@@ -1,0 +1,151 @@
+//! One behaviour each.
+
+use drover_schemas::{AllocationPhase, JobPhase};
+use serde_json::json;
+
+use crate::world::{World, job, name, tasks};
+
+fn nodes(world: &World) -> Vec<String> {
+    world.live().into_iter().map(|it| it.spec.node_name).collect()
+}
+
+#[test]
+fn copies_spread_and_different_jobs_pack() {
+    let mut world = World::with_nodes(&["a", "b", "c"]);
+    world.apply(job("one", "service", json!({"count": 2})));
+    world.apply(job("two", "service", json!({})));
+    assert_eq!(nodes(world.settle()), ["a", "b", "a"]);
+}
+
+#[test]
+fn ports_are_reserved_until_their_process_is_seen_gone() {
+    let mut world = World::with_nodes(&["a"]);
+    let ports = json!({"ports": [{"name": "fixed", "static": 80}, {"name": "any"}]});
+    world.apply(job("first", "service", ports.clone()));
+    world.apply(job("second", "service", ports));
+    let first = world.obey_all().live().remove(0);
+    assert!((20_000..32_000).contains(&first.spec.ports["any"]));
+    assert_eq!(
+        world.job("second").status.groups[0].message,
+        "the only node does not fit: port 80 (in use) rules out 1"
+    );
+    world.delete("Job", "first");
+    assert_eq!(world.settle().live().len(), 1, "it has only been told to stop");
+    assert_eq!(world.obey_all().live()[0].job_name(), "second");
+}
+
+#[test]
+fn an_allocation_that_is_not_acknowledged_goes_elsewhere_and_costs_no_attempt() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(job("j", "batch", json!({"reschedule": {"attempts": 0}})));
+    assert_eq!(nodes(world.settle().pass("14s").settle()), ["a"]);
+    assert_eq!(world.pass("1s").settle().allocations()[0].status.reason, "NotAcknowledged");
+    assert_eq!(nodes(world.pass("5s").settle()), ["b"]);
+}
+
+#[test]
+fn back_off_doubles_to_its_limit_survives_a_new_leader_and_is_forgiven() {
+    let mut world = World::with_nodes(&["a"]);
+    world.apply(job("j", "service", json!({"reschedule": {"delay": "2s", "maxDelay": "5s"}})));
+    let fail_and_wait = |world: &mut World, almost: &str| {
+        let allocation = world.settle().live().remove(0);
+        world.report(&allocation, json!({"phase": "Failed", "message": "boom"})).settle().change_leader();
+        assert!(world.settle().pass(almost).settle().live().is_empty());
+        assert!(world.job("j").status.groups[0].message.contains("boom; the next attempt is at"));
+        assert_eq!(world.pass("1s").settle().live().len(), 1);
+    };
+    ["1s", "3s", "4s", "4s"].into_iter().for_each(|almost| fail_and_wait(&mut world, almost));
+    world.obey_all().pass("5s").settle();
+    fail_and_wait(&mut world, "1s");
+    fail_and_wait(&mut world, "3s");
+    assert_eq!(world.allocations().len(), 6, "a slot keeps five that have finished");
+}
+
+#[test]
+fn a_lost_batch_slot_runs_again_only_if_its_group_allows() {
+    for (replace, expected) in [(true, vec!["b"]), (false, vec![])] {
+        let mut world = World::with_nodes(&["a", "b"]);
+        world.apply(job("j", "batch", json!({"disconnect": {"replace": replace}})));
+        let lost = world.obey_all().live().remove(0);
+        world.set_ready("a", false);
+        assert_eq!(nodes(world.settle().pass("4m59s").settle()), ["a"]);
+        assert_eq!(nodes(world.pass("1s").settle()), expected);
+        assert_eq!(world.job("j").status.phase == JobPhase::Failed, !replace);
+
+        world.report(&lost, json!({"phase": "Complete", "succeeded": true})).obey_all();
+        assert_eq!(world.allocations()[0].status.phase, AllocationPhase::Lost, "a final phase never changes");
+        assert_eq!(world.job("j").status.phase, JobPhase::Complete, "a late success counts, and ends the replacement");
+    }
+}
+
+#[test]
+fn a_deleted_allocation_stays_until_its_outcome_is_stored() {
+    let mut world = World::with_nodes(&["a"]);
+    world.apply(job("j", "batch", json!({})));
+    let allocation = world.obey_all().live().remove(0);
+    world.delete("Allocation", name(&allocation));
+    world.settle().report(&allocation, json!({"phase": "Complete", "succeeded": true})).round();
+    assert_eq!(world.allocations().len(), 1);
+    assert!(world.settle().allocations().is_empty());
+    assert_eq!(world.job("j").status.phase, JobPhase::Complete);
+}
+
+#[test]
+fn a_rollout_keeps_to_max_parallel_and_fails_at_its_deadline_under_a_new_leader() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    let version = |command| {
+        job("j", "service", json!({"count": 5, "update": {"maxParallel": 2}, "tasks": tasks(command, "100m")}))
+    };
+    let stopping = |world: &mut World| world.settle().live().iter().filter(|it| !it.should_run()).count();
+    world.apply(version("old"));
+    world.obey_all().apply(version("new"));
+    assert_eq!(stopping(&mut world), 2);
+    assert_eq!(stopping(world.obey_all()), 0, "their successors are not healthy yet");
+
+    let (first, second) = (world.live().remove(0), world.live().remove(1));
+    world.report(&second, json!({"phase": "Running"})).settle().pass("10s").obey(&first);
+    assert_eq!(stopping(&mut world), 1);
+    world.change_leader();
+    let phase = |world: &mut World| world.settle().get("Deployment", "j-v2").unwrap()["status"]["phase"].clone();
+    assert_eq!(phase(world.settle().pass("9m59s")), "Running");
+    assert_eq!(phase(world.pass("1s")), "Failed");
+    assert_eq!(stopping(world.obey_all().obey_all()), 0, "a failed rollout goes no further");
+}
+
+#[test]
+fn changed_constraints_move_only_what_no_longer_fits_and_changed_labels_move_nothing() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(job("j", "service", json!({"count": 2})));
+    let on_b = world.obey_all().live().remove(1);
+    world.apply(job("j", "service", json!({"constraints": [{"key": "name", "operator": "In", "values": ["b"]}]})));
+    assert_eq!(nodes(world.obey_all().obey_all()), ["b", "b"]);
+    assert_eq!(name(&world.live()[1]), name(&on_b));
+    world.merge("Node", "b", json!({"metadata": {"labels": {"name": "renamed"}}}));
+    world.change_leader();
+    assert!(world.settle().live().iter().all(|it| it.should_run()));
+}
+
+#[test]
+fn a_node_is_down_only_when_every_live_server_misses_its_present_session() {
+    let mut world = World::with_nodes(&["a", "b", "c"]);
+    let publish = |world: &mut World, server: &str, silent: &str| {
+        let metadata = json!({"namespace": "drover-system", "annotations": {"drover.dev/silent-nodes": silent}});
+        let spec = json!({"leaseDurationSeconds": 10, "holderIdentity": world.time()});
+        world.merge("Lease", server, json!({"metadata": metadata, "spec": spec}));
+    };
+    let down = |world: &mut World| -> Vec<&str> {
+        world.settle();
+        ["a", "b", "c"]
+            .into_iter()
+            .filter(|node| world.get("Node", node).unwrap()["status"]["conditions"][0]["status"] == "False")
+            .collect()
+    };
+    world.merge("Namespace", "drover-system", json!({}));
+    world.merge("Node", "c", json!({"status": {"session": 1}}));
+    publish(&mut world, "one", "a:0,b:0,c:0");
+    publish(&mut world, "two", "a:0,c:0");
+    assert_eq!(down(&mut world), ["a"]);
+    publish(world.pass("9s"), "one", "b:0,c:0");
+    assert_eq!(down(&mut world), ["a"]);
+    assert_eq!(down(world.pass("1s")), ["a", "b"], "the server that heard b is dead");
+}

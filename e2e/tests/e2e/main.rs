@@ -1,0 +1,30 @@
+//! End-to-end tests: the real binary, real etcd, real processes.
+
+/// Runs each named `fn(Store)` as two tests.
+macro_rules! on_both_stores {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn embedded() {
+                super::$test(drover_e2e::Store::Embedded);
+            }
+
+            #[test]
+            fn etcd() {
+                super::$test(drover_e2e::Store::Etcd);
+            }
+        }
+    )*};
+}
+
+mod access;
+mod api;
+mod batch;
+mod cli;
+mod crashes;
+mod dev;
+mod manifests;
+mod servers;
+mod services;
+mod tasks;
+mod watches;

@@ -1,0 +1,60 @@
+//! Manifests for the tests.
+
+use serde_json::{Value, json};
+
+pub const STAY: &str = "exec sleep 600";
+
+pub fn task(name: &str, script: &str) -> Value {
+    json!({
+        "name": name,
+        "driver": "raw_exec",
+        "config": {"command": "sh", "args": ["-c", script]},
+        "env": {"JOURNAL": "$SANDBOX/journal"},
+    })
+}
+
+/// A script that waits for `Cluster::open_gate`.
+pub fn gate(name: &str) -> String {
+    format!("until [ -e $SANDBOX/{name} ]; do sleep 0.02; done")
+}
+
+pub fn job(name: &str, job_type: &str, count: u32, tasks: &[Value]) -> Value {
+    let spec = json!({"type": job_type, "groups": [{"name": "main", "count": count, "tasks": tasks}]});
+    json!({"apiVersion": "drover.dev/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec})
+}
+
+pub fn service(name: &str, count: u32, script: &str) -> Value {
+    job(name, "service", count, &[task("main", script)]).with_group(json!({"update": {"minHealthyTime": "200ms"}}))
+}
+
+pub fn batch(name: &str, count: u32, script: &str) -> Value {
+    job(name, "batch", count, &[task("main", script)])
+}
+
+pub fn config_map(name: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}})
+}
+
+/// Merge patches on a manifest, on its first group, and on that group's first task.
+pub trait Edit: Sized {
+    fn with_at(self, pointer: &str, patch: Value) -> Self;
+
+    fn with(self, patch: Value) -> Self {
+        self.with_at("", patch)
+    }
+
+    fn with_group(self, patch: Value) -> Self {
+        self.with_at("/spec/groups/0", patch)
+    }
+
+    fn with_task(self, patch: Value) -> Self {
+        self.with_at("/spec/groups/0/tasks/0", patch)
+    }
+}
+
+impl Edit for Value {
+    fn with_at(mut self, pointer: &str, patch: Value) -> Self {
+        json_patch::merge(self.pointer_mut(pointer).unwrap(), &patch);
+        self
+    }
+}

@@ -1,0 +1,84 @@
+//! Starting a server, and several servers on one etcd.
+
+use drover_e2e::{Api, Cluster, Ran, Sandbox, Store, own_address};
+use nix::sys::signal::Signal;
+
+use crate::manifests::*;
+
+#[track_caller]
+fn assert_one_line(ran: Ran, cause: &str) {
+    assert_eq!(ran.fails_with(cause).lines().count(), 1);
+}
+
+#[test]
+fn what_is_down_or_in_use_gives_one_clear_line() {
+    let mut cluster = Cluster::start(Store::Embedded, 1);
+    let (taken, free) = (cluster.url.replace("https://", ""), format!("{}:17646", own_address()));
+    assert_one_line(
+        cluster.run(&["server", "--data-dir", "other", "--listen", &taken]),
+        &format!("cannot listen on {taken}"),
+    );
+    assert_one_line(
+        cluster.run(&["server", "--data-dir", "server", "--listen", &free]),
+        "already in use by another Drover server",
+    );
+    assert_one_line(cluster.run(&cluster.agent_args("a", &[])), "already in use by another Drover agent");
+    assert_one_line(cluster.run(&cluster.agent_args("b", &["--token-file", "server/ca.crt"])), "not a join token");
+    let etcd = format!("http://{free}");
+    let without_etcd = cluster.run(&["server", "--data-dir", "other", "--listen", "127.0.0.1:0", "--etcd", &etcd]);
+    assert_one_line(without_etcd, &format!("etcd at {etcd} is unavailable"));
+
+    cluster.server.signal(Signal::SIGSTOP);
+    assert_one_line(cluster.run(&["get", "jobs"]), "no answer within");
+    cluster.server.kill();
+    for command in [&["get", "jobs"][..], &["get", "jobs", "-w"], &["logs", "web"]] {
+        assert_one_line(cluster.run(command), &format!("cannot reach the server at {}", cluster.url));
+    }
+    assert_one_line(Sandbox::create().run(&["get", "jobs"]), "no cluster is running here");
+}
+
+#[test]
+fn a_store_that_is_damaged_missing_or_not_this_clusters_is_never_served() {
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    cluster.apply(&config_map("findable-name"));
+    cluster.server.kill();
+    let start =
+        |flags: &[&str]| cluster.run(&[&["server", "--data-dir", "server", "--listen", "127.0.0.1:0"], flags].concat());
+    let (store, key) = (cluster.sandbox.path("server/store.redb"), cluster.sandbox.path("server/cluster-key"));
+    assert_one_line(start(&["--etcd", "http://127.0.0.1:1"]), "leave out --etcd");
+    std::fs::write(&key, "0".repeat(64)).unwrap();
+    assert_one_line(start(&[]), "is not the key of the cluster");
+    std::fs::remove_file(&key).unwrap();
+    assert_one_line(start(&[]), "is missing");
+
+    let mut bytes = std::fs::read(&store).unwrap();
+    let places: Vec<usize> = (0..bytes.len()).filter(|at| bytes[*at..].starts_with(b"findable-name")).collect();
+    places.into_iter().for_each(|at| bytes[at] = b'F');
+    for content in [&bytes[..], &bytes[..bytes.len() / 2], b""] {
+        std::fs::write(&store, content).unwrap();
+        assert_one_line(start(&[]), "store.redb is damaged");
+    }
+    std::fs::remove_file(&store).unwrap();
+    assert_one_line(start(&[]), "is empty, but server belongs to a cluster");
+}
+
+#[test]
+fn a_second_server_shares_the_cluster_and_takes_over() {
+    let mut cluster = Cluster::start(Store::Etcd, 0);
+    let (listen, etcd) = (format!("{}:17646", own_address()), cluster.etcd.as_ref().unwrap().url.clone());
+    cluster.apply_and_wait(&batch("led-by-the-first", 0, "true"));
+    let args = ["server", "--data-dir", "second", "--listen", &listen, "--etcd", &etcd];
+    assert_one_line(cluster.run(&args), "copy cluster-key from the first server");
+    let mut second = cluster.sandbox.daemon("second", &[&args[..], &["--key-file", "server/cluster-key"]].concat());
+    second.await_output("listening on");
+    let other = Api::from_kubeconfig(&cluster.sandbox.path("second/kubeconfig"));
+    crate::api::increment_concurrently(&[cluster.api.clone(), other.clone(), cluster.api.clone(), other.clone()]);
+
+    cluster.add_agent("a", &["--server", &format!("{},{listen}", cluster.url)]);
+    cluster.apply_and_wait(&service("web", 1, STAY));
+    let pids = other.pids("web");
+    assert_eq!(other.get("jobs/web"), cluster.api.get("jobs/web"), "versions are the same on every server");
+    cluster.server.kill();
+    cluster.run(&["--kubeconfig", "second/kubeconfig", "scale", "web", "2", "--wait"]).succeeds();
+    assert_eq!(other.pids("web")[..1], pids);
+}

@@ -128,7 +128,8 @@ impl Server {
         }
         let kubeconfig = write_credentials(dir, config.advertise.first().unwrap_or(&local_url), &cluster, &join_token)?;
 
-        let [tidied, rolled, published, served] = [(); 4].map(|()| api.clone());
+        let [touched, tidied, rolled, published, served] = [(); 5].map(|()| api.clone());
+        parts.spawn(async move { touched.storage.keep_in_touch().await });
         parts.spawn(async move { tidied.storage.tidy().await });
         parts.spawn(async move { rolled.heartbeats.keep_roll(&rolled.storage).await });
         parts.spawn(async move { published.heartbeats.keep_published(&published.writer).await });

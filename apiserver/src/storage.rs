@@ -1,11 +1,12 @@
 //! Joins a store, its group commit and its cache: writes go to the store, and come back through the cache.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use drover_schemas::Kind;
 use futures::StreamExt;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -19,6 +20,9 @@ use crate::store::{Expect, Store, StoreError, Update, Version, Write};
 
 /// How long a request waits for the store. Clients wait longer, so they hear the reason.
 const STORE_WITHIN: Duration = Duration::from_secs(5);
+const TOUCH_EVERY: Duration = Duration::from_secs(1);
+/// Well short of the time after which the other servers take this one for dead.
+const OUT_OF_TOUCH_AFTER: Duration = Duration::from_secs(4);
 const TIDY_EVERY: Duration = Duration::from_secs(5);
 /// With its key and its companion, this still fits in etcd's 1.5 MiB.
 const MAX_OBJECT_BYTES: usize = 1400 * 1024;
@@ -28,6 +32,7 @@ pub(crate) struct Storage {
     store: Arc<dyn Store>,
     committer: Committer,
     key: ClusterKey,
+    caught_up_at: Mutex<Instant>,
 }
 
 /// Why the cache has stopped following the store.
@@ -50,7 +55,13 @@ fn is_sealed(key: &str) -> bool {
 
 impl Storage {
     pub fn new(store: Arc<dyn Store>, key: ClusterKey) -> Arc<Self> {
-        Arc::new(Self { cache: Cache::new(), committer: Committer::start(store.clone()), store, key })
+        Arc::new(Self {
+            cache: Cache::new(),
+            committer: Committer::start(store.clone()),
+            store,
+            key,
+            caught_up_at: Mutex::new(Instant::now()),
+        })
     }
 
     /// Feeds the cache, and returns only when it must no longer be served.
@@ -105,6 +116,21 @@ impl Storage {
             });
             futures::future::join_all(deletions).await;
         }
+    }
+
+    pub async fn keep_in_touch(&self) -> ! {
+        loop {
+            if self.catch_up().await.is_ok() {
+                *self.caught_up_at.lock() = Instant::now();
+            }
+            sleep(TOUCH_EVERY).await;
+        }
+    }
+
+    /// Fails if the cache may be far behind. Clients are then not reassured, so that they try another server.
+    pub fn check_in_touch(&self) -> Result<(), StoreError> {
+        let lost = || StoreError::Unavailable { store: self.store.name().into(), cause: "it does not answer".into() };
+        (self.caught_up_at.lock().elapsed() < OUT_OF_TOUCH_AFTER).then_some(()).ok_or_else(lost)
     }
 
     /// Waits until the cache has every write that any server has acknowledged.

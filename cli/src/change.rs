@@ -48,10 +48,10 @@ pub(crate) async fn stop(target: &Target, args: StopArgs) -> Result<()> {
     }
     let has_ended = |object: &Value| Allocation::deserialize(object).is_ok_and(|it| it.status.phase.is_final());
     if args.waiting.wait {
-        until_gone_or(&client, &scope, &object, has_ended, args.waiting.timeout).await
-    } else {
-        Ok(())
+        until_gone_or(&client, &scope, &object, has_ended, args.waiting.timeout).await?;
+        note!("{} is stopped", scope.title());
     }
+    Ok(())
 }
 
 pub(crate) async fn delete(target: &Target, args: DeleteArgs) -> Result<()> {

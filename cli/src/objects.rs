@@ -139,7 +139,10 @@ impl Selection {
             let pairs = self.words.iter().map(|word| word.split_once('/').map(|(kind, name)| (kind, Some(name))));
             pairs.collect::<Option<_>>().ok_or_else(|| Usage("after one KIND/NAME, each must be KIND/NAME".into()))?
         } else if rest.is_empty() {
-            first.split(',').map(|kind| (kind, None)).collect()
+            (if first == "all" { "jobs,deployments,allocations" } else { first })
+                .split(',')
+                .map(|kind| (kind, None))
+                .collect()
         } else {
             rest.iter().map(|name| (&**first, Some(&**name))).collect()
         };

@@ -23,7 +23,12 @@ impl Progress {
             let title = format!("{name}/{}", group.name);
             let mut rows = self.rows.borrow_mut();
             let bar = rows.entry((name.clone(), group.name.clone())).or_insert_with(|| self.bar(&title));
-            let text = printable(&summary(job, group));
+            // On a terminal the cause gets lines of its own, so that it is never cut off.
+            let text = match (summary(job, group), printable(&group.message)) {
+                (counts, cause) if cause.is_empty() => counts,
+                (counts, cause) if self.bars.is_hidden() => format!("{counts} ({cause})"),
+                (counts, cause) => format!("{counts}\n    {cause}"),
+            };
             if self.bars.is_hidden() && bar.message() != text {
                 note!("  {title}: {text}");
             }
@@ -46,7 +51,7 @@ impl Progress {
     }
 
     fn bar(&self, title: &str) -> ProgressBar {
-        let style = ProgressStyle::with_template("  {prefix:20} [{bar:20}] {elapsed:>3} {wide_msg}");
+        let style = ProgressStyle::with_template("  {prefix:16} [{bar:12}] {elapsed:>3} {msg}");
         let style = style.map_or_else(|_| ProgressStyle::default_bar(), |style| style.progress_chars("=> "));
         let bar = self.bars.add(ProgressBar::new(0).with_style(style).with_prefix(title.to_owned()));
         if !self.bars.is_hidden() {
@@ -68,5 +73,5 @@ fn summary(job: &Job, group: &GroupStatus) -> String {
     {
         text += &format!(", {count} {word}");
     }
-    if group.message.is_empty() { text } else { format!("{text} ({})", group.message) }
+    text
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use drover_client::Client;
 use drover_schemas::{Condition, Duration, Job, JobPhase, JobType, Kind};
 use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use kube::runtime::watcher::Event;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -16,10 +17,21 @@ use crate::progress::Progress;
 
 pub(crate) async fn for_jobs(client: &Client, jobs: &[Job], waiting: &Waiting) -> Result<()> {
     let progress = Progress::new();
-    let waits = jobs.iter().filter(|_| waiting.wait).map(|job| follow(client, job, waiting.timeout, &progress));
-    let outcomes = futures::future::join_all(waits).await;
-    let failures: Vec<String> = outcomes.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
-    if failures.is_empty() { Ok(()) } else { bail!("{}", failures.join("\nerror: ")) }
+    let mut waits: FuturesUnordered<_> =
+        jobs.iter().filter(|_| waiting.wait).map(|job| follow(client, job, waiting.timeout, &progress)).collect();
+    let mut failures = 0;
+    while let Some(outcome) = waits.next().await {
+        match outcome {
+            Err(error) if jobs.len() == 1 => return Err(error),
+            // At once, since another job may take much longer.
+            Err(error) => {
+                progress.note(&format!("error: {error}"));
+                failures += 1;
+            }
+            Ok(()) => {}
+        }
+    }
+    if failures == 0 { Ok(()) } else { bail!("{failures} of {} jobs did not get there", jobs.len()) }
 }
 
 /// Completes after `timeout`, or never.

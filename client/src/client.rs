@@ -143,7 +143,11 @@ impl Route {
                 let connection = dialer.connection().await?;
                 request.headers_mut().insert(AUTHORIZATION, authorization.clone());
                 let answer = within(deadlines, exchange(&connection, request)).await.flatten();
-                (answer.inspect_err(|_| connection.retire())?, Some(connection))
+                let response = answer.inspect_err(|_| connection.retire())?;
+                if response.status() == http::StatusCode::SERVICE_UNAVAILABLE {
+                    connection.retire_unless_new();
+                }
+                (response, Some(connection))
             }
         };
         Ok(match deadlines.progress {

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -71,12 +71,20 @@ pub(crate) struct Connection {
     pub url: ServerUrl,
     pub sender: SendRequest<Body>,
     retired: AtomicBool,
+    opened: Instant,
 }
 
 impl Connection {
     /// New requests take a new connection. Those under way stay on this one, each with its own deadline.
     pub fn retire(&self) {
         self.retired.store(true, Ordering::Relaxed);
+    }
+
+    /// For a server that says that it cannot serve. If none can, a fleet must not shake hands at every retry.
+    pub fn retire_unless_new(&self) {
+        if self.opened.elapsed() >= CONNECT_WITHIN {
+            self.retire();
+        }
     }
 
     fn is_usable(&self) -> bool {
@@ -120,7 +128,12 @@ impl Dialer {
             state.next_server = (state.next_server + 1) % self.servers.len();
             match timeout(CONNECT_WITHIN, self.dial(url)).await {
                 Ok(Ok(sender)) => {
-                    let connection = Connection { url: url.clone(), sender, retired: AtomicBool::new(false) };
+                    let connection = Connection {
+                        url: url.clone(),
+                        sender,
+                        retired: AtomicBool::new(false),
+                        opened: Instant::now(),
+                    };
                     return Ok(state.current.insert(Arc::new(connection)).clone());
                 }
                 Ok(Err(error)) => failures.push(format!("{url}: {}", explain(&error))),

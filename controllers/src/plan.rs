@@ -15,6 +15,9 @@ const ROUND_WEIGHT: usize = 500;
 /// A write weighs one, and one more for each of these in its body.
 const BYTES_PER_WEIGHT: usize = 8 << 10;
 
+/// How long after an outage an agent that is alive has reported.
+const AGENTS_RETURN_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
+
 /// Something to plan for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Key {
@@ -79,6 +82,16 @@ impl Plan {
             self.wake_in(wait.into());
         }
         wait == Duration::ZERO
+    }
+
+    /// As `has_passed`, for a deadline that an agent had to meet. It may have passed while no server was listening.
+    pub(crate) fn has_been_missed(&mut self, deadline: Time, view: &View, now: Now) -> bool {
+        let grace = AGENTS_RETURN_WITHIN.saturating_sub(view.age(now.instant));
+        let has_passed = self.has_passed(deadline, now);
+        if has_passed && !grace.is_zero() {
+            self.wake_in(grace);
+        }
+        has_passed && grace.is_zero()
     }
 }
 

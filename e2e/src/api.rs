@@ -12,7 +12,7 @@ use tokio::runtime::Runtime;
 
 use crate::eventually;
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime"));
+pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime"));
 
 #[derive(Clone)]
 pub struct Api {

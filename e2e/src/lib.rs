@@ -9,6 +9,7 @@ mod daemon;
 mod etcd;
 mod journal;
 pub mod processes;
+mod relay;
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ pub use cluster::{Cluster, Ran, Sandbox, Store};
 pub use daemon::Daemon;
 pub use etcd::Etcd;
 pub use journal::Journal;
+pub use relay::Relay;
 
 /// Far beyond anything that a test waits for, even on a busy machine. Only a failing test takes this long.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -31,7 +31,7 @@ pub(crate) fn run_spec(
     inherited: &Variables,
 ) -> Result<RunSpec, String> {
     let own = drover_variables(allocation, task, work);
-    let mut replacer = Replacer { own: &own, env: &task.env, within: Vec::new(), budget: MOST_REPLACEMENTS };
+    let mut replacer = Replacer { own: &own, inherited, env: &task.env, within: Vec::new(), budget: MOST_REPLACEMENTS };
     let mut env = inherited.clone();
     for name in task.env.keys() {
         env.extend(
@@ -67,8 +67,9 @@ fn drover_variables(allocation: &Allocation, task: &Task, work: &Path) -> Variab
 
 struct Replacer<'a> {
     own: &'a Variables,
+    inherited: &'a Variables,
     env: &'a BTreeMap<String, Text>,
-    /// The entries of `env` that are being expanded. One that names itself keeps that name as typed.
+    /// The entries of `env` that are being expanded. One that names itself means what it replaces, as `PATH` does.
     within: Vec<&'a str>,
     budget: usize,
 }
@@ -78,9 +79,10 @@ impl Replacer<'_> {
         if let Some(value) = self.own.get(name) {
             return Ok(Some(value.clone()));
         }
-        let Some((name, text)) = self.env.get_key_value(name).filter(|_| !self.within.contains(&name)) else {
-            return Ok(None);
-        };
+        if self.within.contains(&name) {
+            return Ok(self.inherited.get(name).cloned());
+        }
+        let Some((name, text)) = self.env.get_key_value(name) else { return Ok(None) };
         self.within.push(name);
         let value = self.replace(text)?;
         self.within.pop();
@@ -116,7 +118,9 @@ mod tests {
     fn replace(text: &str, env: &[(&str, &str)]) -> Result<String, &'static str> {
         let own = [("DROVER_PORT_http".to_owned(), "8080".to_owned())].into();
         let env = env.iter().map(|(name, value)| ((*name).to_owned(), Text::from(*value))).collect();
-        Replacer { own: &own, env: &env, within: Vec::new(), budget: MOST_REPLACEMENTS }.replace(text)
+        let inherited = [("PATH".to_owned(), "/bin".to_owned())].into();
+        Replacer { own: &own, inherited: &inherited, env: &env, within: Vec::new(), budget: MOST_REPLACEMENTS }
+            .replace(text)
     }
 
     #[test]
@@ -127,7 +131,7 @@ mod tests {
             ("$HOST ${HOME} ${1:-x} $$ ${", "$HOST ${HOME} ${1:-x} $$ ${"),
             ("${PORT:-${DROVER_PORT_http}}", "${PORT:-8080}"),
             ("$${HOST} ${HOST}", "${HOST} a"),
-            ("${PATH}", "${PATH}:/opt"),
+            ("${PATH}", "/bin:/opt"),
         ] {
             assert_eq!(replace(typed, &env).unwrap(), meant);
         }

@@ -62,6 +62,10 @@ impl Session {
                 }
                 Err(error) => {
                     is_declared &= error.code() != Some(401);
+                    // A server without its store cannot take the declaration, but it counts the silence.
+                    if !is_declared && error.code() == Some(503) {
+                        let _ = self.beat().await;
+                    }
                     let text = error.to_string();
                     if complaint.replace(text.clone()).as_ref() != Some(&text) {
                         tracing::warn!("{text} (the agent keeps trying, and its tasks keep running)");

@@ -69,8 +69,8 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
     let distance = |candidate: &str| {
         let candidate = candidate.to_lowercase();
         let edits = strsim::damerau_levenshtein(&typed, &candidate);
-        let abbreviated =
-            typed.len().min(candidate.len()) >= 3 && (candidate.starts_with(&typed) || typed.starts_with(&candidate));
+        let abbreviated = typed.len().min(candidate.len()) >= 3
+            && (candidate.starts_with(&typed) || candidate.ends_with(&typed) || typed.starts_with(&candidate));
         (abbreviated || edits <= (typed.len() / 3).max(1)).then_some(edits)
     };
     candidates.into_iter().filter_map(|candidate| Some((distance(candidate)?, candidate))).min().map(|(_, name)| name)

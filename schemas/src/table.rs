@@ -32,7 +32,10 @@ pub(crate) const JOBS: Table = &[
     }),
     column("Running", |job| sum(&job["status"]["groups"], "running").to_string()),
     column("Version", |job| text(&job["status"]["version"])),
-    column("Reason", |job| first(&job["status"]["groups"], "reason")),
+    column("Reason", |job| {
+        let failed = items(&job["status"]["conditions"]).find(|it| it["type"] == "Failed" && it["status"] == "True");
+        failed.map_or_else(|| first(&job["status"]["groups"], "reason"), |failed| text(&failed["reason"]))
+    }),
     wide("Message", |job| first(&job["status"]["groups"], "message")),
 ];
 

@@ -136,6 +136,14 @@ fn wrong_form(found: &Value, schema: &Value) -> String {
         ("object", "a mapping"),
     ];
     let expected = WORDS.iter().find(|(name, _)| allows(schema, name)).map_or("another type", |(_, word)| word);
+    let hint = match found {
+        Value::Array(_) if expected == "text" => "; give one value here, and a command's arguments in args",
+        Value::Object(_) | Value::Null | Value::Number(_) | Value::Bool(_) if expected == "text" => {
+            "; put it in quotes"
+        }
+        Value::String(text) if serde_json::from_str::<Value>(text).is_ok() => "; remove the quotes",
+        _ => "",
+    };
     let found = match found {
         Value::Null => "no value",
         Value::Bool(_) => "a boolean",
@@ -145,7 +153,6 @@ fn wrong_form(found: &Value, schema: &Value) -> String {
         Value::Array(_) => "a list",
         Value::Object(_) => "a mapping",
     };
-    let hint = if expected == "text" { "; put it in quotes" } else { "" };
     format!("expected {expected}, found {found}{hint}")
 }
 

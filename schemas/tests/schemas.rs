@@ -128,6 +128,8 @@ fn a_mistake_is_named_with_its_line_its_path_and_its_cause() {
             CLEAN.replace("drover.dev/v1", "batch/v1"),
             "1: apiVersion: Drover's Job is in \"drover.dev/v1\", not \"batch/v1\"".into(),
         ),
+        (CLEAN.replace("count: 2", "count:2"), "8: a plain space must follow the colon".into()),
+        (CLEAN.replace("DEBUG", "DROVER_JOB"), format!("15: {TASK}.env.DROVER_JOB: Drover sets this variable itself")),
         (CLEAN.replace("kind:", "Kind:"), "2: Kind: unknown field; did you mean \"kind\"?".into()),
         (format!("{CLEAN}---\njust words"), "18: a document must be a mapping".into()),
     ];

@@ -1,6 +1,7 @@
 //! Watches: one JSON event a line, in order and without gaps, until the client leaves or falls too far behind.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -16,6 +17,7 @@ use super::read::{PIECE_BYTES, freshen};
 use super::{Api, json_response};
 use crate::cache::{Event, EventType, Expired, Filter, Subscription};
 use crate::error::ApiError;
+use crate::storage::Storage;
 use crate::store::Version;
 
 pub(super) async fn serve(api: &Api, filter: Filter, query: &Query) -> Result<Response, ApiError> {
@@ -31,6 +33,7 @@ pub(super) async fn serve(api: &Api, filter: Filter, query: &Query) -> Result<Re
     };
     let watch = Watch {
         subscription,
+        storage: api.storage.clone(),
         kind,
         owes_initial_end: query.send_initial_events == Some(Flag(true)),
         bookmarks: query.allow_watch_bookmarks.0,
@@ -43,6 +46,7 @@ pub(super) async fn serve(api: &Api, filter: Filter, query: &Query) -> Result<Re
 
 struct Watch {
     subscription: Subscription,
+    storage: Arc<Storage>,
     kind: Option<&'static Kind>,
     owes_initial_end: bool,
     bookmarks: bool,
@@ -68,7 +72,9 @@ impl Watch {
                 let mut first = Some(first?);
                 return Some(piece(|| first.take().or_else(|| live.try_recv().ok())));
             }
-            if let Some(version) = self.subscription.caught_up_to().filter(|_| self.bookmarks) {
+            if let Some(version) =
+                self.subscription.caught_up_to().filter(|_| self.bookmarks && self.storage.check_in_touch().is_ok())
+            {
                 return Some(self.bookmark(version, false));
             }
         }

@@ -38,7 +38,7 @@ pub(super) fn give_up_on(allocation: &AllocationRecord, view: &View, now: Now, p
         let deadline = down.map_or(Time::default(), |down| down.last_transition_time + grace(down) + lost_after);
         (deadline, AllocationPhase::Lost, reason::NODE_LOST)
     };
-    if plan.has_passed(deadline, now) {
+    if plan.has_been_missed(deadline, view, now) {
         let what = if phase == AllocationPhase::Lost { "is lost" } else { "did not acknowledge it" };
         let status = json!({"phase": phase, "reason": reason, "message": format!("node {node} {what}")});
         plan.offer(|| allocation.handle.swap(Verb::PatchStatus, status));

@@ -1,6 +1,6 @@
 //! Brings the slots of one group to what the spec asks: records outcomes, stops, updates, replaces and places.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use drover_schemas::names::{GROUP_LABEL, OUTCOME_FINALIZER};
 use drover_schemas::protocol::{Verb, Write, replacing};
@@ -10,13 +10,15 @@ use drover_schemas::{
 };
 use serde_json::json;
 
-use super::placement::{Placement, Placer};
+use super::placement::{self, Placement, Placer};
 use super::{Context, ending, history, rollout};
 use crate::Plan;
 use crate::view::{AllocationRecord, Template, Usages};
 
 /// Placement slows down to the pace at which agents acknowledge, so that none misses its deadline in a queue.
 const MOST_UNACKNOWLEDGED: usize = 2000;
+/// Keeps a job's status within the size of an object. Further slots that fail wait for their turn to be tried again.
+const MOST_RETRIES: usize = 4000;
 /// One failure can be a bad node. A version that fails twice in one slot is at fault itself.
 const FAILURES_OF_A_BAD_VERSION: u32 = 2;
 
@@ -49,6 +51,8 @@ struct GroupPlanner<'a> {
     allocations: Vec<&'a AllocationRecord>,
     /// One for each slot that should be filled.
     slots: Vec<Slot<'a>>,
+    /// Slots whose failure the history has no room for yet. Their allocations stay held.
+    deferred: HashSet<u32>,
     plan: &'a mut Plan,
 }
 
@@ -79,14 +83,22 @@ pub(super) fn plan(
         });
     allocations.sort_by_key(|allocation| allocation.spec.serial);
     let slots = vec![Slot::Empty; if job.spec.stop { 0 } else { group.count() as usize }];
-    let mut planner =
-        GroupPlanner { context, template, job_type: job.spec.job_type, history, allocations, slots, plan };
+    let mut planner = GroupPlanner {
+        context,
+        template,
+        job_type: job.spec.job_type,
+        history,
+        allocations,
+        slots,
+        deferred: HashSet::new(),
+        plan,
+    };
 
     let released = planner.record_outcomes();
     planner.assign_slots();
     planner.forgive_recovered();
-    planner.roll();
     let vacancies = planner.fill(booked);
+    planner.roll(vacancies.unplaced as usize);
     // Last, so that in a full plan tidying up waits and work does not.
     released.into_iter().for_each(|allocation| ending::release(allocation, planner.plan));
     planner.report(group.count(), vacancies)
@@ -113,31 +125,37 @@ impl<'a> GroupPlanner<'a> {
         let remembered = history::remembered_slots(self.job_type, self.wanted());
         self.history.retries.retain(|retry| retry.index < remembered);
         self.history.exhausted.truncate(remembered);
-        let mut recorded = Vec::new();
+        let (mut held, mut with_news) = (Vec::new(), HashSet::new());
         for allocation in self.allocations.iter().copied().filter(|allocation| !allocation.is_live()) {
-            let (index, held) = (allocation.spec.index, allocation.handle.has_finalizer(OUTCOME_FINALIZER));
-            let is_news = self.is_of_this_run(allocation)
-                && index < remembered
-                && if allocation.status.succeeded {
-                    history::record_success(&mut self.history, index)
-                } else {
-                    held && history::record_failure(
-                        &mut self.history,
-                        allocation,
-                        &self.template.group,
-                        self.context.now.time,
-                    )
-                };
-            // An earlier allocation of the slot may have brought the same news just now, and that is not stored yet.
-            if is_news {
-                recorded.push((index, None));
-            } else if held && self.context.status_covers(allocation) {
-                recorded.push((index, Some(allocation)));
+            let (index, is_held) = (allocation.spec.index, allocation.handle.has_finalizer(OUTCOME_FINALIZER));
+            held.extend(is_held.then_some(allocation));
+            if !self.is_of_this_run(allocation) || index >= remembered {
+                continue;
             }
+            let has_no_room = self.is_crowded() && history::retry_of(&self.history, index).is_none();
+            let (history, group, now) = (&mut self.history, &self.template.group, self.context.now.time);
+            let is_news = if allocation.status.succeeded {
+                history::record_success(history, index)
+            } else if has_no_room
+                && is_held
+                && allocation.status.phase == AllocationPhase::Failed
+                && !history::is_settled(history, index)
+            {
+                self.deferred.insert(index);
+                true
+            } else {
+                history::record_done_tasks(history, index, &allocation.done_tasks)
+                    | (is_held && history::record_failure(history, allocation, group, now))
+            };
+            with_news.extend(is_news.then_some(index));
         }
-        recorded.sort_by_key(|(index, allocation)| (*index, allocation.is_some()));
-        let stored = recorded.chunk_by(|a, b| a.0 == b.0).filter(|slot| slot[0].1.is_some());
-        stored.flatten().filter_map(|(_, allocation)| *allocation).collect()
+        // By slot, since another of its allocations may have brought the same news just now, which is not stored yet.
+        held.retain(|allocation| !with_news.contains(&allocation.spec.index) && self.context.status_covers(allocation));
+        held
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.history.retries.len() * self.context.job.spec.groups.len() >= MOST_RETRIES
     }
 
     /// Gives each slot its allocation, and stops the live ones that get none.
@@ -175,11 +193,11 @@ impl<'a> GroupPlanner<'a> {
     }
 
     fn forgive_recovered(&mut self) {
-        let probation: std::time::Duration = self.template.group.reschedule.max_delay().into();
+        let probation = if self.is_crowded() { Default::default() } else { self.template.group.reschedule.max_delay() };
+        let probation = std::time::Duration::from(probation);
         // Without its entry, a failure that is still held would be counted again.
         let is_held = |it: &&AllocationRecord| !it.is_live() && it.handle.has_finalizer(OUTCOME_FINALIZER);
-        let held: std::collections::HashSet<u32> =
-            self.allocations.iter().copied().filter(is_held).map(|it| it.spec.index).collect();
+        let held: HashSet<u32> = self.allocations.iter().copied().filter(is_held).map(|it| it.spec.index).collect();
         self.history.retries.retain(|retry| {
             let Some(Slot::Current(AllocationRecord { healthy_since: Some(since), .. })) =
                 self.slots.get(retry.index as usize)
@@ -198,11 +216,11 @@ impl<'a> GroupPlanner<'a> {
     }
 
     /// Stops outdated allocations, so that at most `maxParallel` slots are changing over at once.
-    fn roll(&mut self) {
-        if rollout::has_failed(self.context) {
+    fn roll(&mut self, unplaced: usize) {
+        if rollout::is_halted(self.context) {
             return;
         }
-        let (mut changing, mut sick, mut sound) = (0, Vec::new(), Vec::new());
+        let (mut changing, mut sick, mut sound) = (0usize, Vec::new(), Vec::new());
         for slot in &self.slots {
             match *slot {
                 Slot::Current(allocation) if self.is_healthy(allocation) => {}
@@ -212,8 +230,25 @@ impl<'a> GroupPlanner<'a> {
             }
         }
         // The sick go first: a sound one is stopped only when all of those fit in the budget too.
-        let budget = (self.template.group.update.max_parallel() as usize).saturating_sub(changing);
-        sick.into_iter().chain(sound).take(budget).for_each(|allocation| ending::stop(allocation, self.plan));
+        let budget = self.template.group.update.max_parallel() as usize;
+        for allocation in sick.into_iter().chain(sound) {
+            // Slots without room hold a rollout up only if it could add to them.
+            let excused = if unplaced > 0 && self.leaves_room_for_successor(allocation) { unplaced } else { 0 };
+            if changing.saturating_sub(excused) >= budget {
+                return;
+            }
+            ending::stop(allocation, self.plan);
+            changing += 1;
+        }
+    }
+
+    fn leaves_room_for_successor(&self, allocation: &AllocationRecord) -> bool {
+        let (old, new) = (&*allocation.spec.group, &self.template);
+        let node = self.context.view.nodes.get(&allocation.spec.node_name);
+        node.is_some_and(|node| placement::suits(node, &new.group))
+            && new.resources.cpu <= old.resources.cpu
+            && new.resources.memory <= old.resources.memory
+            && new.group.ports == old.group.ports
     }
 
     fn fill(&mut self, booked: &mut Usages) -> Vacancies {
@@ -221,7 +256,7 @@ impl<'a> GroupPlanner<'a> {
         let mut due = Vec::new();
         for (index, _) in (0..).zip(&self.slots).filter(|(_, slot)| matches!(slot, Slot::Empty)) {
             match history::retry_of(&self.history, index) {
-                _ if history::is_settled(&self.history, index) => {}
+                _ if history::is_settled(&self.history, index) || self.deferred.contains(&index) => {}
                 Some(retry) if !self.plan.has_passed(retry.retry_at, self.context.now) => {
                     vacancies.next_retry = Some(vacancies.next_retry.unwrap_or(retry.retry_at).min(retry.retry_at));
                 }

@@ -29,6 +29,21 @@ pub(super) fn record_success(history: &mut SlotHistory, index: u32) -> bool {
     history.completed.insert(index)
 }
 
+/// Returns whether this was news. As a slot's success, that of one of its tasks counts whenever it is reported.
+pub(super) fn record_done_tasks(history: &mut SlotHistory, index: u32, tasks: &[String]) -> bool {
+    if tasks.is_empty() || is_settled(history, index) {
+        return false;
+    }
+    let at = history.retries.binary_search_by_key(&index, |retry| retry.index).unwrap_or_else(|at| {
+        history.retries.insert(at, SlotRetry { index, ..SlotRetry::default() });
+        at
+    });
+    let done = &mut history.retries[at].done_tasks;
+    let known = done.len();
+    done.extend(tasks.iter().cloned());
+    done.len() > known
+}
+
 /// Returns whether this was news.
 pub(super) fn record_failure(
     history: &mut SlotHistory,
@@ -41,23 +56,20 @@ pub(super) fn record_failure(
     let unknown = lost || status.reason == reason::OUTCOME_UNKNOWN;
     let is_final = unknown && !group.disconnect.replace();
     // A lost node is no fault of the slot's, and the node's timeout has been back-off enough.
-    let counts = is_final
-        || !allocation.done_tasks.is_empty()
-        || (status.phase == AllocationPhase::Failed && (unknown || !allocation.was_stopped()));
+    let counts = is_final || (status.phase == AllocationPhase::Failed && (unknown || !allocation.was_stopped()));
     let earlier = retry_of(history, spec.index).cloned().unwrap_or_default();
     if !counts || is_settled(history, spec.index) || earlier.serial >= spec.serial {
         return false;
     }
 
-    let blameless =
-        unknown || [reason::NOT_ACKNOWLEDGED, reason::PORT_IN_USE, reason::STOPPED].contains(&&*status.reason);
+    let blameless = unknown || [reason::NOT_ACKNOWLEDGED, reason::PORT_IN_USE].contains(&&*status.reason);
     let policy = &group.reschedule;
     let retry = SlotRetry {
         index: spec.index,
         attempts: earlier.attempts.saturating_add((!blameless).into()),
         setbacks: earlier.setbacks.saturating_add(blameless.into()),
         serial: spec.serial,
-        done_tasks: earlier.done_tasks.iter().chain(&allocation.done_tasks).cloned().collect(),
+        done_tasks: earlier.done_tasks.clone(),
         node: spec.node_name.clone(),
         retry_at: status.finished_at.unwrap_or(now)
             + policy.delay().backed_off(earlier.attempts.saturating_add(earlier.setbacks), policy.max_delay()),

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::ops::Range;
 
-use drover_schemas::{Driver, short_hash};
+use drover_schemas::{Driver, Group, short_hash};
 
 use crate::View;
 use crate::view::{Claim, JobKey, NodeRecord, Template, Usage, Usages};
@@ -125,19 +125,7 @@ impl<'a> Placer<'a> {
 
     fn room_left(&self, name: &str, node: &NodeRecord) -> Result<u128, Obstacle> {
         let Template { group, resources, .. } = self.template;
-        if !node.status.is_ready() || node.handle.deleting {
-            return Err(Obstacle::NotReady);
-        }
-        if node.spec.unschedulable {
-            return Err(Obstacle::Cordoned);
-        }
-        if let Some(position) = group.constraints.iter().position(|constraint| !constraint.admits(&node.labels)) {
-            return Err(Obstacle::Constraint(position));
-        }
-        let works = |driver: &Driver| node.status.drivers.get(driver.name()).is_some_and(|status| status.healthy);
-        if let Some(driver) = group.tasks.iter().map(|task| task.driver).find(|driver| !works(driver)) {
-            return Err(Obstacle::Driver(driver));
-        }
+        check_suitability(node, group)?;
         let share_left = |capacity: u64, needed: u64, used: fn(&Usage) -> u64| {
             let left = self.usages(name).map(used).chain([needed]).try_fold(capacity, u64::checked_sub)?;
             Some(u128::from(left) * 1000 / u128::from(capacity.max(1)))
@@ -169,4 +157,26 @@ impl<'a> Placer<'a> {
         let mut free = DYNAMIC_PORTS.skip(start).chain(DYNAMIC_PORTS.take(start)).filter(is_free);
         wanted.iter().map(|port| Some((port.name.clone(), port.fixed.or_else(|| free.next())?))).collect()
     }
+}
+
+/// Whether the node could take the group if it had the room.
+pub(super) fn suits(node: &NodeRecord, group: &Group) -> bool {
+    check_suitability(node, group).is_ok()
+}
+
+fn check_suitability(node: &NodeRecord, group: &Group) -> Result<(), Obstacle> {
+    if !node.status.is_ready() || node.handle.deleting {
+        return Err(Obstacle::NotReady);
+    }
+    if node.spec.unschedulable {
+        return Err(Obstacle::Cordoned);
+    }
+    if let Some(position) = group.constraints.iter().position(|constraint| !constraint.admits(&node.labels)) {
+        return Err(Obstacle::Constraint(position));
+    }
+    let works = |driver: &Driver| node.status.drivers.get(driver.name()).is_some_and(|status| status.healthy);
+    if let Some(driver) = group.tasks.iter().map(|task| task.driver).find(|driver| !works(driver)) {
+        return Err(Obstacle::Driver(driver));
+    }
+    Ok(())
 }

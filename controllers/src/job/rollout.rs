@@ -8,13 +8,16 @@ use super::{Context, versions};
 use crate::Plan;
 use crate::view::DeploymentRecord;
 
+const UNHEALTHY: &str = "Unhealthy";
+
 fn own<'a>(context: &'a Context<'_>) -> impl Iterator<Item = &'a DeploymentRecord> {
     context.family.deployments.values().filter(|deployment| deployment.handle.is_owned_by(&context.job.handle))
 }
 
-/// A failed rollout replaces no further allocation. Applying another version starts a new one.
-pub(super) fn has_failed(context: &Context<'_>) -> bool {
-    own(context).any(|it| it.version == context.version && it.status.phase == DeploymentPhase::Failed)
+/// A version that has proved unhealthy replaces no further allocation. One that was merely late, as for want of nodes,
+/// goes on within its budget once it can.
+pub(super) fn is_halted(context: &Context<'_>) -> bool {
+    own(context).any(|it| it.version == context.version && it.status.reason == UNHEALTHY)
 }
 
 /// Returns why the current version's rollout has failed, if it has.
@@ -65,8 +68,10 @@ fn advance(
             before.filter(|before| healthy <= before.peak_healthy).and_then(|before| before.progress_deadline);
         let progress_deadline = (healthy < desired).then(|| standing.unwrap_or(context.now.time + limit));
         if let Some(cause) = &report.broken {
-            failure = Some(("Unhealthy", format!("group {}: {cause}", group.name)));
-        } else if progress_deadline.is_some_and(|deadline| plan.has_passed(deadline, context.now)) {
+            failure = Some((UNHEALTHY, format!("group {}: {cause}", group.name)));
+        } else if failure.is_none()
+            && progress_deadline.is_some_and(|deadline| plan.has_been_missed(deadline, context.view, context.now))
+        {
             let held_by =
                 if report.status.message.is_empty() { String::new() } else { format!(": {}", report.status.message) };
             failure = Some(("ProgressDeadline", format!("group {} made no progress for {limit}{held_by}", group.name)));

@@ -26,6 +26,7 @@ use crate::Key;
 #[derive(Default)]
 pub struct View {
     version: u64,
+    began: Option<Instant>,
     pub(crate) families: HashMap<JobKey, Family>,
     pub(crate) nodes: BTreeMap<String, NodeRecord>,
     pub(crate) usages: Usages,
@@ -53,6 +54,7 @@ impl View {
 
     pub fn apply(&mut self, object: &Observed, exists: bool, now: Instant, due: &mut impl FnMut(Key)) {
         self.version = self.version.max(object.version());
+        self.began.get_or_insert(now);
         let Some(kind) = Kind::named(&object.kind) else { return };
         let change = Change { object, handle: Arc::new(Handle::of(kind, object)), exists, now };
         self.ownership.apply(&change.handle, exists, due);
@@ -70,6 +72,11 @@ impl View {
         if let Err(error) = outcome {
             tracing::error!("cannot read {} {}: {error}", kind.singular(), object.name());
         }
+    }
+
+    /// For how long this leader has been watching.
+    pub(crate) fn age(&self, now: Instant) -> std::time::Duration {
+        now.saturating_duration_since(self.began.unwrap_or(now))
     }
 
     /// Makes the job due at the next change that could give it room.

@@ -109,7 +109,19 @@ fn a_rollout_keeps_to_max_parallel_and_fails_at_its_deadline_under_a_new_leader(
     let phase = |world: &mut World| world.settle().get("Deployment", "j-v2").unwrap()["status"]["phase"].clone();
     assert_eq!(phase(world.settle().pass("9m59s")), "Running");
     assert_eq!(phase(world.pass("1s")), "Failed");
-    assert_eq!(stopping(world.obey_all().obey_all()), 0, "a failed rollout goes no further");
+    assert_eq!(stopping(world.obey_all().obey_all()), 1, "one that was only late goes on");
+}
+
+#[test]
+fn a_version_that_has_proved_unhealthy_goes_no_further_even_if_it_recovers() {
+    let mut world = World::with_nodes(&["a"]);
+    let version = |command| job("j", "service", json!({"count": 2, "tasks": tasks(command, "100m")}));
+    world.apply(version("old"));
+    world.obey_all().apply(version("new"));
+    let first = world.obey_all().live().remove(0);
+    world.report(&first, json!({"phase": "Running", "healthy": false})).obey_all();
+    assert!(world.live().iter().all(|it| it.should_run()));
+    assert!(world.job("j").status.groups[0].message.contains("was not healthy by its healthyDeadline"));
 }
 
 #[test]
@@ -148,4 +160,59 @@ fn a_node_is_down_only_when_every_live_server_misses_its_present_session() {
     publish(world.pass("9s"), "one", "b:0,c:0");
     assert_eq!(down(&mut world), ["a"]);
     assert_eq!(down(world.pass("1s")), ["a", "b"], "the server that heard b is dead");
+}
+
+#[test]
+fn a_deadline_that_passed_while_no_server_listened_waits_for_the_agents() {
+    let mut world = World::with_nodes(&["a"]);
+    world.apply(job("j", "batch", json!({})));
+    world.obey_all().set_ready("a", false);
+    world.settle().pass("1h").change_leader();
+    assert_eq!(nodes(world.settle().pass("4s").settle()), ["a"]);
+    assert!(world.pass("1s").settle().live().is_empty());
+}
+
+#[test]
+fn a_late_report_of_one_tasks_success_keeps_it_out_of_the_replacement() {
+    let mut world = World::with_nodes(&["a"]);
+    let task = |name| json!({"name": name, "driver": "raw_exec", "config": {"command": "run"}});
+    world.apply(job("j", "batch", json!({"tasks": [task("first"), task("second")]})));
+    let lost = world.obey_all().live().remove(0);
+    world.set_ready("a", false);
+    world
+        .settle()
+        .pass("5m")
+        .settle()
+        .report(&lost, json!({"tasks": [{"name": "first", "state": "Succeeded"}]}))
+        .set_ready("a", true);
+    assert_eq!(json!(world.settle().live()[0].spec.done_tasks), json!(["first"]));
+}
+
+#[test]
+fn a_slot_without_room_holds_up_only_a_rollout_that_needs_more() {
+    for (cpu, expected) in [("300m", 3), ("2", 0)] {
+        let mut world = World::with_nodes(&["a"]);
+        world.apply(job("j", "service", json!({"count": 3, "tasks": tasks("run", "500m")})));
+        world.obey_all().apply(job("j", "service", json!({"tasks": tasks("run", cpu)})));
+        (0..8).for_each(|_| _ = world.obey_all());
+        assert_eq!((world.job("j").status.groups[0].healthy, world.live().len()), (expected, expected.max(2) as usize));
+    }
+}
+
+#[test]
+fn failing_slots_take_turns_when_the_status_has_no_room_for_them_all() {
+    let mut world = World::with_nodes(&["a"]);
+    // A hundred groups share the room, so each has forty entries.
+    let mut wide = job("j", "batch", json!({"count": 50, "tasks": tasks("run", "1m")}));
+    let idle = (1..100).map(|n| json!({"name": format!("idle-{n}"), "count": 0, "tasks": tasks("run", "1m")}));
+    wide["spec"]["groups"].as_array_mut().unwrap().extend(idle);
+    world.apply(wide);
+    world.settle().live().iter().for_each(|it| _ = world.report(it, json!({"phase": "Failed"})));
+    assert_eq!(world.settle().job("j").status.groups[0].history.retries.len(), 40);
+    for expected in [40, 10] {
+        let live = world.pass("5s").settle().live();
+        assert_eq!(live.len(), expected);
+        live.iter().for_each(|it| _ = world.report(it, json!({"phase": "Complete", "succeeded": true})));
+    }
+    assert_eq!(world.settle().job("j").status.phase, JobPhase::Complete);
 }

@@ -1,6 +1,6 @@
 //! Starting a server, and several servers on one etcd.
 
-use drover_e2e::{Api, Cluster, Ran, Sandbox, Store, own_address};
+use drover_e2e::{Api, Cluster, Ran, Relay, Sandbox, Store, own_address};
 use nix::sys::signal::Signal;
 
 use crate::manifests::*;
@@ -81,4 +81,26 @@ fn a_second_server_shares_the_cluster_and_takes_over() {
     cluster.server.kill();
     cluster.run(&["--kubeconfig", "second/kubeconfig", "scale", "web", "2", "--wait"]).succeeds();
     assert_eq!(other.pids("web")[..1], pids);
+}
+
+#[test]
+fn an_agent_leaves_a_server_that_is_cut_off_from_etcd() {
+    let mut cluster = Cluster::start(Store::Etcd, 0);
+    cluster.apply_and_wait(&batch("led-by-the-first", 0, "true"));
+    let (to_etcd, to_first) = (Relay::to(&cluster.etcd.as_ref().unwrap().url), Relay::to(&cluster.url));
+    let (listen, etcd) = (format!("{}:17646", own_address()), format!("http://{}", to_etcd.address));
+    let args =
+        ["server", "--data-dir", "second", "--listen", &listen, "--etcd", &etcd, "--key-file", "server/cluster-key"];
+    let mut second = cluster.sandbox.daemon("second", &args);
+    second.await_output("listening on");
+    // So that it settles on the second.
+    to_first.silence(true);
+    cluster.add_agent("a", &["--server", &format!("{},{listen}", to_first.address)]);
+    cluster.apply_and_wait(&service("web", 1, STAY));
+    let pids = cluster.api.pids("web");
+
+    to_first.silence(false);
+    to_etcd.silence(true);
+    cluster.run(&["scale", "web", "2", "--wait"]).succeeds();
+    assert_eq!(cluster.api.pids("web")[..1], pids);
 }

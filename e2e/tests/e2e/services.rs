@@ -31,6 +31,9 @@ fn a_service_runs_scales_stops_and_goes(store: Store) {
     assert_eq!(cluster.sandbox.task_processes(), first[..1]);
     assert_eq!((api.items("jobversions").len(), api.items("deployments").len()), (1, 1), "scaling is not a rollout");
 
+    let path = format!("allocations/{}", api.running("web")[0].metadata.name.as_ref().unwrap());
+    assert_eq!(api.refusal(Method::PATCH, &path, &json!({"metadata": {"labels": null}})).0, 422, "it stays its job's");
+
     cluster.run(&["stop", "web", "--wait"]).succeeds();
     assert_eq!((api.job("web").status.phase, cluster.sandbox.task_processes()), (JobPhase::Stopped, vec![]));
     cluster.apply_and_wait(&web);

@@ -126,7 +126,7 @@ impl Machine {
             let number = last_run.map_or(Some(1), |last_run| last_run.get(&task.name).copied());
             task.recover(known, number, world);
         }
-        machine.prepared = machine.tasks.iter().any(TaskMachine::has_run);
+        machine.prepared = last_run.is_some_and(|last_run| !last_run.is_empty());
         machine
     }
 
@@ -134,7 +134,7 @@ impl Machine {
         let now = world.now;
         match input {
             Input::Acknowledged => self.acknowledged = true,
-            Input::Prepared(Ok(())) => self.prepared = self.ending.is_none(),
+            Input::Prepared(Ok(())) => self.prepared = true,
             Input::Prepared(Err(failure)) => self.end(Ending::Failed(failure)),
             Input::Stop(why) => self.end(Ending::Stopped { since: now, why }),
             Input::Kill => {
@@ -155,6 +155,18 @@ impl Machine {
         // One task's end can be the next one's cue.
         while self.advance(world) {}
         self.judge_health(world);
+    }
+
+    /// After an agent's absence no start is late before `until`, since it may have happened meanwhile.
+    pub fn excuse(&mut self, until: Time) {
+        self.start_by = self.start_by.map(|deadline| deadline.max(until));
+        self.healthy_by =
+            self.healthy_by.map(|deadline| if self.healthy.is_some() { deadline } else { deadline.max(until) });
+        for task in &mut self.tasks {
+            if let Phase::Starting { deadline, .. } = &mut task.phase {
+                *deadline = until.max(*deadline);
+            }
+        }
     }
 
     pub fn is_acknowledged(&self) -> bool {
@@ -229,7 +241,7 @@ impl Machine {
             if must_stop {
                 machine.stop(StopCause::Unwanted, now);
             } else {
-                machine.advance(task, may_start, world);
+                machine.advance(task, may_start, self.prepared, world);
             }
             changed |= machine.phase != before;
         }
@@ -259,9 +271,14 @@ impl Machine {
         let own = self.tasks.iter().find(|machine| machine.name == task.name);
         let is_due = match task.hook() {
             _ if self.killing => return true,
-            Some(Hook::Poststop) => return !self.tasks.iter().any(TaskMachine::has_run),
+            Some(Hook::Poststop) => {
+                return own.is_some_and(|own| !own.has_run())
+                    && !(self.prepared && self.tasks.iter().any(TaskMachine::has_run));
+            }
             // A main task that ends quickly does not cheat a poststart task of its run.
-            Some(Hook::Poststart) if *ending == Ending::Finished && !task.is_sidecar() && self.start_by.is_none() => {
+            Some(Hook::Poststart)
+                if *ending == Ending::Finished && !task.is_sidecar() && self.may_start(task, spec) =>
+            {
                 return false;
             }
             _ if own.is_some_and(|machine| !matches!(machine.phase, Phase::Running { .. })) => return true,

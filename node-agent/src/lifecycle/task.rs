@@ -129,11 +129,11 @@ impl TaskMachine {
         }
     }
 
-    pub fn advance(&mut self, task: &Task, may_start: bool, world: World<'_>) {
+    pub fn advance(&mut self, task: &Task, may_start: bool, prepared: bool, world: World<'_>) {
         let is_due = self.next_wake(task).is_some_and(|time| world.now >= time);
         match self.phase {
             Phase::Waiting if may_start => self.launch(world),
-            Phase::BackingOff { .. } if is_due => {
+            Phase::BackingOff { .. } if is_due && prepared => {
                 self.restarts = self.restarts.saturating_add(1);
                 self.launch(world);
             }

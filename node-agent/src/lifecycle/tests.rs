@@ -329,3 +329,21 @@ proptest! {
         prop_assert!(node.runs.values().all(Option::is_some), "a process outlives its allocation");
     }
 }
+
+#[test]
+fn a_task_that_started_while_the_agent_was_away_is_not_late() {
+    let mut story = lone(JobType::Batch, json!({"startDeadline": "30s"}), json!({}));
+    story.now = story.now + Duration::minutes(1);
+    story.machine.excuse(story.now + Duration::seconds(10));
+    assert_eq!(story.step(Input::Tick).start("main").wait("1h").runs(), "main");
+}
+
+#[test]
+fn a_service_that_has_lost_all_its_files_gets_new_folders_before_it_runs_again() {
+    let mut story = story(JobType::Service, json!({}), &[("main", json!({}))]);
+    story.machine =
+        Machine::recovered(World { spec: &story.spec, boot: "", now: story.now }, &AllocationStatus::default(), None);
+    assert_eq!(story.end("main", Outcome::Unknown("no files".into())).wait("1s").runs(), "");
+    assert!(story.machine.needs_preparing());
+    assert_eq!(story.step(Input::Prepared(Ok(()))).runs(), "main");
+}

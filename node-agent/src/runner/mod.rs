@@ -23,6 +23,7 @@ use crate::{environment, setup};
 
 /// How long a restored allocation launches nothing, so that the server can say first whether it is still wanted.
 const CONFIRM_WITHIN: Duration = Duration::from_secs(5);
+const ADOPT_WITHIN: drover_schemas::Duration = drover_schemas::Duration::seconds(2 * CONFIRM_WITHIN.as_secs());
 /// How long the steps of a start go unreported.
 const QUIET_START: Duration = Duration::from_secs(1);
 const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -98,8 +99,10 @@ fn why_unwanted(allocation: &Allocation) -> Option<&'static str> {
 }
 
 impl Runner {
-    pub fn restored(host: Arc<Host>, record: Record) -> Self {
-        Self { saved: Some(record.clone()), ..Self::new(host, record) }
+    pub fn restored(host: Arc<Host>, mut record: Record) -> Self {
+        let saved = Some(record.clone());
+        record.machine.excuse(Time::now() + ADOPT_WITHIN);
+        Self { saved, ..Self::new(host, record) }
     }
 
     /// For an allocation of which there is no record. `None` if it is over and has left nothing here.
@@ -135,10 +138,10 @@ impl Runner {
             let assigned = assignment.borrow_and_update().clone();
             let stepped_at = Time::now();
             self.take_in(&assigned, *mode.borrow_and_update(), inputs, stepped_at);
+            let is_saved = self.save().await;
             if matches!(assigned, Assignment::Gone) && self.record.machine.is_over() && self.saving.is_none() {
                 return;
             }
-            let is_saved = self.save().await;
             let is_unconfirmed = matches!(assigned, Assignment::Unheard) && Instant::now() < confirm_by;
             self.act(is_saved && !is_unconfirmed, &progress);
             let is_young = Instant::now() < quiet_until;

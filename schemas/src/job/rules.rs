@@ -8,6 +8,20 @@ use crate::{Constraint, Duration, FieldPath, Group, Hook, Job, JobType, Operator
 
 /// The allocation's shared folder has this name, beside the folders of its tasks.
 const RESERVED_TASK_NAME: &str = "alloc";
+/// After `DROVER_`.
+const OWN_VARIABLES: [&str; 11] = [
+    "NAMESPACE",
+    "JOB",
+    "GROUP",
+    "TASK",
+    "TASK_ID",
+    "NODE",
+    "ALLOC",
+    "ALLOC_INDEX",
+    "ALLOC_DIR",
+    "TASK_DIR",
+    "SECRETS_DIR",
+];
 const SHORTEST_RESCHEDULE_DELAY: Duration = Duration::millis(100);
 
 impl Rules for Job {
@@ -133,5 +147,7 @@ fn check_task(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut V
             "a variable's name cannot be empty or hold \"=\"",
         );
         refuse(value.contains('\0'), entry(), HAS_NUL);
+        let is_drovers = |own: &str| OWN_VARIABLES.contains(&own) || own.starts_with("PORT_");
+        refuse(name.strip_prefix("DROVER_").is_some_and(is_drovers), entry(), "Drover sets this variable itself");
     }
 }

@@ -252,6 +252,14 @@ fn explain(error: &ScanError, text: &str) -> SyntaxError {
     if let Some(line) = indented_with('\u{a0}') {
         return SyntaxError::at(line, "a no-break space is used as indentation; YAML allows only plain spaces");
     }
+    let line_with = |odd: &dyn Fn(&str) -> bool| nearby().find(|(text, _)| odd(text.trim_start())).map(|(_, at)| at);
+    let lacks_space =
+        |text: &str| !text.contains(' ') && text.split_once(':').is_some_and(|(_, value)| !value.is_empty());
+    if let Some(line) =
+        line_with(&|text| text.contains(":\u{a0}") || (error.info().contains("':'") && lacks_space(text)))
+    {
+        return SyntaxError::at(line, "a plain space must follow the colon");
+    }
     let in_brackets = error.info().contains("flow") && nearby().any(|(text, _)| text.contains("${"));
     let hint = if in_brackets { "; inside [ ] or { }, put ${NAME} in quotes" } else { "" };
     SyntaxError::at(line, format!("invalid YAML: {}{hint}", error.info()))

@@ -1,0 +1,53 @@
+//! A TCP relay whose connections can fall silent without closing, as over a broken network.
+
+use std::net::SocketAddr;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::api::RUNTIME;
+use crate::own_address;
+
+pub struct Relay {
+    pub address: SocketAddr,
+    silent: watch::Sender<bool>,
+    task: AbortHandle,
+}
+
+impl Relay {
+    pub fn to(url: &str) -> Self {
+        let target: SocketAddr =
+            url.rsplit('/').next().and_then(|text| text.parse().ok()).expect("a URL with an address");
+        let listener = RUNTIME.block_on(TcpListener::bind((own_address(), 0))).expect("a free port");
+        let (address, (silent, silence)) = (listener.local_addr().expect("it is bound"), watch::channel(false));
+        let task = RUNTIME.spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                connections.spawn(carry(client, target, silence.clone()));
+            }
+        });
+        Self { address, silent, task: task.abort_handle() }
+    }
+
+    /// A connection that has been silenced stays so. After the silence only new ones work.
+    pub fn silence(&self, silent: bool) {
+        self.silent.send_replace(silent);
+    }
+}
+
+async fn carry(mut client: TcpStream, target: SocketAddr, mut silence: watch::Receiver<bool>) -> std::io::Result<()> {
+    let mut server = TcpStream::connect(target).await?;
+    tokio::select! {
+        biased;
+        _ = silence.wait_for(|silent| *silent) => {}
+        outcome = tokio::io::copy_bidirectional(&mut client, &mut server) => return outcome.map(drop),
+    }
+    std::future::pending().await
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

@@ -22,17 +22,22 @@ need() {
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $missing >/dev/null
 }
 
-# Unpacks Debian's etcd under target/, since installing the package would also start it as a service.
-need_etcd() {
-    tools="$PWD/target/tools"
-    PATH="$PATH:$tools/usr/bin"
-    ! command -v etcd >/dev/null || return 0
+tools="$PWD/target/tools"
+PATH="$PATH:$tools/usr/bin"
+
+# unpack PROGRAM:PACKAGE  Unpacks a Debian package under target/ if the program is missing. Installing a server's
+# package would also start it as a service.
+unpack() {
+    package=${1##*:}
+    ! command -v "${1%:*}" >/dev/null || return 0
     if ! command -v apt-get >/dev/null; then
-        echo "Install etcd 3.4 or later, and run $0 again." >&2
+        echo "Provide ${1%:*}, as in Debian's $package, and run $0 again." >&2
         exit 1
     fi
-    echo "Unpacking etcd into $tools" >&2
-    mkdir -p "$tools/lists/partial"
-    apt="apt-get -qq -o Dir::State::Lists=$tools/lists -o APT::Sandbox::User=$(id -un)"
-    (cd "$tools" && $apt update && $apt download etcd-server && dpkg-deb --extract etcd-server_*.deb .)
+    echo "Unpacking $package into $tools" >&2
+    mkdir -p "$tools/lists/partial" "$tools/usr/bin"
+    ln -sfn usr/bin "$tools/bin"
+    apt="apt-get -qq -o Dir::State::Lists=$tools/lists -o Dir::Cache=$tools/lists -o APT::Sandbox::User=$(id -un)"
+    (cd "$tools" && $apt update && $apt download "$package")
+    dpkg-deb --fsys-tarfile "$tools/$package"_*.deb | tar --extract --keep-directory-symlink --directory "$tools"
 }

@@ -33,6 +33,8 @@ struct Line {
 
 struct OpenCall {
     call: Call,
+    /// What the client sends, for a call that goes both ways.
+    input: Option<Body>,
     delivered: bool,
     answer: oneshot::Sender<Answer>,
 }
@@ -48,6 +50,7 @@ impl Calls {
         allocation: String,
         task: String,
         request: CallRequest,
+        input: Option<Body>,
     ) -> Result<Body, ApiError> {
         let call = Call { id: uuid::Uuid::new_v4().simple().to_string(), allocation, task, request };
         let (answer, answered) = oneshot::channel();
@@ -55,7 +58,7 @@ impl Calls {
         {
             let mut open = line.open.lock();
             open.retain(|open| !open.answer.is_closed());
-            open.push(OpenCall { call, delivered: false, answer });
+            open.push(OpenCall { call, input, delivered: false, answer });
         }
         line.ring.notify_waiters();
         match timeout(ANSWER_WITHIN, answered).await {
@@ -79,10 +82,11 @@ impl Calls {
         new.cloned().collect()
     }
 
-    pub fn answer(&self, node: &str, id: &str, answer: Answer) -> Result<(), ApiError> {
+    /// Returns the client's input, if the call has any.
+    pub fn answer(&self, node: &str, id: &str, answer: Answer) -> Result<Option<Body>, ApiError> {
         let line = self.line(node);
         let call = line.open.lock().extract_if(.., |open| open.call.id == id).next();
-        call.and_then(|call| call.answer.send(answer).ok())
+        call.and_then(|call| call.answer.send(answer).ok().map(|()| call.input))
             .ok_or_else(|| ApiError::missing("nobody waits for this call"))
     }
 }

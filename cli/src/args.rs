@@ -43,11 +43,23 @@ pub(crate) enum Command {
     /// Print the output of a job's tasks
     #[command(after_help = "Examples:\n  drover logs web -f\n  drover logs alloc/web-api-0-1f3a9c2e --tail 20")]
     Logs(LogsArgs),
+    /// Run a command beside a running task
+    #[command(
+        after_help = "Examples:\n  drover exec web -- sh\n  drover exec alloc/web-api-0-1f3a9c2e --task proxy -- cat local/proxy.conf"
+    )]
+    Exec(ExecArgs),
+    /// Replace a service's allocations, run a batch job again, or restart one allocation's tasks in place
+    Restart(SubjectArgs),
+    /// Print what is in an agent's data folder, damaged or not
+    AgentState {
+        #[arg(value_name = "DIR")]
+        data_dir: PathBuf,
+    },
     /// Change how many copies of a group run
     #[command(override_usage = "drover scale [OPTIONS] <JOB> [GROUP] <COUNT>")]
     Scale(ScaleArgs),
-    /// Stop a job and keep it, or have one allocation replaced
-    Stop(StopArgs),
+    /// Stop a job until it is applied again, or have one allocation replaced
+    Stop(SubjectArgs),
     /// Delete objects, and wait until they and their processes are gone
     #[command(after_help = "Examples:\n  drover delete job web\n  drover delete -f web.yaml")]
     Delete(DeleteArgs),
@@ -80,12 +92,66 @@ pub(crate) struct NodeArgs {
     /// A label for the node, set when it first joins
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
     pub labels: Vec<(String, String)>,
-    /// The CPU to offer, such as 4 or 1500m [default: the host's]
+    /// The CPU to offer, such as 4 or 1500m [default: 95% of the host's]
     #[arg(long)]
     pub cpu: Option<Cpu>,
-    /// The memory to offer, such as 8Gi [default: the host's]
+    /// The memory to offer, such as 8Gi [default: 95% of the host's]
     #[arg(long)]
     pub memory: Option<Memory>,
+    /// The value of the label drover.dev/datacenter
+    #[arg(long, default_value = "dc1", value_parser = checked(names::label_value))]
+    pub datacenter: String,
+    /// The node's address, or the interface that has it [default: that of the default route]
+    #[arg(long, value_name = "ADDR|INTERFACE")]
+    pub advertise: Option<String>,
+    /// Make the tasks' cgroups beneath this one, such as /drover [default: beneath the agent's own]
+    #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
+    pub cgroup_parent: Option<PathBuf>,
+    /// Allow privileged containers, and capabilities beyond Docker's default set
+    #[arg(long)]
+    pub allow_privileged: bool,
+    /// Allow containers to mount the host's paths and Docker's volumes
+    #[arg(long)]
+    pub allow_host_paths: bool,
+    /// How long to keep the folders and logs of finished allocations, and unused images
+    #[arg(long, value_name = "DURATION", default_value = "24h")]
+    pub keep_for: Duration,
+    /// How many finished allocations keep their folders and logs
+    #[arg(long, value_name = "COUNT", default_value = "1000")]
+    pub keep_allocs: usize,
+    /// How many unused images to keep, of those that the agent has pulled
+    #[arg(long, value_name = "COUNT", default_value = "20")]
+    pub keep_images: usize,
+    /// With less free disk, the node takes no new work and keeps less [default: 5% of the disk, up to 5Gi]
+    #[arg(long, value_name = "AMOUNT")]
+    pub min_free_disk: Option<Memory>,
+    /// Read /proc and /sys below this folder, to rehearse an odd host
+    #[arg(long, hide = true)]
+    pub host_root: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct ExecArgs {
+    /// A job, for its first running allocation, or alloc/NAME
+    #[arg(value_name = "JOB")]
+    pub subject: String,
+    /// The task [default: the first main task]
+    #[arg(long)]
+    pub task: Option<String>,
+    /// Only an allocation of this group
+    #[arg(long)]
+    pub group: Option<String>,
+    /// Give it a terminal, as is the default when there is one here
+    #[arg(short, long)]
+    pub tty: bool,
+    /// Give it no terminal
+    #[arg(short = 'T', long, conflicts_with = "tty")]
+    pub no_tty: bool,
+    /// Standard input is always passed on. This is for fingers that know kubectl
+    #[arg(short, hide = true)]
+    interactive: bool,
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<String>,
 }
 
 #[derive(Args)]
@@ -126,7 +192,7 @@ pub(crate) struct AgentArgs {
     #[arg(long, value_name = "FILE")]
     pub token_file: PathBuf,
     /// The drivers to offer. raw_exec gives jobs the agent's own rights, so it is off unless it is named here
-    #[arg(long, value_delimiter = ',', value_parser = driver)]
+    #[arg(long, value_delimiter = ',', value_parser = driver, default_value = "exec,docker")]
     pub drivers: Vec<Driver>,
     #[command(flatten)]
     pub node: NodeArgs,
@@ -230,8 +296,8 @@ pub(crate) struct ScaleArgs {
 }
 
 #[derive(Args)]
-pub(crate) struct StopArgs {
-    /// A job, which applying its manifest starts again, or alloc/NAME
+pub(crate) struct SubjectArgs {
+    /// A job, or alloc/NAME
     #[arg(value_name = "JOB")]
     pub subject: String,
     #[command(flatten)]
@@ -279,4 +345,9 @@ fn label(text: &str) -> Result<(String, String), String> {
 fn driver(text: &str) -> Result<Driver, String> {
     let known = Driver::ALL.map(Driver::name).join(", ");
     Driver::ALL.into_iter().find(|driver| driver.name() == text).ok_or_else(|| format!("the drivers are: {known}"))
+}
+
+fn cgroup_path(text: &str) -> Result<PathBuf, String> {
+    let is_plain = text.starts_with('/') && !text.split('/').any(|part| part == "..") && !text.starts_with("/sys/");
+    if is_plain { Ok(text.into()) } else { Err("give it as /proc/self/cgroup does, such as /drover".into()) }
 }

@@ -1,15 +1,15 @@
-//! `drover scale`, `stop` and `delete`.
+//! `drover scale`, `stop`, `restart` and `delete`.
 
 use anyhow::{Result, bail};
 use drover_client::Client;
-use drover_schemas::{Allocation, Desired, Duration, Job, Kind};
+use drover_schemas::{Allocation, Desired, Duration, Job, Kind, Time};
 use futures::TryStreamExt;
 use http::Method;
 use kube::runtime::watcher::Event;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::args::{DeleteArgs, ScaleArgs, StopArgs};
+use crate::args::{DeleteArgs, ScaleArgs, SubjectArgs};
 use crate::connect::Target;
 use crate::objects::{Scope, typed};
 use crate::{Usage, input, wait};
@@ -36,7 +36,7 @@ pub(crate) async fn scale(target: &Target, mut args: ScaleArgs) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn stop(target: &Target, args: StopArgs) -> Result<()> {
+pub(crate) async fn stop(target: &Target, args: SubjectArgs) -> Result<()> {
     let client = target.connect()?;
     let scope = Scope::job_or_allocation(&args.subject, &client)?;
     let is_job = scope.kind == Kind::of::<Job>();
@@ -52,6 +52,32 @@ pub(crate) async fn stop(target: &Target, args: StopArgs) -> Result<()> {
         note!("{} is stopped", scope.title());
     }
     Ok(())
+}
+
+pub(crate) async fn restart(target: &Target, args: SubjectArgs) -> Result<()> {
+    let client = target.connect()?;
+    let scope = Scope::job_or_allocation(&args.subject, &client)?;
+    if scope.kind == Kind::of::<Job>() {
+        let job = client
+            .call(Method::PATCH, &scope.path(), &json!({"spec": {"restartedAt": Time::now(), "stop": false}}))
+            .await?;
+        say!("{} restarting", scope.title())?;
+        return wait::for_jobs(&client, &[job], &args.waiting).await;
+    }
+    if args.waiting.wait {
+        return Err(Usage("--wait follows the restart of a job, not of an allocation".into()).into());
+    }
+    let allocation: Allocation = client.get(&scope.path()).await?;
+    if !allocation.should_run() {
+        bail!(
+            "{} has ended or is ending; to run its job again: drover restart {}",
+            scope.title(),
+            allocation.job_name()
+        );
+    }
+    let patch = json!({"spec": {"restartRequests": allocation.spec.restart_requests.saturating_add(1)}});
+    client.call::<Value>(Method::PATCH, &scope.path(), &patch).await?;
+    say!("{} restarting", scope.title())
 }
 
 pub(crate) async fn delete(target: &Target, args: DeleteArgs) -> Result<()> {

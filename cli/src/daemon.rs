@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use drover_apiserver::Server;
 use drover_client::{Access, Client, JoinToken, ServerUrl};
-use drover_node_agent::Agent;
+use drover_node_agent::{Agent, Overrides, Permissions, Retention};
 use drover_schemas::names::JOB_LABEL;
 use drover_schemas::{Allocation, Driver, Job, Kind};
 use kube::api::ListParams;
@@ -18,7 +18,7 @@ use tracing_subscriber::prelude::*;
 use crate::args::{AgentArgs, DevArgs, NodeArgs, ServerArgs, StoreArgs, Waiting};
 use crate::connect::{self, Announcement};
 use crate::input::{self, Manifest};
-use crate::{apply, console};
+use crate::{apply, output};
 
 /// Each node or task needs a few. Tasks inherit the limit, so it is not raised further than that calls for.
 const DESCRIPTORS: u64 = 65_536;
@@ -82,10 +82,27 @@ async fn start_agent(
     token: JoinToken,
     drivers: Vec<Driver>,
     node: NodeArgs,
+    hidden: Vec<PathBuf>,
 ) -> Result<Agent> {
-    let NodeArgs { name, labels, cpu, memory } = node;
-    let labels = labels.into_iter().collect();
-    Ok(Agent::start(drover_node_agent::Config { data_dir, servers, token, name, labels, cpu, memory, drivers }).await?)
+    let NodeArgs { name, cpu, memory, advertise, datacenter, cgroup_parent, host_root, .. } = node;
+    let config = drover_node_agent::Config {
+        labels: node.labels.into_iter().collect(),
+        overrides: Overrides { cpu, memory, advertise, datacenter, cgroup_parent, host_root },
+        permissions: Permissions { privileged: node.allow_privileged, host_paths: node.allow_host_paths },
+        retention: Retention {
+            age: node.keep_for,
+            allocations: node.keep_allocs,
+            images: node.keep_images,
+            least_free: node.min_free_disk,
+        },
+        data_dir,
+        servers,
+        token,
+        name,
+        drivers,
+        hidden,
+    };
+    Ok(Agent::start(config).await?)
 }
 
 pub(crate) async fn server(args: ServerArgs) -> Result<()> {
@@ -107,10 +124,7 @@ pub(crate) async fn agent(args: AgentArgs) -> Result<()> {
     let text = std::fs::read(&args.token_file).map_err(|error| error.to_string());
     let token = text.and_then(|bytes| drover_schemas::yaml::decode_text(&bytes)?.parse());
     let token = token.map_err(|cause| anyhow!("cannot use --token-file {}: {cause}", args.token_file.display()))?;
-    if args.drivers.is_empty() {
-        tracing::warn!("this node offers no driver and gets no work; to run plain processes, add --drivers raw_exec");
-    }
-    let agent = start_agent(args.data_dir, args.servers, token, args.drivers, args.node).await?;
+    let agent = start_agent(args.data_dir, args.servers, token, args.drivers, args.node, Vec::new()).await?;
     let announce = async {
         agent.ready().await;
         tracing::info!("node {} is ready", agent.name());
@@ -133,8 +147,15 @@ pub(crate) async fn dev(args: DevArgs) -> Result<()> {
     let mut plane = ControlPlane::start(dir.clone(), Vec::new(), args.store).await?;
     let Server { id, local_url, kubeconfig, join_token, .. } = &plane.server;
     let (url, kubeconfig) = (local_url.clone(), kubeconfig.clone());
-    let agent =
-        start_agent(dir.join("agent"), vec![url.clone()], join_token.clone(), Driver::ALL.into(), args.node).await?;
+    let agent = start_agent(
+        dir.join("agent"),
+        vec![url.clone()],
+        join_token.clone(),
+        Driver::ALL.into(),
+        args.node,
+        vec![dir.clone()],
+    )
+    .await?;
     let announcement = Announcement::new(id, &kubeconfig);
 
     let greet = async {
@@ -144,7 +165,7 @@ pub(crate) async fn dev(args: DevArgs) -> Result<()> {
             note!("Other commands need --kubeconfig {}, because: {error:#}", kubeconfig.display());
         }
         if let Err(error) = run_manifests(&kubeconfig, &manifests).await {
-            console::error(&error);
+            output::error(&error);
         }
         note!("{}", suggestions(&manifests));
         std::future::pending().await

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use drover_client::Client;
+use drover_schemas::protocol::Usage;
 use drover_schemas::table::{age, pairs, text};
 use drover_schemas::{Allocation, Conditions, Cpu, Deployment, Job, Kind, Memory, Node, Time, printable, yaml};
 use serde::Deserialize;
@@ -9,8 +10,8 @@ use serde_json::{Value, json};
 
 use crate::args::Selection;
 use crate::connect::Target;
-use crate::console;
 use crate::objects::Scope;
+use crate::output;
 use crate::table::{Columns, Layout};
 
 /// The most rows of a list within a description.
@@ -29,7 +30,7 @@ pub(crate) async fn run(target: &Target, selection: Selection) -> Result<()> {
     if pages.is_empty() {
         crate::get::note_nothing(&scopes);
     }
-    console::write(pages.join("\n\n").as_bytes())
+    output::write(pages.join("\n\n").as_bytes())
 }
 
 #[derive(Default)]
@@ -93,7 +94,7 @@ async fn describe(client: &Client, kind: &'static Kind, mut object: Value) -> Re
     let scope = Scope::of(kind, &object);
     match kind.name {
         "Job" => job(&mut page, Job::deserialize(object)?, client, &scope).await?,
-        "Allocation" => allocation(&mut page, Allocation::deserialize(object)?),
+        "Allocation" => allocation(&mut page, Allocation::deserialize(object)?, client, &scope).await,
         "Node" => node(&mut page, Node::deserialize(object)?, client).await?,
         _ => {
             for value in
@@ -139,7 +140,14 @@ async fn job(page: &mut Page, Job { spec, status, .. }: Job, client: &Client, sc
     );
     let tasks =
         spec.groups.iter().flat_map(|group| group.tasks.iter().map(move |task| (group, task))).map(|(group, task)| {
-            let words: Vec<&str> = task.config.command.iter().chain(&task.config.args).map(|word| &**word).collect();
+            let words: Vec<&str> = task
+                .config
+                .image
+                .iter()
+                .chain(&task.config.command)
+                .chain(&task.config.args)
+                .map(|word| &**word)
+                .collect();
             let (cpu, memory) = (task.resources.cpu.to_string(), task.resources.memory.to_string());
             [
                 group.name.clone(),
@@ -161,7 +169,7 @@ async fn job(page: &mut Page, Job { spec, status, .. }: Job, client: &Client, sc
     Ok(())
 }
 
-fn allocation(page: &mut Page, Allocation { spec, status, .. }: Allocation) {
+async fn allocation(page: &mut Page, Allocation { spec, status, .. }: Allocation, client: &Client, scope: &Scope) {
     page.field("Node", &spec.node_name);
     page.field("Version", spec.job_version);
     page.field("Ports", pairs(&json!(spec.ports)));
@@ -174,16 +182,22 @@ fn allocation(page: &mut Page, Allocation { spec, status, .. }: Allocation) {
         "Deadline",
         status.deadline.map(|time| format!("in {}", time.since(Time::now()).rounded())).unwrap_or_default(),
     );
-    let tasks = status.tasks.iter().map(|task| {
-        [
-            task.name.clone(),
-            format!("{:?}", task.state),
-            text(&json!(task.pid)),
-            task.restarts.to_string(),
-            text(&json!(task.exit_code)),
-        ]
+    let rows = status.tasks.iter().map(|task| async {
+        let path = format!("{}/usage?task={}", scope.path(), task.name);
+        // A node that is down is the very case in which the rest is wanted.
+        let is_running = task.pid.is_some() && !status.phase.is_final();
+        let usage: Option<Usage> = if is_running { client.get(&path).await.ok() } else { None };
+        let (cpu, memory) = usage
+            .map(|it| (it.cpu.to_string(), format!("{:.1}Mi", it.memory.0 as f64 / 1_048_576.0)))
+            .unwrap_or_default();
+        let [pid, code] = [json!(task.pid), json!(task.exit_code)].map(|number| text(&number));
+        [task.name.clone(), format!("{:?}", task.state), pid, cpu, memory, task.restarts.to_string(), code]
     });
-    page.table("Tasks", ["NAME", "STATE", "PID", "RESTARTS", "EXIT CODE"], tasks);
+    page.table(
+        "Tasks",
+        ["NAME", "STATE", "PID", "CPU", "MEMORY", "RESTARTS", "EXIT CODE"],
+        futures::future::join_all(rows).await,
+    );
     for task in &status.tasks {
         let events = task.events.iter().map(|event| [ago(event.time), event.kind.clone(), event.message.clone()]);
         page.table(&format!("Events of task {}", task.name), ["WHEN", "TYPE", "MESSAGE"], events);
@@ -198,6 +212,16 @@ async fn node(page: &mut Page, Node { metadata, spec, status, .. }: Node, client
     let (cpu, memory) =
         live.map(|it| it.spec.group.resources()).fold((0, 0), |(a, b), it| (a + it.cpu.0, b + it.memory.0));
     page.field("Agent", &status.agent_version);
+    page.field("Addresses", status.host.addresses.join(", "));
+    page.field("Kernel", &status.host.kernel);
+    page.field("CPU ids", &status.host.cpus);
+    page.field("NUMA nodes", pairs(&json!(status.host.numa)));
+    page.field("Disk", text(&json!(status.host.disk)));
+    page.field("Cgroups", &status.host.cgroups);
+    page.field(
+        "Landlock",
+        if status.host.landlock == 0 { "missing".into() } else { format!("version {}", status.host.landlock) },
+    );
     page.field("Cordoned", spec.unschedulable);
     page.field("CPU", format!("{} of {} reserved", Cpu(cpu), status.capacity.cpu));
     page.field("Memory", format!("{} of {} reserved", Memory(memory), status.capacity.memory));

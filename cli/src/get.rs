@@ -11,7 +11,7 @@ use crate::args::{GetArgs, Output};
 use crate::connect::Target;
 use crate::objects::Scope;
 use crate::table::{Columns, Layout};
-use crate::{Usage, console};
+use crate::{Usage, output};
 
 pub(crate) async fn run(target: &Target, args: GetArgs) -> Result<()> {
     args.selection.scopes("")?;
@@ -46,7 +46,7 @@ pub(crate) async fn run(target: &Target, args: GetArgs) -> Result<()> {
         _ => {
             let tables: Vec<String> =
                 found.chunk_by(|a, b| a.0 == b.0).map(|rows| layout(rows[0].0).render(&objects(rows))).collect();
-            console::write(tables.join("\n").as_bytes())
+            output::write(tables.join("\n").as_bytes())
         }
     }
 }
@@ -58,7 +58,7 @@ pub(crate) fn note_nothing(scopes: &[Scope]) {
 }
 
 fn print(format: Output, object: &Value) -> Result<()> {
-    if format == Output::Yaml { console::write(yaml::to_string(object)?.as_bytes()) } else { say!("{object:#}") }
+    if format == Output::Yaml { output::write(yaml::to_string(object)?.as_bytes()) } else { say!("{object:#}") }
 }
 
 async fn watch(client: &Client, scope: &Scope, output: Option<Output>, layout: Layout) -> Result<()> {
@@ -88,7 +88,7 @@ async fn watch(client: &Client, scope: &Scope, output: Option<Output>, layout: L
                     rows.push(last_row.clone());
                 }
                 if !is_listing {
-                    console::write(columns.render(&std::mem::take(&mut rows)).as_bytes())?;
+                    output::write(columns.render(&std::mem::take(&mut rows)).as_bytes())?;
                 }
             }
             (_, None) => {}

@@ -16,8 +16,8 @@ use serde_json::Value;
 
 use crate::args::LogsArgs;
 use crate::connect::Target;
-use crate::console;
 use crate::objects::{Scope, typed};
+use crate::output;
 
 /// Well within the streams that one connection carries.
 const MOST_FOLLOWED: usize = 500;
@@ -75,8 +75,8 @@ fn latest_of_each_slot(allocations: &[Allocation]) -> Vec<&Allocation> {
 /// One node that is down does not keep the others' logs back.
 fn count_failure(outcome: Result<()>) -> Result<u32> {
     match outcome {
-        Err(error) if !error.is::<console::ReaderLeft>() => {
-            console::error(&error);
+        Err(error) if !error.is::<output::ReaderLeft>() => {
+            output::error(&error);
             Ok(1)
         }
         other => other.map(|()| 0),
@@ -147,7 +147,7 @@ impl Printer<'_> {
         let mut partial = Vec::new();
         while let Some(piece) = pieces.try_next().await.with_context(failed)? {
             if !self.with_source {
-                console::write(&piece)?;
+                output::write(&piece)?;
                 continue;
             }
             partial.extend_from_slice(&piece);
@@ -167,5 +167,5 @@ fn is_over(subject: &Value) -> bool {
 
 fn write_lines(source: &str, text: &[u8]) -> Result<()> {
     let lines = text.split_inclusive(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\n").unwrap_or(line));
-    console::write(&lines.flat_map(|line| [b"[", source.as_bytes(), b"] ", line, b"\n"]).collect::<Vec<_>>().concat())
+    output::write(&lines.flat_map(|line| [b"[", source.as_bytes(), b"] ", line, b"\n"]).collect::<Vec<_>>().concat())
 }

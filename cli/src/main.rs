@@ -1,7 +1,7 @@
 //! `drover`: the server, the agent and the client commands in one binary.
 
 #[macro_use]
-mod console;
+mod output;
 
 mod apply;
 mod args;
@@ -9,6 +9,7 @@ mod change;
 mod connect;
 mod daemon;
 mod describe;
+mod exec;
 mod get;
 mod input;
 mod logs;
@@ -29,25 +30,21 @@ use crate::args::{Cli, Command};
 const BLOCKING_THREADS: usize = 4096;
 
 /// A mistake in the command line that only shows after parsing.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub(crate) struct Usage(pub String);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
     let is_spawner = std::env::args_os().nth(1).is_some_and(|word| word == supervisor::SUBCOMMAND);
-    let outcome = if is_spawner { supervisor::run_spawner().context("only an agent starts this") } else { start() };
+    let outcome = if is_spawner { supervisor::run().map_err(Into::into) } else { start() };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<console::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(error) => {
-            console::error(&error);
+            if let Some(exec::CommandFailed(code)) = error.downcast_ref() {
+                return ExitCode::from(*code);
+            }
+            output::error(&error);
             ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
         }
     }
@@ -83,6 +80,11 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         Command::Get(args) => get::run(&target, args).await,
         Command::Describe(args) => describe::run(&target, args).await,
         Command::Logs(args) => logs::run(&target, args).await,
+        Command::Exec(args) => exec::run(&target, args).await,
+        Command::Restart(args) => change::restart(&target, args).await,
+        Command::AgentState { data_dir } => {
+            output::write(drover_schemas::yaml::to_string(&drover_node_agent::dump_state(&data_dir)?)?.as_bytes())
+        }
         Command::Scale(args) => change::scale(&target, args).await,
         Command::Stop(args) => change::stop(&target, args).await,
         Command::Delete(args) => change::delete(&target, args).await,

@@ -28,8 +28,8 @@ impl Deadlines {
     pub const PACED: Self = Self::of(Duration::from_millis(3500));
     /// For a stream that may rightly be silent. The connection's pings still notice a dead server.
     pub const QUIET: Self = Self { progress: None, ..Self::REQUEST };
-    /// For a request whose own body streams, and which is answered only at its end.
-    pub const UPLOAD: Self = Self { answer: None, ..Self::REQUEST };
+    /// For a request whose own body streams, for as long as somebody else reads it.
+    pub const UPLOAD: Self = Self { answer: None, progress: None };
 
     const fn of(limit: Duration) -> Self {
         Self { answer: Some(limit), progress: Some(limit) }

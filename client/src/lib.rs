@@ -9,6 +9,7 @@ mod deadline;
 mod dial;
 mod error;
 pub mod files;
+mod frames;
 mod tls;
 mod watch;
 
@@ -17,5 +18,6 @@ pub use client::{Body, Client, Request, Response, stream_body};
 pub use deadline::Deadlines;
 pub use dial::ServerUrl;
 pub use error::{Error, chain};
+pub use frames::Frame;
 pub use tls::{Trust, crypto_provider};
 pub use watch::{retry_delay, watch};

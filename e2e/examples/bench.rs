@@ -3,15 +3,19 @@
 
 use std::path::Path;
 use std::process::{Child, Command, ExitCode};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use drover_e2e::{Cluster, Store, eventually, processes, until};
+use drover_e2e::{Cluster, Journal, Store, eventually, processes, until};
 use http::Method;
+use nix::sys::signal::Signal;
+use procfs::process::Process;
 use serde_json::{Value, json};
 
 const LATENCY_SAMPLES: usize = 100;
 const BURSTS: usize = 5;
 const BURST_SIZE: usize = 200;
+const ADOPTED: usize = 500;
+const RESTARTS: usize = 1000;
 /// The time at which it runs is read one `exec` after the task's first instruction.
 const SCRIPT: &str = r#"date +%s%N > "$OUT/$DROVER_ALLOC_INDEX"; exec sleep "$STAY""#;
 
@@ -70,6 +74,7 @@ fn measure(store: Store) -> Vec<Figure> {
         remove(&cluster, &name);
         kernel_burst.push(start_bare(&cluster.sandbox.path(&format!("bare-{name}")), BURST_SIZE));
     }
+    let [descriptors, threads, bytes] = task_restarts(&mut cluster);
     let figure = |name, unit, samples, kernel, limit| Figure { name, unit, samples, kernel, limit };
     vec![
         figure(
@@ -83,7 +88,64 @@ fn measure(store: Store) -> Vec<Figure> {
         figure("Memory that Drover adds per task", "kB", overhead, None, Some(1000.0)),
         figure("All memory, Drover's and the tasks', per task", "kB", whole, None, Some(1000.0)),
         figure("Memory of the idle server and agent", "MB", vec![idle / 1e6], None, None),
+        figure("An agent with 500 tasks is current again", "ms", agent_restarts(&mut cluster), None, Some(2000.0)),
+        figure("Descriptors gained over 1,000 task restarts", "", vec![descriptors], None, Some(2.0)),
+        figure("Threads gained over 1,000 task restarts", "", vec![threads], None, Some(2.0)),
+        figure("Memory gained over 1,000 task restarts", "kB", vec![bytes / 1e3], None, Some(500.0)),
     ]
+}
+
+/// The milliseconds from starting the agent until it has adopted its tasks and run one that was placed meanwhile.
+fn agent_restarts(cluster: &mut Cluster) -> Vec<f64> {
+    eprintln!("restarting an agent that has {ADOPTED} tasks, {BURSTS} times");
+    start(cluster, "held", ADOPTED);
+    cluster.api.await_job("held", "is healthy", |job| job.status.groups[0].healthy as usize == ADOPTED);
+    let pids = cluster.api.pids("held");
+    let restart = |sample| {
+        let (name, out) = (format!("new-{sample}"), cluster.sandbox.path(&format!("new-{sample}")));
+        cluster.agent("a").kill();
+        cluster.api.call(Method::POST, "jobs", &job(&name, 1, SCRIPT, &out));
+        cluster.api.await_allocation(&name, "is placed", |_| true);
+        let began = Instant::now();
+        timed(&out, 1, || cluster.agent("a").restart());
+        // It holds one connection to each task's supervisor.
+        until("all are adopted", || footprint(cluster.agents["a"].pid())[0] > ADOPTED as f64);
+        let elapsed = began.elapsed().as_secs_f64() * 1e3;
+        remove(cluster, &name);
+        elapsed
+    };
+    let samples = (0..BURSTS).map(restart).collect();
+    assert_eq!(cluster.api.pids("held"), pids);
+    remove(cluster, "held");
+    samples
+}
+
+/// What a fresh agent gains over 1,000 restarts of a task, after as many to warm up.
+fn task_restarts(cluster: &mut Cluster) -> [f64; 3] {
+    eprintln!("restarting a task {} times", 2 * RESTARTS);
+    cluster.restart_agent("a");
+    let script = format!(r#"echo >> "$OUT"; [ $(($(wc -l < "$OUT") % {RESTARTS})) != 0 ] || exec sleep 600"#);
+    let journal = Journal(cluster.sandbox.path("restarts"));
+    let mut looping = job("loop", 1, &script, &journal.0);
+    looping["spec"]["groups"][0]["restart"] = json!({"attempts": 1_000_000, "delay": "0s"});
+    cluster.api.call(Method::POST, "jobs", &looping);
+    let rest = |round: usize| {
+        journal.await_lines(round * RESTARTS);
+        cluster.api.await_job("loop", "rests", |job| job.status.groups[0].healthy == 1);
+        footprint(cluster.agents["a"].pid())
+    };
+    let before = rest(1);
+    processes::send(cluster.api.pids("loop")[0], Signal::SIGKILL);
+    let after = rest(2);
+    remove(cluster, "loop");
+    [0, 1, 2].map(|which| after[which] - before[which])
+}
+
+/// Descriptors, threads, and bytes of its own memory.
+fn footprint(pid: u32) -> [f64; 3] {
+    let process = Process::new(pid.cast_signed()).expect("it runs");
+    let status = process.status().expect("it runs");
+    [process.fd_count().unwrap_or(0) as f64, status.threads as f64, status.rssanon.unwrap_or(0) as f64 * 1024.0]
 }
 
 /// Of the daemons, the spawner and the supervisors.
@@ -96,15 +158,19 @@ fn drover_pss(daemons: &[u32]) -> u64 {
 /// The milliseconds from sending a job until the last of its tasks has run.
 fn start(cluster: &Cluster, name: &str, count: usize) -> f64 {
     let out = cluster.sandbox.path(name);
+    let job = job(name, count, SCRIPT, &out);
+    timed(&out, count, || drop(cluster.api.call(Method::POST, "jobs", &job)))
+}
+
+fn job(name: &str, count: usize, script: &str, out: &Path) -> Value {
     let task = json!({
         "name": "main",
         "driver": "raw_exec",
-        "config": {"command": "/bin/sh", "args": ["-c", SCRIPT]},
+        "config": {"command": "/bin/sh", "args": ["-c", script]},
         "env": {"OUT": out, "STAY": 600},
     });
     let spec = json!({"groups": [{"name": "main", "count": count, "tasks": [task]}]});
-    let job = json!({"apiVersion": "drover.dev/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec});
-    timed(&out, count, || drop(cluster.api.call(Method::POST, "jobs", &job)))
+    json!({"apiVersion": "drover.dev/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec})
 }
 
 fn remove(cluster: &Cluster, name: &str) {

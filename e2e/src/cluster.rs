@@ -98,26 +98,18 @@ impl Sandbox {
     pub fn task_processes(&self) -> Vec<u32> {
         processes::of_tasks_in(self.root())
     }
-
-    /// Ends the tasks below `dir` with their supervisors, as a power cut would.
-    pub fn kill_tasks_in(dir: &Path) {
-        until("the tasks are gone", || {
-            let tasks = processes::of_tasks_in(dir);
-            let supervisors =
-                tasks.iter().filter_map(|pid| processes::parent(*pid)).filter(|pid| processes::is_supervisor(*pid));
-            supervisors
-                .chain(tasks.iter().copied())
-                .collect::<Vec<u32>>()
-                .into_iter()
-                .for_each(|pid| processes::send(pid, Signal::SIGKILL));
-            tasks.is_empty()
-        });
-    }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        Self::kill_tasks_in(self.root());
+        // Supervisors are left to end by themselves, which removes their tasks' cgroups.
+        let parents = self.task_processes().into_iter().filter_map(processes::parent);
+        let supervisors: Vec<u32> = parents.filter(|pid| processes::is_supervisor(*pid)).collect();
+        until("the tasks are gone", || {
+            let tasks = self.task_processes();
+            tasks.iter().for_each(|pid| processes::send(*pid, Signal::SIGKILL));
+            tasks.is_empty() && !supervisors.iter().any(|pid| processes::is_alive(*pid))
+        });
     }
 }
 
@@ -173,6 +165,14 @@ impl Cluster {
 
     pub fn add_agent(&mut self, name: &str, flags: &[&str]) {
         self.add_agent_as(name, self.sandbox.command(&self.agent_args(name, flags)));
+    }
+
+    /// Starts an agent in a mount namespace of its own, which the shell script `set_up` prepares. It needs root.
+    pub fn add_agent_after(&mut self, name: &str, set_up: &str, flags: &[&str]) {
+        let script = format!("set -e; {set_up}; exec \"$@\"");
+        let mut command = self.sandbox.command_of("unshare".as_ref(), &["--mount", "sh", "-c", &script, "sh"]);
+        command.arg(binary()).args(self.agent_args(name, flags));
+        self.add_agent_as(name, command);
     }
 
     pub fn add_agent_as(&mut self, name: &str, command: Command) {

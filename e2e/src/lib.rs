@@ -6,9 +6,11 @@
 mod api;
 mod cluster;
 mod daemon;
+pub mod docker;
 mod etcd;
 mod journal;
 pub mod processes;
+mod proxy;
 mod relay;
 
 use std::net::Ipv4Addr;
@@ -21,6 +23,7 @@ pub use cluster::{Cluster, Ran, Sandbox, Store};
 pub use daemon::Daemon;
 pub use etcd::Etcd;
 pub use journal::Journal;
+pub use proxy::Proxy;
 pub use relay::Relay;
 
 /// Far beyond anything that a test waits for, even on a busy machine. Only a failing test takes this long.
@@ -42,6 +45,22 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
+}
+
+/// Whether a test that needs `what` can go on. If it cannot, that is said past the test runner, and in CI it fails.
+#[track_caller]
+pub fn has(what: &str, is_there: bool) -> bool {
+    if !is_there {
+        assert!(std::env::var_os("CI").is_none(), "this test needs {what}");
+        let line =
+            format!("\n!!! SKIPPED, for want of {what}: {}\n", std::thread::current().name().unwrap_or_default());
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+    }
+    is_there
+}
+
+pub fn has_root() -> bool {
+    has("root", nix::unistd::geteuid().is_root())
 }
 
 /// The `drover` that cargo built beside the running test or benchmark.

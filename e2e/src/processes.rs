@@ -7,12 +7,11 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::{Process, all_processes};
 
-/// The live processes of the tasks whose folders are below `dir`.
+/// The live processes of the tasks that have a path below `dir` in their environment.
 pub fn of_tasks_in(dir: &Path) -> Vec<u32> {
     let is_task = |process: &Process| {
-        process
-            .environ()
-            .is_ok_and(|env| env.get(OsStr::new("DROVER_ALLOC_DIR")).is_some_and(|own| Path::new(own).starts_with(dir)))
+        let env = process.environ().unwrap_or_default();
+        env.contains_key(OsStr::new("DROVER_TASK")) && env.values().any(|value| Path::new(value).starts_with(dir))
     };
     all_processes().into_iter().flatten().flatten().filter(is_task).map(|process| process.pid.cast_unsigned()).collect()
 }

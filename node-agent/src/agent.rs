@@ -8,18 +8,21 @@ use std::time::Duration;
 
 use drover_client::files::{self, FileError};
 use drover_client::{Access, Client, JoinToken, ServerUrl, Trust};
+use drover_schemas::Driver;
 use drover_schemas::names::DEFAULT_NAMESPACE;
-use drover_schemas::{Cpu, Driver, DriverStatus, Memory, NodeStatus};
 use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
-use crate::driver::{Processes, Spawner};
+use crate::driver::{Docker, Drivers, Permissions, Processes, Spawner};
+use crate::fingerprint::Overrides;
+use crate::health::Health;
+use crate::housekeeping::{self, Retention};
 use crate::identity::Identity;
 use crate::reporter::Reporter;
 use crate::runner::{Host, Mode, Published};
-use crate::session::{Profile, Session};
+use crate::session::Session;
 use crate::state::DataDir;
 use crate::sync::Allocations;
 use crate::{environment, fingerprint};
@@ -34,10 +37,12 @@ pub struct Config {
     /// Default: the name that the data folder has joined with, or else the host's.
     pub name: Option<String>,
     pub labels: BTreeMap<String, String>,
-    /// These two replace what the host has.
-    pub cpu: Option<Cpu>,
-    pub memory: Option<Memory>,
+    pub overrides: Overrides,
     pub drivers: Vec<Driver>,
+    pub permissions: Permissions,
+    pub retention: Retention,
+    /// Folders that isolated tasks must not see, besides the data folder.
+    pub hidden: Vec<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +66,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Returns at once. The server need not be up.
+    /// The server need not be up.
     pub async fn start(config: Config) -> Result<Self, StartError> {
         let lock = files::lock_data_dir(&config.data_dir, "agent")?;
         let dir = config.data_dir.canonicalize().map_err(files::failed("find", &config.data_dir))?;
@@ -78,35 +83,40 @@ impl Agent {
         };
         let (client, joiner) = (connect(identity.join().token())?, connect(config.token.token.clone())?);
         let (reporter, reporting) = Reporter::new(client.clone());
-        let (spawner, boot) = (Arc::new(Spawner::default()), fingerprint::boot_id());
+        let spawner = Arc::new(Spawner::default());
+        let mut found = fingerprint::take(&config.overrides, &identity.name, &dir.0).await;
+        // After the cgroups, since on v2 the agent may have to leave its own, with all that it has started.
         spawner.warm_up().await;
-        let host = Arc::new(Host {
-            dir: dir.clone(),
-            driver: Arc::new(Processes { spawner: spawner.clone(), boot: boot.clone() }),
-            boot,
-            inherited: environment::inherited(),
-            reporter,
-            mode: watch::Sender::new(Mode::Working),
-        });
-
-        let healthy =
-            |driver: &Driver| (driver.name().to_owned(), DriverStatus { healthy: true, message: String::new() });
-        let profile = Profile {
-            facts: fingerprint::facts(&identity.name),
-            complaints: std::mem::take(&mut restored.complaints).into_iter().chain(dir.damage()).collect(),
-            status: NodeStatus {
-                capacity: fingerprint::capacity(config.cpu, config.memory),
-                drivers: config.drivers.iter().map(healthy).collect(),
-                agent_version: env!("CARGO_PKG_VERSION").into(),
-                ..NodeStatus::default()
-            },
+        let hidden = config.hidden.iter().chain([&dir.0]).flat_map(|path| path.canonicalize()).collect();
+        let raw_exec = Processes {
+            isolated: false,
+            hidden,
+            cgroups: Arc::new(found.cgroups),
+            spawner: spawner.clone(),
+            boot: found.boot.clone(),
         };
+        let drivers = Drivers {
+            exec: Arc::new(Processes { isolated: true, ..raw_exec.clone() }),
+            raw_exec: Arc::new(raw_exec),
+            docker: Arc::new(Docker::new(&dir.0, identity.fingerprint(), found.boot.clone(), config.permissions)),
+            offered: config.drivers,
+        };
+        let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));
+        let host = Arc::new(Host { dir, drivers, boot: found.boot, inherited, reporter, mode });
+
+        found.profile.complaints.append(&mut restored.complaints);
         let allocations = Allocations::restore(host.clone(), restored);
-        let (join, first_labels, ready) = (identity.join(), config.labels, watch::Sender::new(false));
-        let session = Arc::new(Session { client, joiner, join, first_labels, profile, allocations, dir, ready });
+        let health = Health::first_look(host.clone(), found.profile, config.retention).await;
+        let (join, first_labels, ready, profile) =
+            (identity.join(), config.labels, watch::Sender::new(false), health.profile());
+        let housekeeping = housekeeping::keep(host.clone(), allocations.clone(), config.retention, profile.clone());
+        let session =
+            Arc::new(Session { client, joiner, join, first_labels, profile, allocations, host: host.clone(), ready });
 
         let mut parts = JoinSet::new();
         parts.spawn(reporting);
+        parts.spawn(health.keep());
+        parts.spawn(housekeeping);
         let heartbeats = parts.spawn(session.clone().keep());
         let watching = session.clone();
         parts.spawn(async move {
@@ -151,7 +161,7 @@ impl Agent {
     }
 
     async fn all(&self, test: fn(&Published) -> bool) {
-        let waits = self.session.allocations.all_published().into_iter().map(|mut published| async move {
+        let waits = self.session.allocations.all_published().into_values().map(|mut published| async move {
             let _ = published.wait_for(test).await;
         });
         join_all(waits).await;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use drover_schemas::{Allocation, Task, Text};
+use drover_schemas::{Allocation, Driver, Task, Text};
 
 use crate::driver::RunSpec;
-use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
+use crate::setup::{ISOLATED_WORK_DIR, LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
 
-/// All that a task gets of the agent's own environment, which may hold secrets.
+/// All that a `raw_exec` task gets of the agent's own environment, which may hold secrets.
 const INHERITED: [&str; 7] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ"];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux takes no longer argument or variable.
@@ -31,6 +31,13 @@ pub(crate) fn run_spec(
     inherited: &Variables,
 ) -> Result<RunSpec, String> {
     let own = drover_variables(allocation, task, work);
+    let isolated: Variables =
+        [("PATH", DEFAULT_PATH), ("HOME", ISOLATED_WORK_DIR)].map(|(name, value)| (name.into(), value.into())).into();
+    let inherited = match task.driver {
+        Driver::RawExec => inherited,
+        Driver::Exec => &isolated,
+        Driver::Docker => &Variables::new(),
+    };
     let mut replacer = Replacer { own: &own, inherited, env: &task.env, within: Vec::new(), budget: MOST_REPLACEMENTS };
     let mut env = inherited.clone();
     for name in task.env.keys() {
@@ -39,16 +46,31 @@ pub(crate) fn run_spec(
         );
     }
     let mut expanded = task.clone();
-    for text in expanded.config.command.iter_mut().chain(&mut expanded.config.args) {
+    for text in expanded.config.texts() {
         *text = Text(replacer.replace(text).map_err(|cause| format!("its config {cause}"))?);
     }
     env.extend(own.clone());
-    Ok(RunSpec { task: expanded, env, work_dir: work.join(&task.name) })
+    let port_map = task
+        .config
+        .ports
+        .iter()
+        .filter_map(|name| Some((*allocation.spec.ports.get(name)?, port_inside(allocation, task, name)?)))
+        .collect();
+    Ok(RunSpec { task: expanded, env, work_dir: work.join(&task.name), port_map })
+}
+
+/// The number on which the task is to listen.
+fn port_inside(allocation: &Allocation, task: &Task, name: &String) -> Option<u16> {
+    let mapped = allocation.spec.group.ports.iter().find(|port| port.name == *name && task.config.ports.contains(name));
+    mapped.and_then(|port| port.to).or(allocation.spec.ports.get(name).copied())
 }
 
 fn drover_variables(allocation: &Allocation, task: &Task, work: &Path) -> Variables {
     let Allocation { metadata, spec, .. } = allocation;
-    let path = |parts: &[&str]| parts.iter().fold(work.to_owned(), |path, part| path.join(part)).display().to_string();
+    let path = |parts: &[&str]| match (task.driver, parts) {
+        (Driver::Exec | Driver::Docker, [.., last]) => format!("/{last}"),
+        _ => parts.iter().fold(work.to_owned(), |path, part| path.join(part)).display().to_string(),
+    };
     let fixed = [
         ("NAMESPACE", metadata.namespace.clone().unwrap_or_default()),
         ("JOB", allocation.job_name().to_owned()),
@@ -61,7 +83,10 @@ fn drover_variables(allocation: &Allocation, task: &Task, work: &Path) -> Variab
         ("TASK_DIR", path(&[&task.name, LOCAL_DIR])),
         ("SECRETS_DIR", path(&[&task.name, SECRETS_DIR])),
     ];
-    let ports = spec.ports.iter().map(|(name, number)| (format!("DROVER_PORT_{name}"), number.to_string()));
+    let ports = spec.ports.iter().flat_map(|(name, number)| {
+        [("PORT", port_inside(allocation, task, name).unwrap_or(*number)), ("HOST_PORT", *number)]
+            .map(|(what, number)| (format!("DROVER_{what}_{name}"), number.to_string()))
+    });
     fixed.into_iter().map(|(name, value)| (format!("DROVER_{name}"), value)).chain(ports).collect()
 }
 

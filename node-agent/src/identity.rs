@@ -63,6 +63,11 @@ impl Identity {
         Ok(identity)
     }
 
+    /// Tells this node apart from any other on the same machine, and gives nothing away.
+    pub fn fingerprint(&self) -> String {
+        drover_schemas::short_hash(&(self.authority_hash, &self.name))
+    }
+
     pub fn join(&self) -> Join {
         Join { name: self.name.clone(), secret: self.secret.clone() }
     }

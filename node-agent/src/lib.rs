@@ -5,9 +5,13 @@
 //! `supervisor` each, which outlives the agent.
 
 mod agent;
+mod calls;
+mod cgroups;
 mod driver;
 mod environment;
 mod fingerprint;
+mod health;
+mod housekeeping;
 mod identity;
 mod lifecycle;
 mod logs;
@@ -20,3 +24,7 @@ pub mod supervisor;
 mod sync;
 
 pub use agent::{Agent, Config, StartError};
+pub use driver::Permissions;
+pub use fingerprint::Overrides;
+pub use housekeeping::Retention;
+pub use state::dump as dump_state;

@@ -1,17 +1,17 @@
-//! The node's standing with the server: joining, declaring the Node ready, heartbeats, and the calls that they bring.
+//! The node's standing with the server: joining, declaring the Node ready, and heartbeats.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use drover_client::{Client, Deadlines, Error, retry_delay, stream_body};
-use drover_schemas::protocol::{Call, CallOutcome, CallRequest, HeartbeatReply, JOIN_PATH, Join};
-use drover_schemas::{AGENT_STOPPED, Condition, Node, NodeSpec, NodeStatus, ObjectMeta, TaskState, Time};
+use drover_client::{Client, Deadlines, Error, retry_delay};
+use drover_schemas::protocol::{HeartbeatReply, JOIN_PATH, Join};
+use drover_schemas::{AGENT_STOPPED, Condition, Node, NodeSpec, NodeStatus, ObjectMeta, Time};
 use http::Method;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::state::DataDir;
+use crate::runner::Host;
 use crate::sync::Allocations;
 
 const NODES: &str = "/apis/drover.dev/v1/nodes";
@@ -23,6 +23,7 @@ pub(crate) struct Profile {
     /// Without conditions and session.
     pub status: NodeStatus,
     pub complaints: Vec<String>,
+    pub disk_pressure: Option<String>,
 }
 
 pub(crate) struct Session {
@@ -32,20 +33,22 @@ pub(crate) struct Session {
     pub join: Join,
     /// Set when the Node is created. From then on they are the operator's.
     pub first_labels: BTreeMap<String, String>,
-    pub profile: Profile,
+    pub profile: watch::Receiver<Profile>,
     pub allocations: Arc<Allocations>,
-    pub dir: DataDir,
+    pub host: Arc<Host>,
     pub ready: watch::Sender<bool>,
 }
 
 impl Session {
-    fn path(&self, rest: &str) -> String {
+    pub fn path(&self, rest: &str) -> String {
         format!("{NODES}/{}{rest}", self.join.name)
     }
 
     pub async fn keep(self: Arc<Self>) {
         let (mut failures, mut complaint, mut is_declared) = (0, None, false);
+        let mut profile = self.profile.clone();
         loop {
+            is_declared &= !profile.borrow_and_update().has_changed();
             let outcome = if is_declared { self.beat().await } else { self.declare().await.map(|()| true) };
             match outcome {
                 Ok(is_ready) => {
@@ -85,7 +88,7 @@ impl Session {
         for call in calls {
             let session = self.clone();
             tokio::spawn(async move {
-                if let Err(error) = session.answer(call).await {
+                if let Err(error) = crate::calls::answer(&session, call).await {
                     tracing::debug!("a call ended early: {error}");
                 }
             });
@@ -95,7 +98,7 @@ impl Session {
 
     /// Joins and creates the Node where that is needed, brings it up to date, and starts a new session.
     async fn declare(&self) -> Result<(), Error> {
-        let Profile { facts, status, complaints } = &self.profile;
+        let Profile { facts, status, complaints, disk_pressure } = &self.profile.borrow().clone();
         let mut found = self.client.get::<Node>(&self.path("")).await;
         if found.as_ref().is_err_and(|error| error.code() == Some(401)) {
             self.joiner.call::<IgnoredAny>(Method::POST, JOIN_PATH, &self.join).await?;
@@ -116,6 +119,13 @@ impl Session {
         let (mut conditions, now) = (node.status.conditions, Time::now());
         conditions.set(Condition::READY, true, "", "", now);
         conditions.set(Condition::DEGRADED, !complaints.is_empty(), "", &complaints.join("; "), now);
+        conditions.set(
+            Condition::DISK_PRESSURE,
+            disk_pressure.is_some(),
+            "",
+            disk_pressure.as_deref().unwrap_or_default(),
+            now,
+        );
         node.status = NodeStatus { conditions, session: node.status.session.wrapping_add(1), ..status.clone() };
         self.put_status(node).await
     }
@@ -131,27 +141,5 @@ impl Session {
     async fn put_status(&self, mut node: Node) -> Result<(), Error> {
         node.metadata.resource_version = None;
         self.client.call::<IgnoredAny>(Method::PUT, &self.path("/status"), &node).await.map(drop)
-    }
-
-    async fn answer(
-        &self,
-        Call { id, allocation, task, request: CallRequest::Logs(options) }: Call,
-    ) -> Result<(), Error> {
-        let published = self.allocations.published(&allocation);
-        let error = published.is_none().then(|| format!("node {} does not have this allocation", self.join.name));
-        let query = serde_urlencoded::to_string(CallOutcome { error }).unwrap_or_default();
-        let mut request = Client::request(Method::POST, &self.path(&format!("/calls/{id}?{query}")), None::<&()>)?;
-        if let Some(published) = published {
-            let name = task.clone();
-            let is_over = move || {
-                let is_going = |state: TaskState| matches!(state, TaskState::Pending | TaskState::Running);
-                published.has_changed().is_err()
-                    || published.borrow().status.tasks.iter().any(|task| task.name == name && !is_going(task.state))
-            };
-            *request.body_mut() =
-                stream_body(crate::logs::stream(&self.dir.runs(&allocation), &task, options, is_over));
-            request.extensions_mut().insert(Deadlines::UPLOAD);
-        }
-        self.client.send(request).await.map(drop)
     }
 }

@@ -1,30 +1,37 @@
 //! What an allocation needs before any of its tasks: its folders, and its ports free.
 
+use std::fs::Permissions;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use drover_client::files;
-use drover_schemas::{AllocationSpec, names, reason};
+use drover_schemas::{AllocationSpec, Driver, Task, names, reason};
 
 use crate::lifecycle::Failure;
 
 pub(crate) const SHARED_DIR: &str = "alloc";
 pub(crate) const LOCAL_DIR: &str = "local";
 pub(crate) const SECRETS_DIR: &str = "secrets";
+/// Where an `exec` task sees its working folder.
+pub(crate) const ISOLATED_WORK_DIR: &str = "/task";
+
+const PRIVATE: u32 = 0o700;
+pub(crate) const PASSABLE: u32 = 0o711;
+const WRITABLE: u32 = 0o777;
 
 pub(crate) fn prepare(spec: &AllocationSpec, work: &Path, runs: &Path) -> Result<(), Failure> {
     let failed = |message: String| Failure::new("SetupFailed", message);
-    let mut folders = vec![runs.to_owned(), work.join(SHARED_DIR)];
-    for task in &spec.group.tasks {
-        // The server has checked this. It is checked again where it becomes a path.
-        names::part_name(&task.name).map_err(failed)?;
-        folders.extend([LOCAL_DIR, SECRETS_DIR].map(|name| work.join(&task.name).join(name)));
+    // The server has checked these. They are checked again where they become paths.
+    spec.group.tasks.iter().try_for_each(|task| names::part_name(&task.name)).map_err(failed)?;
+    for (folder, mode) in folders(spec, work, runs) {
+        let open = || {
+            std::fs::set_permissions(&folder, Permissions::from_mode(mode)).map_err(files::failed("open up", &folder))
+        };
+        let made = files::create_private_dir(&folder).and_then(|()| if mode == PRIVATE { Ok(()) } else { open() });
+        made.map_err(|error| failed(drover_client::chain(&error)))?;
     }
-    folders
-        .iter()
-        .try_for_each(|folder| files::create_private_dir(folder))
-        .map_err(|error| failed(drover_client::chain(&error)))?;
 
     match spec.ports.iter().find(|(_, number)| is_in_use(**number)) {
         Some((name, number)) => {
@@ -41,4 +48,23 @@ fn is_in_use(port: u16) -> bool {
     let address = (Ipv4Addr::UNSPECIFIED, port);
     let errors = [TcpListener::bind(address).err(), UdpSocket::bind(address).err()];
     errors.into_iter().flatten().any(|error| error.kind() == ErrorKind::AddrInUse)
+}
+
+/// Each with its mode. A mount reaches a folder past its private parents, so only `raw_exec` with a user needs a way in.
+fn folders(spec: &AllocationSpec, work: &Path, runs: &Path) -> Vec<(PathBuf, u32)> {
+    let mode = |is_needed: bool, mode: u32| if is_needed { mode } else { PRIVATE };
+    let any = |test: fn(&Task) -> bool| spec.group.tasks.iter().any(test);
+    let mut folders = vec![
+        (runs.to_owned(), PRIVATE),
+        (work.to_owned(), mode(any(|task| task.driver == Driver::RawExec && task.user.is_some()), PASSABLE)),
+        (work.join(SHARED_DIR), mode(any(|task| task.driver != Driver::RawExec || task.user.is_some()), WRITABLE)),
+    ];
+    for task in &spec.group.tasks {
+        // Only the image knows a container's user. A process is given its folders when its user has been looked up.
+        folders.extend(
+            [LOCAL_DIR, SECRETS_DIR]
+                .map(|name| (work.join(&task.name).join(name), mode(task.driver == Driver::Docker, WRITABLE))),
+        );
+    }
+    folders
 }

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use drover_client::Client;
 use drover_schemas::Allocation;
@@ -13,7 +14,7 @@ use kube::runtime::watcher::{Config, Event};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::driver::{Order, RunId};
+use crate::driver::{Driver, Order, RunId};
 use crate::runner::{Assignment, Channels, Host, Published, Runner};
 use crate::state::{Restored, blocking, is_safe_uid};
 use crate::supervisor::protocol::RunFiles;
@@ -24,6 +25,7 @@ pub(crate) struct Allocations {
     known: Mutex<HashMap<String, Known>>,
     /// Those that a later release has recorded.
     untouchable: HashSet<String>,
+    has_listed: AtomicBool,
 }
 
 struct Known {
@@ -35,7 +37,12 @@ struct Known {
 impl Allocations {
     /// Takes up every recorded allocation at once, whether or not a server answers.
     pub fn restore(host: Arc<Host>, restored: Restored) -> Arc<Self> {
-        let allocations = Arc::new(Self { host: host.clone(), known: Mutex::default(), untouchable: restored.newer });
+        let allocations = Arc::new(Self {
+            host: host.clone(),
+            known: Mutex::default(),
+            untouchable: restored.newer,
+            has_listed: false.into(),
+        });
         for record in restored.records {
             let uid = record.allocation.metadata.uid.clone().unwrap_or_default();
             allocations.start(
@@ -51,8 +58,18 @@ impl Allocations {
         self.known.lock().get(uid).map(|known| known.published.clone())
     }
 
-    pub fn all_published(&self) -> Vec<watch::Receiver<Published>> {
-        self.known.lock().values().map(|known| known.published.clone()).collect()
+    pub fn all_published(&self) -> HashMap<String, watch::Receiver<Published>> {
+        self.known.lock().iter().map(|(uid, known)| (uid.clone(), known.published.clone())).collect()
+    }
+
+    /// Whether an allocation may rightly have processes. Until the server has listed them all, any may.
+    pub fn may_be_running(&self, uid: &str) -> bool {
+        let is_live = |published: watch::Receiver<Published>| {
+            published.has_changed().is_ok() && !published.borrow().status.phase.is_final()
+        };
+        !self.has_listed.load(Ordering::Acquire)
+            || self.untouchable.contains(uid)
+            || self.published(uid).is_some_and(is_live)
     }
 
     pub async fn follow(self: Arc<Self>, client: Client, node: String) {
@@ -101,6 +118,7 @@ impl Allocations {
     async fn keep_only(self: &Arc<Self>, listed: &HashSet<String>) {
         let unlisted: Vec<String> = self.known.lock().keys().filter(|uid| !listed.contains(*uid)).cloned().collect();
         unlisted.iter().for_each(|uid| self.withdraw(uid));
+        self.has_listed.store(true, Ordering::Release);
         let dir = self.host.dir.clone();
         for uid in blocking(move || dir.uids()).await.unwrap_or_default() {
             if !listed.contains(&uid) && !self.untouchable.contains(&uid) && !self.known.lock().contains_key(&uid) {
@@ -141,13 +159,14 @@ fn uid_of(allocation: &DeserializeGuard<Allocation>) -> String {
     kube::Resource::meta(allocation).uid.clone().unwrap_or_default()
 }
 
-/// Ends what an allocation that neither the server nor a record knows has left running.
+/// Ends what an allocation that neither the server nor a record knows has left running. Its containers are
+/// strays, which housekeeping removes.
 async fn kill_runs(host: &Host, uid: String) -> Option<Runner> {
     let dir = host.dir.runs(&uid);
     let listed = dir.clone();
     for (task, number) in blocking(move || RunFiles::latest_in(&listed)).await.flatten().unwrap_or_default() {
         let id = RunId { allocation: uid.clone(), task, number, dir: dir.clone() };
-        host.driver.run(id, None, watch::channel(Order::KILL).1, &drop).await;
+        host.drivers.raw_exec.run(id, None, watch::channel(Order::KILL).1, &drop).await;
     }
     None
 }

@@ -46,6 +46,9 @@ pub struct AllocationSpec<G = Group> {
     pub serial: u64,
     /// Whether it should run. `Stop` is final.
     pub desired: Desired,
+    /// Raising it restarts the running main tasks and sidecars where they are.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restart_requests: u32,
     /// The type of its job.
     pub job_type: JobType,
     /// The version of the job that `group` comes from.

@@ -34,6 +34,7 @@ impl Condition {
     pub const READY: &str = "Ready";
     pub const COMPLETE: &str = "Complete";
     pub const FAILED: &str = "Failed";
+    pub const DISK_PRESSURE: &str = "DiskPressure";
     pub const DEGRADED: &str = "Degraded";
 
     pub fn holds(&self) -> bool {

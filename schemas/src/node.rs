@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::{Rules, constructor, is_default, resource};
-use crate::{Condition, Conditions, Cpu, Duration, Memory, Problem, Time};
+use crate::{Condition, Conditions, Cpu, Duration, IndexSet, Memory, Problem, Time};
 
 /// The reason of the `Ready` condition after an agent's clean exit.
 pub const AGENT_STOPPED: &str = "AgentStopped";
@@ -42,11 +42,13 @@ pub struct NodeStatus {
     /// The drivers that the agent offers, by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub drivers: BTreeMap<String, DriverStatus>,
-    /// `Ready` and `Degraded`.
+    /// `Ready`, `Degraded` and `DiskPressure`.
     #[serde(skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// Rises each time the agent declares the node ready, so that an earlier silence cannot be held against it.
     pub session: u64,
+    /// What the agent has found out about its machine.
+    pub host: Host,
     /// The agent's release.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub agent_version: String,
@@ -59,6 +61,32 @@ pub struct Capacity {
     pub cpu: Cpu,
     /// An amount with its unit.
     pub memory: Memory,
+}
+
+/// A node's machine. What could not be found out is left out, and the `Degraded` condition says why.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Host {
+    /// The kernel's release.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub kernel: String,
+    /// The ids of the CPUs that the agent may use.
+    #[serde(skip_serializing_if = "IndexSet::is_empty")]
+    pub cpus: IndexSet,
+    /// Those CPUs by the id of their NUMA node.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub numa: BTreeMap<String, IndexSet>,
+    /// The size of the file system that has the agent's data folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Memory>,
+    /// Its addresses, the advertised one first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<String>,
+    /// `v1` or `v2` if the agent can make cgroups, or else why it cannot.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub cgroups: String,
+    /// The version of Landlock's interface, or 0 where the kernel has none.
+    pub landlock: u32,
 }
 
 /// Whether one driver works.

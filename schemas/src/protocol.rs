@@ -6,7 +6,7 @@ use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::resource::is_default;
-use crate::{Duration, Kind, ObjectMeta};
+use crate::{Cpu, Duration, Kind, Memory, ObjectMeta};
 
 /// A watch on every kind at once, in one order.
 pub const CHANGES_PATH: &str = "/drover/v1/changes";
@@ -163,6 +163,24 @@ pub struct Call {
 #[serde(rename_all = "camelCase")]
 pub enum CallRequest {
     Logs(LogOptions),
+    /// Both ways the bodies are frames. The answer to the agent's post carries the client's input.
+    Exec(ExecOptions),
+    /// The answer is a [`Usage`].
+    Usage,
+}
+
+/// The query of `allocations/NAME/exec`, besides `task`. There `command` is repeated for each word.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ExecOptions {
+    pub command: Vec<String>,
+    pub tty: bool,
+}
+
+/// What one task's processes use at present.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu: Cpu,
+    pub memory: Memory,
 }
 
 /// The query of `nodes/NAME/calls/ID`.

@@ -21,7 +21,7 @@ pub(super) fn request(identity: &Identity, method: &Method, route: &Route, query
         Route::Liveness => true,
         Route::Join => *identity == Identity::Joiner,
         Route::Heartbeat { node: name } | Route::CallAnswer { node: name, .. } => node == Some(name),
-        Route::Changes | Route::Log(_) => is_operator,
+        Route::Changes | Route::Task(..) => is_operator,
         Route::Discovery(_) | Route::Writes => is_operator || node.is_some(),
         Route::Object(target, _) => {
             is_operator || node_writes || (target.kind == Kind::of::<Node>() && node == Some(&target.name))

@@ -19,7 +19,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Method};
 
 use self::query::Query;
-use self::route::Route;
+use self::route::{Route, TaskService};
 use crate::auth::{self, Identity};
 use crate::calls::Calls;
 use crate::error::ApiError;
@@ -64,7 +64,10 @@ async fn handle(api: &Api, identity: Option<Identity>, request: Request) -> Resu
         }
         (Method::GET, Route::Collection(scope)) => read::list(api, &scope, &query).await,
         (Method::GET, Route::Object(target, part)) => read::get(api, &target, part, &query).await,
-        (Method::GET, Route::Log(target)) => nodes::log(api, &target, &query, &head.uri).await,
+        (Method::GET, Route::Task(target, service @ (TaskService::Log | TaskService::Usage)))
+        | (Method::POST, Route::Task(target, service @ TaskService::Exec)) => {
+            nodes::call(api, &target, service, &query, &head.uri, body).await
+        }
         (Method::POST, Route::Collection(scope)) => write::create(api, &identity, &scope, &query, &head, body).await,
         (Method::PUT | Method::PATCH | Method::DELETE, Route::Object(target, part)) => {
             write::change(api, &identity, &target, part, &query, &head, body).await

@@ -1,10 +1,10 @@
-//! The routes between agents and the server: joining, heartbeats, and the calls by which logs pass through.
+//! The routes between agents and the server: joining, heartbeats, and the calls by which logs and exec pass through.
 
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::Allocation;
-use drover_schemas::protocol::{CallOutcome, CallRequest, HeartbeatReply};
+use drover_schemas::protocol::{CallOutcome, CallRequest, ExecOptions, HeartbeatReply};
 use futures::StreamExt;
 use http::Uri;
 use http::header::CONTENT_TYPE;
@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::query::{Query, parameters};
-use super::route::Target;
+use super::route::{Target, TaskService};
 use super::{Api, body};
 use crate::auth;
 use crate::error::ApiError;
@@ -29,7 +29,7 @@ pub(super) async fn heartbeat(api: &Api, node: &str) -> Result<Response, ApiErro
     Ok(Json(HeartbeatReply { ready, calls: api.calls.collect(node, hold).await }).into_response())
 }
 
-/// Answers the agent once the client has read all of its body, or has left.
+/// Answers the agent with the client's input, or else once the client has read all of its body, or has left.
 pub(super) async fn answer(api: &Api, node: &str, id: &str, uri: &Uri, body: Body) -> Result<Response, ApiError> {
     let CallOutcome { error } = parameters(uri)?;
     let done = CancellationToken::new();
@@ -37,12 +37,26 @@ pub(super) async fn answer(api: &Api, node: &str, id: &str, uri: &Uri, body: Bod
     let body = Body::from_stream(body.into_data_stream().inspect(move |_| {
         let _held_until_dropped = &guard;
     }));
-    api.calls.answer(node, id, error.map_or(Ok(body), Err))?;
+    if let Some(input) = api.calls.answer(node, id, error.map_or(Ok(body), Err))? {
+        return Ok(input.into_response());
+    }
     done.cancelled().await;
     Ok(Json(json!({})).into_response())
 }
 
-pub(super) async fn log(api: &Api, target: &Target, query: &Query, uri: &Uri) -> Result<Response, ApiError> {
+pub(super) async fn call(
+    api: &Api,
+    target: &Target,
+    service: TaskService,
+    query: &Query,
+    uri: &Uri,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (request, input, content_type) = match service {
+        TaskService::Log => (CallRequest::Logs(parameters(uri)?), None, "text/plain; charset=utf-8"),
+        TaskService::Usage => (CallRequest::Usage, None, "application/json"),
+        TaskService::Exec => (CallRequest::Exec(exec_options(uri)?), Some(body), "application/octet-stream"),
+    };
     api.storage.catch_up().await?;
     let object = api.storage.cache.get(target.kind, &target.namespace, &target.name);
     let object = object.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?;
@@ -53,7 +67,18 @@ pub(super) async fn log(api: &Api, target: &Target, query: &Query, uri: &Uri) ->
         (Some(task), _) if names.contains(&task) => task,
         _ => return Err(ApiError::bad_request(format!("name one of the allocation's tasks: {}", names.join(", ")))),
     };
-    let request = CallRequest::Logs(parameters(uri)?);
-    let body = api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), request).await?;
-    Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], body).into_response())
+    let body =
+        api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), request, input).await?;
+    Ok(([(CONTENT_TYPE, content_type)], body).into_response())
+}
+
+fn exec_options(uri: &Uri) -> Result<ExecOptions, ApiError> {
+    let pairs: Vec<(String, String)> = parameters(uri)?;
+    let tty = pairs.iter().any(|(name, value)| name == "tty" && value == "true");
+    let command: Vec<String> = pairs.into_iter().filter(|(name, _)| name == "command").map(|(_, word)| word).collect();
+    if command.is_empty() {
+        Err(ApiError::bad_request("give the command, as command=WORD for each word"))
+    } else {
+        Ok(ExecOptions { command, tty })
+    }
 }

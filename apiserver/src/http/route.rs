@@ -12,7 +12,7 @@ pub(super) enum Route {
     Discovery(Document),
     Collection(Scope),
     Object(Target, Subresource),
-    Log(Target),
+    Task(Target, TaskService),
     Changes,
     Writes,
     Join,
@@ -39,6 +39,14 @@ pub(super) enum Subresource {
     None,
     Status,
     Scale,
+}
+
+/// What an allocation's agent serves for each of its tasks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum TaskService {
+    Log,
+    Exec,
+    Usage,
 }
 
 impl Route {
@@ -73,12 +81,14 @@ impl Route {
         };
         let namespace = if kind.namespaced { namespace?.to_owned() } else { String::new() };
         let target = Target { kind, namespace, name: (*name).to_owned() };
-        let is_node = kind == Kind::of::<Node>();
+        let (is_node, is_allocation) = (kind == Kind::of::<Node>(), kind == Kind::of::<Allocation>());
         match rest {
             [] => Some(Self::Object(target, Subresource::None)),
             ["status"] if kind.has_status => Some(Self::Object(target, Subresource::Status)),
             ["scale"] if kind.scalable => Some(Self::Object(target, Subresource::Scale)),
-            ["log"] if kind == Kind::of::<Allocation>() => Some(Self::Log(target)),
+            ["log"] if is_allocation => Some(Self::Task(target, TaskService::Log)),
+            ["exec"] if is_allocation => Some(Self::Task(target, TaskService::Exec)),
+            ["usage"] if is_allocation => Some(Self::Task(target, TaskService::Usage)),
             ["heartbeat"] if is_node => Some(Self::Heartbeat { node: target.name }),
             ["calls", id] if is_node => Some(Self::CallAnswer { node: target.name, id: (*id).to_owned() }),
             _ => None,

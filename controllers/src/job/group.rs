@@ -311,6 +311,7 @@ impl<'a> GroupPlanner<'a> {
             index,
             serial,
             desired: Desired::Run,
+            restart_requests: 0,
             job_type,
             job_version,
             ports,

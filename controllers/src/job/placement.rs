@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::ops::Range;
 
-use drover_schemas::{Driver, Group, short_hash};
+use drover_schemas::{Condition, Driver, Group, short_hash};
 
 use crate::View;
 use crate::view::{Claim, JobKey, NodeRecord, Template, Usage, Usages};
@@ -26,6 +26,7 @@ pub(super) struct Placement {
 enum Obstacle {
     NotReady,
     Cordoned,
+    DiskPressure,
     /// By its position in the group's list.
     Constraint(usize),
     Driver(Driver),
@@ -99,6 +100,7 @@ impl<'a> Placer<'a> {
             let cause = match obstacle {
                 Obstacle::NotReady => "not being ready".into(),
                 Obstacle::Cordoned => "a cordon".into(),
+                Obstacle::DiskPressure => "a nearly full disk".into(),
                 Obstacle::Constraint(position) => format!("the constraint {}", group.constraints[*position]),
                 Obstacle::Driver(driver) => format!("the driver {}", driver.name()),
                 Obstacle::Cpu => format!("cpu (needs {})", resources.cpu),
@@ -170,6 +172,9 @@ fn check_suitability(node: &NodeRecord, group: &Group) -> Result<(), Obstacle> {
     }
     if node.spec.unschedulable {
         return Err(Obstacle::Cordoned);
+    }
+    if node.status.conditions.holds(Condition::DISK_PRESSURE) {
+        return Err(Obstacle::DiskPressure);
     }
     if let Some(position) = group.constraints.iter().position(|constraint| !constraint.admits(&node.labels)) {
         return Err(Obstacle::Constraint(position));

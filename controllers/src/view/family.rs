@@ -114,6 +114,7 @@ impl AllocationRecord {
             index,
             serial,
             desired,
+            restart_requests,
             job_type,
             job_version,
             ports,
@@ -121,8 +122,18 @@ impl AllocationRecord {
             group,
         } = object.spec()?;
         let group = templates.intern(group.get())?;
-        let spec =
-            AllocationSpec { node_name, index, serial, desired, job_type, job_version, ports, done_tasks, group };
+        let spec = AllocationSpec {
+            node_name,
+            index,
+            serial,
+            desired,
+            restart_requests,
+            job_type,
+            job_version,
+            ports,
+            done_tasks,
+            group,
+        };
         let mut status: AllocationStatus = object.status()?;
         let is_main =
             |name: &str| spec.group.group.tasks.iter().any(|task| task.name == name && task.lifecycle.is_none());

@@ -31,6 +31,11 @@ pub fn batch(name: &str, count: u32, script: &str) -> Value {
     job(name, "batch", count, &[task("main", script)])
 }
 
+/// For a group whose first failure is its last.
+pub fn once() -> Value {
+    json!({"restart": {"attempts": 0}, "reschedule": {"attempts": 0}})
+}
+
 pub fn config_map(name: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}})
 }

@@ -103,4 +103,9 @@ fn an_agent_leaves_a_server_that_is_cut_off_from_etcd() {
     to_etcd.silence(true);
     cluster.run(&["scale", "web", "2", "--wait"]).succeeds();
     assert_eq!(cluster.api.pids("web")[..1], pids);
+
+    // An agent that came back to it must not be told of a past in which deleted work is alive.
+    let stale = Api::from_kubeconfig(&cluster.sandbox.path("second/kubeconfig"));
+    let path = "allocations?watch=true&sendInitialEvents=true&resourceVersion=0&timeoutSeconds=1";
+    assert_eq!(stale.refusal(http::Method::GET, path, &serde_json::Value::Null).0, 503);
 }

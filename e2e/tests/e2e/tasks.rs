@@ -105,9 +105,10 @@ fn an_agent_needs_no_root() {
             std::process::Command::new("install").arg(from).arg(cluster.sandbox.path(to)).status().unwrap().success()
         );
     }
-    let mut agent = cluster
-        .sandbox
-        .command_of(&cluster.sandbox.path("drover"), &cluster.agent_args("a", &["--token-file", "token"]));
+    let mut agent = cluster.sandbox.command_of(
+        &cluster.sandbox.path("drover"),
+        &cluster.agent_args("a", &["--token-file", "token", "--drivers", "raw_exec,exec"]),
+    );
     if nix::unistd::geteuid().is_root() {
         agent.uid(65534).gid(65534).env("PATH", "/usr/bin:/bin");
     }
@@ -118,9 +119,74 @@ fn an_agent_needs_no_root() {
         &format!("mkdir -p locked/in; chmod 500 locked; id -u >> $JOURNAL; {STAY}"),
     ));
     assert_ne!(cluster.journal.await_lines(1), ["0"]);
+    assert_eq!(cluster.api.node("a").status.drivers["exec"].message, "it needs root");
     let pids = cluster.api.pids("web");
     cluster.restart_agent("a");
     cluster.run(&["delete", "job", "web"]).succeeds();
     assert!(!processes::is_alive(pids[0]));
     until("its folder is removed", || cluster.sandbox.path("a/allocs").read_dir().unwrap().count() == 0);
+}
+
+#[test]
+fn restart_replaces_a_service_runs_a_batch_job_again_and_restarts_one_allocation_in_place() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let (web, once) = (
+        service("web", 1, STAY).with_group(json!({"restart": {"attempts": 0}})),
+        batch("once", 1, "echo ran >> $JOURNAL"),
+    );
+    cluster.apply_and_wait(&json!([web, once]));
+    let (first, name) = (cluster.api.pids("web"), cluster.api.running("web").remove(0).metadata.name.unwrap());
+    cluster.run(&["restart", &format!("alloc/{name}")]).succeeds();
+    let again = cluster
+        .api
+        .await_allocation("web", "runs again", |it| it.status.tasks[0].pid.is_some_and(|pid| pid != first[0]));
+    assert_eq!((again.metadata.name.as_ref(), again.status.tasks[0].restarts), (Some(&name), 1));
+
+    for job in ["web", "once"] {
+        cluster.run(&["restart", job, "--wait"]).succeeds();
+    }
+    cluster.apply_and_wait(&json!([web, once]));
+    assert_eq!(
+        (cluster.api.allocations("web").len(), cluster.journal.lines().len()),
+        (2, 2),
+        "applying again restarts nothing"
+    );
+}
+
+#[test]
+fn a_killed_supervisor_leaves_neither_a_stray_nor_a_second_copy() {
+    // Only a cgroup finds a process that has left the session, lost its parent and cleared its environment.
+    let untraceable = "(setsid env -i sh -c 'echo $$ > $0; exec sleep 600' $SANDBOX/hidden &)";
+    for (flags, extra) in [(&["--host-root", "/nonexistent"][..], "echo $$ > $SANDBOX/hidden"), (&[], untraceable)] {
+        if flags.is_empty() && !drover_e2e::has_root() {
+            return;
+        }
+        let mut cluster = Cluster::start(Store::Embedded, 0);
+        cluster.add_agent("a", flags);
+        let script = format!("[ -e again ] || {{ touch again; {extra}; {DAEMONIZE}; }}; {STAY}");
+        cluster.apply_and_wait(&service("web", 1, &script).with_group(json!({"restart": {"delay": "10ms"}})));
+        cluster.journal.await_lines(2);
+        let hidden: u32 = drover_e2e::Journal(cluster.sandbox.path("hidden")).await_lines(1)[0].parse().unwrap();
+        let (first, main) = (cluster.sandbox.task_processes(), cluster.api.pids("web")[0]);
+        processes::send(processes::parent(main).unwrap(), Signal::SIGKILL);
+        let again = cluster
+            .api
+            .await_allocation("web", "runs again", |it| it.status.tasks[0].pid.is_some_and(|pid| pid != main));
+        assert!(!first.into_iter().chain([hidden]).any(processes::is_alive));
+        assert!(again.status.tasks[0].events.iter().any(|event| event.message.contains("its supervisor was killed")));
+    }
+}
+
+#[test]
+fn an_unknown_user_fails_that_task_and_a_known_one_gets_its_groups_and_folders() {
+    if !drover_e2e::has_root() {
+        return;
+    }
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let script =
+        "id -un; id -G; touch $DROVER_TASK_DIR/a $DROVER_SECRETS_DIR/a $DROVER_ALLOC_DIR/a && ! ls $SANDBOX/a/state";
+    let job = |user: &str| batch("who", 1, script).with_task(json!({"user": user})).with_group(once());
+    cluster.try_apply(&job("no-such-user"), &["--wait"]).fails_with("the user \"no-such-user\" does not exist");
+    cluster.apply_and_wait(&job("daemon"));
+    assert_eq!(cluster.run(&["logs", "who", "--stdout"]).succeeds(), "daemon\n1\n");
 }

@@ -1,20 +1,29 @@
 //! The contract between an allocation's runner and the ways of running a task.
 
+mod docker;
+mod enter;
 mod process;
 mod spawner;
 mod strays;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use drover_client::Frame;
+use drover_schemas::protocol::{ExecOptions, Usage};
 use drover_schemas::{Duration, Signal, Task, Time};
-use futures::future::BoxFuture;
+use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
+pub(crate) use self::docker::Docker;
+pub use self::docker::Permissions;
 pub(crate) use self::process::Processes;
 pub(crate) use self::spawner::Spawner;
+use crate::supervisor::protocol::RunFiles;
 
 /// Names one run of one task, for as long as the node keeps the allocation.
 #[derive(Clone, Debug)]
@@ -27,27 +36,77 @@ pub(crate) struct RunId {
     pub dir: PathBuf,
 }
 
+impl RunId {
+    pub fn files(&self) -> RunFiles {
+        RunFiles::new(&self.dir, &self.task, self.number)
+    }
+}
+
 /// All that launching a run takes, with every variable replaced.
+#[derive(Clone)]
 pub(crate) struct RunSpec {
     pub task: Task,
     pub env: BTreeMap<String, String>,
+    /// The task's own folder on the host. The allocation's shared one is beside it.
     pub work_dir: PathBuf,
+    /// Each of the group's ports that leads into the task: its number on the node, and inside.
+    pub port_map: Vec<(u16, u16)>,
 }
 
+/// The client's side of an exec session.
+pub(crate) struct Terminal {
+    pub options: ExecOptions,
+    /// Ends when the client leaves.
+    pub input: BoxStream<'static, Frame>,
+    pub output: mpsc::Sender<Frame>,
+}
+
+pub(crate) type Report<'a> = &'a (dyn Fn(Progress) + Send + Sync);
+
+#[async_trait::async_trait]
 pub(crate) trait Driver: Send + Sync {
     /// Sees one run to its end, and returns once none of its processes is left.
     ///
     /// It may be called again for the same run after a crash, and never launches it twice: it adopts a run that is
     /// going, and returns the outcome of one that has ended. Without `spec` it launches nothing. Dropping the future
     /// leaves the run alone.
-    fn run<'a>(
-        &'a self,
+    async fn run(
+        &self,
         id: RunId,
         spec: Option<RunSpec>,
         orders: watch::Receiver<Order>,
-        report: &'a (dyn Fn(Progress) + Send + Sync),
-    ) -> BoxFuture<'a, Outcome>;
+        report: Report<'_>,
+    ) -> Outcome;
+
+    /// Says why tasks cannot be run at present, if they cannot.
+    async fn probe(&self) -> Result<(), String>;
+
+    /// Runs a command beside a run that is going, with the same surroundings and rights. Returns its exit code.
+    async fn exec(&self, id: RunId, spec: RunSpec, terminal: Terminal) -> Result<i32, String>;
+
+    async fn usage(&self, id: RunId) -> Result<Usage, String>;
 }
+
+/// Every driver is there, offered or not, since runs that an earlier agent launched must be adopted.
+pub(crate) struct Drivers {
+    pub raw_exec: Arc<Processes>,
+    pub exec: Arc<Processes>,
+    pub docker: Arc<Docker>,
+    pub offered: Vec<drover_schemas::Driver>,
+}
+
+impl Drivers {
+    pub fn get(&self, name: drover_schemas::Driver) -> Arc<dyn Driver> {
+        match name {
+            drover_schemas::Driver::RawExec => self.raw_exec.clone(),
+            drover_schemas::Driver::Exec => self.exec.clone(),
+            drover_schemas::Driver::Docker => self.docker.clone(),
+        }
+    }
+}
+
+/// For a question about a run that is not going.
+pub(crate) const NOT_RUNNING: &str = "the task is not running";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Order {
@@ -108,11 +167,15 @@ impl Outcome {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Exit {
     pub status: ExitStatus,
     /// It had been signalled to stop, so even exit code 0 does not mean that its work is done.
     pub stopped: bool,
     pub at: Time,
+    /// The kernel has killed one of its processes for want of memory.
+    #[serde(default)]
+    pub out_of_memory: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,9 +186,13 @@ pub(crate) enum ExitStatus {
 }
 
 impl Exit {
-    /// As a shell would report it.
     pub fn code(&self) -> i32 {
-        match self.status {
+        Self::code_of(self.status)
+    }
+
+    /// As a shell would report it.
+    pub fn code_of(status: ExitStatus) -> i32 {
+        match status {
             ExitStatus::Code(code) => code,
             ExitStatus::Signal(signal) => signal.saturating_add(128),
         }

@@ -6,22 +6,34 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use drover_schemas::protocol::Usage;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
-use super::{Driver, Order, Outcome, Progress, RunId, RunSpec, Spawner, strays};
+use super::{Driver, NOT_RUNNING, Order, Outcome, Report, RunId, RunSpec, Spawner, Terminal, enter, strays, usage};
+use crate::cgroups::Cgroups;
 use crate::state::{self, blocking};
-use crate::supervisor::protocol::{Command, End, Launch, MARKER_VARIABLE, Message, ProcessId, RunFiles, line};
+use crate::supervisor::protocol::{
+    Command, End, Isolation, Launch, MARKER_VARIABLE, Message, ProcessId, RunFiles, line,
+};
 
 /// Supervisors that may die before they launch, until the run counts as failed.
 const SPAWN_ATTEMPTS: u32 = 3;
 
+/// In numbers, so that a task that names no user causes no look-up.
+const UNPRIVILEGED: &str = "65534:65534";
+
+/// The driver `exec` if it is `isolated`, and else `raw_exec`.
+#[derive(Clone)]
 pub(crate) struct Processes {
+    pub isolated: bool,
+    /// What isolated tasks must not see even if it lies within the system's folders.
+    pub hidden: Vec<PathBuf>,
+    pub cgroups: Arc<Result<Cgroups, String>>,
     pub spawner: Arc<Spawner>,
     pub boot: String,
 }
@@ -33,29 +45,20 @@ enum Trace {
     Ended(End),
 }
 
+#[async_trait::async_trait]
 impl Driver for Processes {
-    fn run<'a>(
-        &'a self,
-        id: RunId,
-        spec: Option<RunSpec>,
-        orders: watch::Receiver<Order>,
-        report: &'a (dyn Fn(Progress) + Send + Sync),
-    ) -> BoxFuture<'a, Outcome> {
-        self.see_through(id, spec, orders, report).boxed()
-    }
-}
-
-impl Processes {
-    async fn see_through(
+    async fn run(
         &self,
         id: RunId,
         spec: Option<RunSpec>,
         mut orders: watch::Receiver<Order>,
-        report: &(dyn Fn(Progress) + Send + Sync),
+        report: Report<'_>,
     ) -> Outcome {
-        let files = RunFiles::new(&id.dir, &id.task, id.number);
-        let marker = format!("{}/{}", id.allocation, id.task);
-        let launch = spec.map(|spec| line(&Command::Launch(Box::new(launch(spec, &files, &marker, &self.boot)))));
+        let (files, marker) = (id.files(), marker(&id));
+        let launch = match spec.map(|spec| self.launch(&id, spec)).transpose() {
+            Ok(launch) => launch.map(|launch| line(&Command::Launch(Box::new(launch)))),
+            Err(cause) => return Outcome::NotStarted(cause),
+        };
         let (mut spawns, mut failures, mut witnessed) = (0, 0, false);
         loop {
             let probed = files.clone();
@@ -102,6 +105,51 @@ impl Processes {
         }
     }
 
+    async fn probe(&self) -> Result<(), String> {
+        if self.isolated {
+            nix::unistd::geteuid().is_root().then_some(()).ok_or("it needs root")?;
+            (*self.cgroups).as_ref().map_err(|cause| format!("it needs cgroups: {cause}"))?;
+            enter::try_isolation().await?;
+        }
+        Ok(())
+    }
+
+    async fn exec(&self, id: RunId, spec: RunSpec, terminal: Terminal) -> Result<i32, String> {
+        enter::run(self.launch(&id, spec)?, main_process(&id).await?, terminal).await
+    }
+
+    async fn usage(&self, id: RunId) -> Result<Usage, String> {
+        usage::of_tree(main_process(&id).await?).await
+    }
+}
+
+impl Processes {
+    fn launch(&self, id: &RunId, RunSpec { task, mut env, work_dir, .. }: RunSpec) -> Result<Launch, String> {
+        env.insert(MARKER_VARIABLE.into(), marker(id));
+        let name = format!("drover-{}.{}", id.allocation, id.task);
+        let cgroup = match &*self.cgroups {
+            Ok(cgroups) if self.isolated => Some(cgroups.limiting(&name, task.resources, task.config.pids_limit())),
+            Ok(cgroups) => Some(cgroups.tracking(&name)),
+            Err(cause) if self.isolated => return Err(format!("it cannot be given its limits: {cause}")),
+            Err(_) => None,
+        };
+        let default_user = self.isolated.then(|| UNPRIVILEGED.to_owned());
+        Ok(Launch {
+            files: id.files(),
+            boot: self.boot.clone(),
+            kill_signal: task.kill_signal.unwrap_or_default(),
+            kill_timeout: task.kill_timeout(),
+            logs: task.logs,
+            user: task.user.map(|user| user.0).or(default_user),
+            command: task.config.command.unwrap_or_default().0,
+            args: task.config.args.into_iter().map(|argument| argument.0).collect(),
+            isolation: self.isolated.then(|| Isolation { hidden: self.hidden.clone() }),
+            cgroup,
+            env,
+            work_dir,
+        })
+    }
+
     async fn spawn(&self, files: RunFiles) -> io::Result<std::os::unix::net::UnixStream> {
         let (listener, connection) = blocking(move || {
             files.remove_earlier();
@@ -129,18 +177,13 @@ impl Processes {
     }
 }
 
-fn launch(RunSpec { task, mut env, work_dir }: RunSpec, files: &RunFiles, marker: &str, boot: &str) -> Launch {
-    env.insert(MARKER_VARIABLE.into(), marker.into());
-    Launch {
-        files: files.clone(),
-        boot: boot.into(),
-        kill_signal: task.kill_signal.unwrap_or_default(),
-        kill_timeout: task.kill_timeout(),
-        command: task.config.command.unwrap_or_default().0,
-        args: task.config.args.into_iter().map(|argument| argument.0).collect(),
-        env,
-        work_dir,
-    }
+fn marker(id: &RunId) -> String {
+    format!("{}/{}", id.allocation, id.task)
+}
+
+async fn main_process(id: &RunId) -> Result<ProcessId, String> {
+    let path = id.files().launched();
+    blocking(move || state::file::read(&path).ok().flatten()).await.ok().flatten().ok_or_else(|| NOT_RUNNING.into())
 }
 
 /// A connection to the run's supervisor, or else what the run has left.
@@ -162,7 +205,7 @@ fn look(files: &RunFiles) -> io::Result<Result<std::os::unix::net::UnixStream, T
 async fn converse(
     (connection, launch): (std::os::unix::net::UnixStream, Option<&[u8]>),
     orders: &mut watch::Receiver<Order>,
-    report: &(dyn Fn(Progress) + Send + Sync),
+    report: Report<'_>,
 ) -> io::Result<Option<Outcome>> {
     connection.set_nonblocking(true)?;
     let mut connection = UnixStream::from_std(connection)?;

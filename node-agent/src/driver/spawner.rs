@@ -42,19 +42,17 @@ impl Spawner {
     }
 }
 
+/// This very binary, even if an upgrade has replaced its file, in one of the supervisor's roles.
+pub(super) fn own_binary() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("drover").arg(SUBCOMMAND).env_clear().current_dir("/");
+    command
+}
+
 fn start() -> io::Result<(Child, UnixStream)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    // This very binary, even if an upgrade has replaced its file.
-    let child = Command::new("/proc/self/exe")
-        .arg0("drover")
-        .arg(SUBCOMMAND)
-        .env_clear()
-        .current_dir("/")
-        .stdin(OwnedFd::from(theirs))
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()?;
+    let child = own_binary().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     Ok((child, UnixStream::from_std(ours)?))
 }
 

@@ -12,9 +12,10 @@ use crate::supervisor::protocol::{MARKER_VARIABLE, ProcessId};
 
 const RECHECK: Duration = Duration::from_millis(20);
 
-/// Returns once none is left. A process is the task's if it has the task's marker in its environment, is in the session
+/// Returns once none is left. A process is the task's if it is in its cgroup, has the task's marker in its environment, is in the session
 /// of its `main` process, or descends from one that is. `witnessed` says that the supervisor was alive a moment ago.
 pub(super) fn kill_all(marker: &str, main: Option<&ProcessId>, boot: &str, witnessed: bool) {
+    main.and_then(|main| main.cgroup.as_ref()).into_iter().for_each(|cgroup| cgroup.destroy());
     // A pid alone identifies nothing. The session is the task's only while its leader still is, or was just now.
     let session = main.filter(|main| main.boot == boot).filter(|main| {
         Process::new(main.pid)
@@ -44,12 +45,6 @@ fn find(marker: &str, session: Option<i32>) -> HashSet<i32> {
             Err(_) => {}
         }
     }
-    loop {
-        let children: Vec<i32> =
-            others.extract_if(.., |stat| strays.contains(&stat.ppid)).map(|stat| stat.pid).collect();
-        if children.is_empty() {
-            return strays;
-        }
-        strays.extend(children);
-    }
+    super::usage::take_descendants(&mut strays, &mut others);
+    strays
 }

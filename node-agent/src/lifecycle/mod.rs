@@ -74,6 +74,8 @@ pub(crate) struct Machine {
     healthy: Option<bool>,
     ending: Option<Ending>,
     killing: bool,
+    /// How many of the spec's requests for a restart have been acted on.
+    restart_requests: u32,
     tasks: Vec<TaskMachine>,
 }
 
@@ -112,6 +114,7 @@ impl Machine {
         Self {
             start_by: Some(now + spec.group.start_deadline()),
             healthy_by: Some(now + spec.group.update.healthy_deadline()),
+            restart_requests: spec.restart_requests,
             tasks: spec.group.tasks.iter().map(task).collect(),
             ..Self::default()
         }
@@ -152,6 +155,7 @@ impl Machine {
             }
             Input::Tick => {}
         }
+        self.restart_if_asked(world);
         // One task's end can be the next one's cue.
         while self.advance(world) {}
         self.judge_health(world);
@@ -193,6 +197,17 @@ impl Machine {
         let of_allocation = [self.start_by, self.healthy_by, self.healthy_from(world.spec)];
         let all = of_tasks.chain(of_allocation.into_iter().filter(|_| self.ending.is_none()));
         all.flatten().filter(|time| *time > world.now && !self.is_over()).min()
+    }
+
+    fn restart_if_asked(&mut self, World { spec, now, .. }: World<'_>) {
+        if std::mem::replace(&mut self.restart_requests, spec.restart_requests) < spec.restart_requests
+            && self.ending.is_none()
+        {
+            let lasts = |name: &str| {
+                spec.group.tasks.iter().any(|task| task.name == name && (is_main(task) || task.is_sidecar()))
+            };
+            self.tasks.iter_mut().filter(|task| lasts(&task.name)).for_each(|task| task.restart(now));
+        }
     }
 
     /// The first cause stands.

@@ -36,6 +36,7 @@ pub(super) enum StopCause {
     Unwanted,
     SlowStart,
     Timeout,
+    Restart,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -157,6 +158,14 @@ impl TaskMachine {
         }
     }
 
+    pub fn restart(&mut self, now: Time) {
+        match &mut self.phase {
+            Phase::BackingOff { until } => *until = now,
+            Phase::Running { .. } => self.stop(StopCause::Restart, now),
+            _ => {}
+        }
+    }
+
     pub fn progress(&mut self, progress: Progress) {
         match (&mut self.phase, progress) {
             (Phase::Starting { step, .. }, Progress::Step(next)) => *step = next,
@@ -196,7 +205,16 @@ impl TaskMachine {
                 self.end(TaskState::Stopped, "Stopped", &how, now);
                 return None;
             }
+            (_, Some(StopCause::Restart)) => {
+                self.note("Stopped", how, now);
+                self.note("Restarting", "it was asked to".into(), now);
+                self.phase = Phase::BackingOff { until: now };
+                return None;
+            }
             (Outcome::Unknown(_), _) => ("OutcomeUnknown", how),
+            (Outcome::Exited(exit), None) if exit.out_of_memory => {
+                ("OutOfMemory", format!("out of memory at its limit of {}, and {how}", task.resources.memory))
+            }
             (_, Some(StopCause::Timeout)) => {
                 ("TimedOut", format!("ran past its timeout of {}", task.timeout.unwrap_or_default()))
             }

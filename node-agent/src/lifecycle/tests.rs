@@ -88,6 +88,7 @@ impl Story {
             status: ExitStatus::Code(code),
             stopped: self.run_of(task).1 != Order::Run,
             at: self.now,
+            out_of_memory: false,
         })
     }
 
@@ -293,6 +294,7 @@ proptest! {
         for (what, choice) in moves {
             match what {
                 0 => _ = story.stop(),
+                8 => story.spec.restart_requests += 1,
                 1 | 2 => _ = story.wait(["1s", "3s", "6m"][choice % 3]),
                 // The agent dies, and what it has not saved dies with it.
                 3..=5 => story.machine = serde_json::from_value(saved.clone()).unwrap(),

@@ -11,6 +11,14 @@ use std::path::{Path, PathBuf};
 pub(crate) use self::read::stream;
 pub(crate) use self::write::LogWriter;
 
+/// Removes the logs of all the tasks in the folder of an allocation's runs.
+pub(crate) fn remove_all(dir: &Path) {
+    let files = std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    files
+        .filter(|path| path.extension().is_some_and(|ending| ending == "log"))
+        .for_each(|path| drop(std::fs::remove_file(path)));
+}
+
 #[derive(Clone)]
 struct LogFiles {
     dir: PathBuf,
@@ -54,9 +62,9 @@ mod tests {
         let line = |number: usize| format!("{number:0999}\n");
         // A new writer for each run of the task, and pieces that end in the middle of lines.
         for run in 0..12 {
-            let mut writer = LogWriter::new(dir.path(), "task");
+            let mut writer = LogWriter::new(dir.path(), "task", Default::default());
             let output: String = (run * 10_000..(run + 1) * 10_000).map(line).collect();
-            output.as_bytes().chunks(16_384).for_each(|piece| writer.append(LogStream::Stdout, piece));
+            output.as_bytes().chunks(16_384).for_each(|piece| writer.append("now", LogStream::Stdout, piece));
         }
         let sizes: Vec<u64> =
             dir.path().read_dir().unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).collect();

@@ -1,31 +1,29 @@
-//! The supervisor's side of a log.
+//! The writing side of a log.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::path::Path;
 
-use drover_schemas::Time;
+use drover_schemas::LogPolicy;
 use drover_schemas::protocol::LogStream;
 
 use super::LogFiles;
 
-const FILE_BYTES: u64 = 10 << 20;
-const KEPT_FILES: u64 = 10;
-
 pub(crate) struct LogWriter {
     files: LogFiles,
+    policy: LogPolicy,
     /// The newest file, with its number and its length. It is opened at the first output.
     open: Option<(File, u64, u64)>,
 }
 
 impl LogWriter {
-    pub fn new(dir: &Path, task: &str) -> Self {
-        Self { files: LogFiles::new(dir, task), open: None }
+    pub fn new(dir: &Path, task: &str, policy: LogPolicy) -> Self {
+        Self { files: LogFiles::new(dir, task), policy, open: None }
     }
 
     /// Output that cannot be written, as on a full disk, is dropped: the task must go on.
-    pub fn append(&mut self, stream: LogStream, output: &[u8]) {
-        let prefix = format!("{} {} ", Time::now(), if stream == LogStream::Stdout { "stdout" } else { "stderr" });
+    pub fn append(&mut self, time: &str, stream: LogStream, output: &[u8]) {
+        let prefix = format!("{time} {} ", if stream == LogStream::Stdout { "stdout" } else { "stderr" });
         let mut records = Vec::with_capacity(output.len() + 64);
         for piece in output.split_inclusive(|byte| *byte == b'\n') {
             let (tag, text) = piece.strip_suffix(b"\n").map_or((b"P ", piece), |text| (b"F ", text));
@@ -34,14 +32,30 @@ impl LogWriter {
         let _ = self.write(&records);
     }
 
+    /// The times of the last records of standard output and of standard error, where the newest files have them.
+    pub fn last_times(&self) -> [Option<String>; 2] {
+        let newest = self.files.numbers().into_iter().rev().take(2);
+        let texts: Vec<String> = newest
+            .flat_map(|number| std::fs::read(self.files.path(number)))
+            .map(|bytes| String::from_utf8_lossy(&bytes).into())
+            .collect();
+        let records = || texts.iter().flat_map(|text| text.lines().rev()).filter_map(|record| record.split_once(' '));
+        ["stdout", "stderr"]
+            .map(|stream| records().find(|(_, rest)| rest.starts_with(stream)).map(|(time, _)| time.to_owned()))
+    }
+
     fn write(&mut self, records: &[u8]) -> io::Result<()> {
         let (mut file, mut number, mut length) = match self.open.take() {
             Some(open) => open,
             None => self.open(self.files.numbers().last().copied().unwrap_or(0))?,
         };
-        if length > 0 && length + records.len() as u64 > FILE_BYTES {
+        if length > 0 && length + records.len() as u64 > self.policy.max_file_size().0 {
             (file, number, length) = self.open(number.saturating_add(1))?;
-            let old = self.files.numbers().into_iter().filter(|old| old.saturating_add(KEPT_FILES) <= number);
+            let old = self
+                .files
+                .numbers()
+                .into_iter()
+                .filter(|old| old.saturating_add(self.policy.max_files().into()) <= number);
             old.for_each(|old| drop(std::fs::remove_file(self.files.path(old))));
         }
         // Half a record would run into the next.

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::report::Report;
-use crate::driver::{Driver, Order, Outcome, RunId};
+use crate::driver::{Drivers, Order, Outcome, RunId};
 use crate::lifecycle::{Failure, Input, Machine, WantedRun, World};
 use crate::reporter::Reporter;
 use crate::state::{DataDir, Record, blocking, file};
@@ -34,7 +34,7 @@ const SAVE_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) struct Host {
     pub dir: DataDir,
     pub boot: String,
-    pub driver: Arc<dyn Driver>,
+    pub drivers: Drivers,
     pub inherited: BTreeMap<String, String>,
     pub reporter: Reporter,
     pub mode: watch::Sender<Mode>,
@@ -62,6 +62,9 @@ pub(crate) enum Assignment {
 pub(crate) struct Published {
     pub status: AllocationStatus,
     pub is_reported: bool,
+    pub allocation: Arc<Allocation>,
+    /// The number of each task's run, while it has one.
+    pub runs: BTreeMap<String, u32>,
 }
 
 pub(crate) struct Channels {
@@ -146,8 +149,13 @@ impl Runner {
             self.act(is_saved && !is_unconfirmed, &progress);
             let is_young = Instant::now() < quiet_until;
             let status = self.report(&assigned, is_young);
-            let now = Published { status, is_reported: self.report.is_idle() };
-            published.send_if_modified(|shown| std::mem::replace(shown, now) != *shown);
+            published.send_modify(|shown| {
+                (shown.status, shown.is_reported, shown.runs) =
+                    (status, self.report.is_idle(), self.orders.keys().cloned().collect());
+                if *shown.allocation != self.record.allocation {
+                    shown.allocation = Arc::new(self.record.allocation.clone());
+                }
+            });
 
             // From the time of the step, since a deadline may have passed while the state was being saved.
             let world = World { spec: &self.record.allocation.spec, boot: &self.host.boot, now: stepped_at };
@@ -249,16 +257,23 @@ impl Runner {
         orders: watch::Receiver<Order>,
         progress: mpsc::UnboundedSender<Input>,
     ) -> BoxFuture<'static, Input> {
-        let Host { dir, boot, driver, inherited, .. } = &*self.host;
-        let (driver, task, number) = (driver.clone(), run.task.name.clone(), run.number);
+        let Host { dir, boot, drivers, inherited, .. } = &*self.host;
+        let (driver, task, number) = (drivers.get(run.task.driver), run.task.name.clone(), run.number);
         let id = RunId { allocation: self.uid.clone(), task: task.clone(), number, dir: dir.runs(&self.uid) };
         let spec = (run.launch_in == Some(boot))
             .then(|| environment::run_spec(&self.record.allocation, run.task, &dir.work(&self.uid), inherited));
+        let refusal = (!drivers.offered.contains(&run.task.driver))
+            .then(|| format!("this node does not offer the driver {}", run.task.driver.name()));
         async move {
             let report =
                 |step| drop(progress.send(Input::Progress { task: task.clone(), run: number, progress: step }));
-            let outcome = match spec.transpose() {
+            let outcome = match spec.map(|spec| refusal.map_or(spec, Err)).transpose() {
                 Ok(spec) => driver.run(id, spec, orders, &report).await,
+                // An earlier agent may have launched it all the same.
+                Err(cause) if id.files().launched().exists() => {
+                    tracing::debug!("adopting a run that could not be launched now: {cause}");
+                    driver.run(id, None, orders, &report).await
+                }
                 Err(cause) => Outcome::NotStarted(cause),
             };
             Input::Ended { task, run: number, outcome }

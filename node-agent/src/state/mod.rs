@@ -7,16 +7,20 @@
 //! damaged/         files that could not be read; nothing here is ever deleted
 //! ```
 
+mod dump;
 pub(crate) mod file;
 
 use std::collections::{BTreeSet, HashSet};
+use std::fs::Permissions;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use drover_client::files::{self, FileError};
 use drover_schemas::{Allocation, Time};
 use serde::{Deserialize, Serialize};
 
+pub use self::dump::dump;
 use self::file::Unreadable;
 use crate::lifecycle::Machine;
 
@@ -72,6 +76,7 @@ impl DataDir {
                 .complaints
                 .extend(files::create_private_dir(&folder).err().map(|error| drover_client::chain(&error)));
         }
+        let _ = std::fs::set_permissions(self.0.join("allocs"), Permissions::from_mode(crate::setup::PASSABLE));
         for uid in self.names_in("state").filter_map(|name| name.strip_suffix(".json").map(String::from)) {
             let path = self.record(&uid);
             match file::read::<Record>(&path) {
@@ -113,6 +118,17 @@ impl DataDir {
         self.names_in("runs").chain(self.names_in("allocs")).filter(|name| is_safe_uid(name)).collect()
     }
 
+    /// Removes what takes space. The records stay, since they are what keeps finished work from running again.
+    pub fn empty(&self, uid: &str) -> Result<(), FileError> {
+        crate::logs::remove_all(&self.runs(uid));
+        remove_tree(&self.work(uid)).map_err(files::failed("remove", &self.work(uid)))
+    }
+
+    /// The uids of the allocations that have not been emptied.
+    pub fn with_folders(&self) -> HashSet<String> {
+        self.names_in("allocs").collect()
+    }
+
     /// The record goes last, so that a removal that is cut short is taken up again.
     pub fn remove(&self, uid: &str) -> Result<(), FileError> {
         for folder in [self.work(uid), self.runs(uid)] {
@@ -137,11 +153,10 @@ fn ignoring_absence(outcome: io::Result<()>) -> io::Result<()> {
 
 /// Also removes the read-only folders that tasks leave, which stop an agent without root.
 fn remove_tree(root: &Path) -> io::Result<()> {
-    use std::os::unix::fs::PermissionsExt;
     ignoring_absence(std::fs::remove_dir_all(root)).or_else(|_| {
         let mut folders = vec![root.to_owned()];
         while let Some(folder) = folders.pop() {
-            std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o700))?;
+            std::fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
             let entries = std::fs::read_dir(&folder)?.flatten();
             folders.extend(
                 entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir())).map(|entry| entry.path()),

@@ -1,8 +1,10 @@
 //! The task's main process, between its fork and its exec.
 //!
-//! Whatever can hang happens here, where the supervisor can kill it.
+//! Whatever can hang happens here, under a name, where the supervisor can kill it.
 
+use std::convert::Infallible;
 use std::io::{self, PipeWriter, Write};
+use std::os::unix::fs::{fchown, lchown};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -10,8 +12,10 @@ use nix::unistd::setsid;
 use procfs::process::Process;
 
 use super::protocol::{Launch, Message, ProcessId, line};
-use super::sys;
-use crate::driver::Outcome;
+use super::rights::{self, Account};
+use super::{isolate, sys};
+use crate::driver::{Outcome, Progress, SetupStep};
+use crate::setup::{ISOLATED_WORK_DIR, LOCAL_DIR, SECRETS_DIR};
 use crate::state::file;
 
 /// The child's ends of its pipes. `setup` closes at the exec, which tells the supervisor that the task has started.
@@ -22,29 +26,77 @@ pub(super) struct Pipes {
 }
 
 pub(super) fn become_task(launch: &Launch, Pipes { mut setup, stdout, stderr }: Pipes) -> ! {
-    let Err(cause) = exec(launch, stdout, stderr);
+    let Err(cause) = set_up(launch, &mut setup, stdout, stderr);
     let _ = setup.write_all(&line(&Message::Ended(Outcome::NotStarted(cause))));
     sys::exit_at_once(127)
 }
 
-fn exec(launch: &Launch, stdout: PipeWriter, stderr: PipeWriter) -> Result<std::convert::Infallible, String> {
-    let Launch { command, work_dir, .. } = launch;
-    setsid().map_err(|error| format!("cannot start a session: {error}"))?;
-    let stat =
-        Process::myself().and_then(|process| process.stat()).map_err(|error| format!("cannot read /proc: {error}"))?;
-    let id = ProcessId { boot: launch.boot.clone(), pid: stat.pid, start_time: stat.starttime };
+/// For `map_err`.
+pub(super) fn cannot<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> String {
+    move |error| format!("cannot {what}: {error}")
+}
+
+fn set_up(
+    launch: &Launch,
+    setup: &mut PipeWriter,
+    stdout: PipeWriter,
+    stderr: PipeWriter,
+) -> Result<Infallible, String> {
+    let mut begin = |step: SetupStep| drop(setup.write_all(&line(&Message::Progress(Progress::Step(step)))));
+    setsid().map_err(cannot("start a session"))?;
+    let stat = Process::myself().and_then(|process| process.stat()).map_err(cannot("read /proc"))?;
+    let id = ProcessId {
+        boot: launch.boot.clone(),
+        pid: stat.pid,
+        start_time: stat.starttime,
+        cgroup: launch.cgroup.clone(),
+    };
     // Not synced: after a power cut the boot differs, and then a missing file is not taken for proof.
     file::write_atomically(&launch.files.launched(), &id).map_err(|error| drover_client::chain(&error))?;
-    std::env::set_current_dir(work_dir).map_err(|error| format!("cannot enter {}: {error}", work_dir.display()))?;
+
+    if let Some(cgroup) = &launch.cgroup {
+        // A cgroup without limits is only one more way to find the task's processes.
+        let joined = cgroup.create().and_then(|()| cgroup.join());
+        joined
+            .or_else(|error| if cgroup.has_limits() { Err(error) } else { Ok(()) })
+            .map_err(cannot("set its limits"))?;
+    }
+    let mut account = None;
+    if let Some(user) = &launch.user {
+        let found = account.insert(Account::find(user, || {
+            begin(SetupStep::new("LookingUpUser", format!("looking up the user {user:?}")))
+        })?);
+        let (uid, gid) = (Some(found.uid.as_raw()), Some(found.gid.as_raw()));
+        // Not through links, which an earlier run of the task may have put there.
+        let mut folders =
+            ["", LOCAL_DIR, SECRETS_DIR].into_iter().map(|name| lchown(launch.work_dir.join(name), uid, gid));
+        folders.next().transpose().map_err(cannot(&format!("run as {user:?}, which needs an agent that is root")))?;
+        // The pipes too, so that it can open /dev/stdout.
+        folders.chain([&stdout, &stderr].map(|pipe| fchown(pipe, uid, gid))).for_each(drop);
+    }
+    if let Some(isolation) = &launch.isolation {
+        begin(SetupStep::new("Isolating", "setting up its namespaces"));
+        isolate::enclose(launch, isolation).map_err(cannot("isolate it"))?;
+    }
+    begin(SetupStep::launching());
+    let mut command = Command::new(&launch.command);
+    command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+    exec(launch, account.as_ref(), command)
+}
+
+/// The last steps, which a command that is run beside a task shares with it.
+pub(super) fn exec(launch: &Launch, account: Option<&Account>, mut command: Command) -> Result<Infallible, String> {
+    let work_dir = if launch.isolation.is_some() { ISOLATED_WORK_DIR.as_ref() } else { &*launch.work_dir };
+    std::env::set_current_dir(work_dir).map_err(cannot(&format!("enter {}", work_dir.display())))?;
+    rights::give_up(account, launch.isolation.is_some()).map_err(cannot("give up its rights"))?;
     sys::reset_signals();
-    let mut task = Command::new(command);
-    let error =
-        task.args(&launch.args).env_clear().envs(&launch.env).stdin(Stdio::null()).stdout(stdout).stderr(stderr).exec();
+    let error = command.args(&launch.args).env_clear().envs(&launch.env).exec();
+    let program = &launch.command;
     Err(match error.kind() {
-        io::ErrorKind::NotFound if command.contains(' ') => {
-            format!("command {command:?} not found; its arguments belong in args, since no shell reads it")
+        io::ErrorKind::NotFound if program.contains(' ') => {
+            format!("command {program:?} not found; its arguments belong in args, since no shell reads it")
         }
-        io::ErrorKind::NotFound => format!("command {command:?} not found"),
-        _ => format!("cannot run {command:?}: {error}"),
+        io::ErrorKind::NotFound => format!("command {program:?} not found"),
+        _ => format!("cannot run {program:?}: {error}"),
     })
 }

@@ -4,8 +4,11 @@
 //! cost each its own relocated copy of the binary's data. They need no agent, and outlive it.
 
 mod child;
+mod enter;
+mod isolate;
 mod link;
 pub(crate) mod protocol;
+mod rights;
 mod supervise;
 #[allow(unsafe_code)]
 mod sys;
@@ -15,16 +18,32 @@ use std::io;
 
 use nix::unistd::setsid;
 
-/// The hidden first argument with which the binary becomes the spawner. `main` must call [`run_spawner`] for it
+pub(crate) use self::sys::{landlock_version, resize_terminal};
+
+/// The hidden first argument with which the binary becomes the spawner or one of its kin. `main` must call [`run`] for it
 /// before it starts any thread.
 pub const SUBCOMMAND: &str = "supervise";
 
-/// Forks a supervisor for each listening socket that arrives on standard input, until that closes.
-pub fn run_spawner() -> io::Result<()> {
+/// Second arguments: to run a command beside a task, and to try whether this host can isolate one.
+pub(crate) const ENTER: &str = "enter";
+pub(crate) const TRY_ISOLATION: &str = "try-isolation";
+/// Holds the `Entry` for [`ENTER`].
+pub(crate) const ENTRY_VARIABLE: &str = "DROVER_ENTRY";
+
+pub fn run() -> io::Result<()> {
     let process = sys::SingleThreaded::check()?;
+    sys::close_all_descriptors(&process)?;
+    match std::env::args_os().nth(2) {
+        Some(role) if role == ENTER => enter::run(&process),
+        Some(role) if role == TRY_ISOLATION => isolate::rehearse(),
+        _ => spawn_supervisors(&process),
+    }
+}
+
+/// Forks a supervisor for each listening socket that arrives on standard input, until that closes.
+fn spawn_supervisors(process: &sys::SingleThreaded) -> io::Result<()> {
     // Out of the agent's session, so that a terminal's Ctrl-C or hang-up reaches nothing of ours.
     let _ = setsid();
-    sys::close_inherited_descriptors(&process)?;
     sys::reset_signals();
     sys::reap_children_automatically(true);
     // `pkill drover` then spares the supervisors.
@@ -32,7 +51,7 @@ pub fn run_spawner() -> io::Result<()> {
     while let Some(listener) = sys::receive_descriptor(&io::stdin())? {
         // If the fork fails, the socket closes here, and the agent sees that.
         if let Ok(None) = process.fork() {
-            let outcome = listener.map_or(Ok(()), |listener| supervise::run(&process, listener.into()));
+            let outcome = listener.map_or(Ok(()), |listener| supervise::run(process, listener.into()));
             sys::exit_at_once(outcome.is_err().into());
         }
     }

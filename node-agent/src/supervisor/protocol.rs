@@ -9,9 +9,11 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use drover_schemas::{Duration, Signal};
+use drover_schemas::{Duration, LogPolicy, Signal};
+use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 
+use crate::cgroups::Cgroup;
 use crate::driver::{Outcome, Progress};
 
 /// In every task's environment, so that its processes can be found if its supervisor is killed.
@@ -36,9 +38,27 @@ pub(crate) struct Launch {
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub work_dir: PathBuf,
+    /// A name, a uid, or `uid:gid`.
+    pub user: Option<String>,
+    pub logs: LogPolicy,
+    pub cgroup: Option<Cgroup>,
+    pub isolation: Option<Isolation>,
     /// For what the task leaves running when it exits.
     pub kill_signal: Signal,
     pub kill_timeout: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Isolation {
+    pub hidden: Vec<PathBuf>,
+}
+
+/// A command to run beside a task. `launch` is the task's, with that command in it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub launch: Launch,
+    pub task: ProcessId,
+    pub tty: bool,
 }
 
 /// A new connection is first told how far the run has got.
@@ -64,16 +84,25 @@ pub(crate) struct ProcessId {
     pub pid: i32,
     /// In clock ticks after the boot.
     pub start_time: u64,
+    #[serde(default)]
+    pub cgroup: Option<Cgroup>,
+}
+
+impl ProcessId {
+    /// `None` if it has ended, even if another process has its pid now.
+    pub fn find(&self) -> Option<Process> {
+        Process::new(self.pid).ok().filter(|process| process.stat().is_ok_and(|stat| stat.starttime == self.start_time))
+    }
 }
 
 /// The content of a run's `ended` file.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct End {
     pub started: Option<Progress>,
     pub outcome: Outcome,
 }
 
-/// `TASK.NUMBER.sock`, `.launched` and `.ended`, in the folder of an allocation's runs.
+/// `TASK.NUMBER.sock`, `.launched`, `.stopping` and `.ended`, in the folder of an allocation's runs.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RunFiles {
     pub dir: PathBuf,
@@ -82,7 +111,7 @@ pub(crate) struct RunFiles {
 }
 
 impl RunFiles {
-    const SUFFIXES: [&str; 3] = ["sock", "launched", "ended"];
+    const SUFFIXES: [&str; 4] = ["sock", "launched", "stopping", "ended"];
 
     pub fn new(dir: &Path, task: &str, number: u32) -> Self {
         Self { dir: dir.into(), task: task.into(), number }
@@ -108,6 +137,11 @@ impl RunFiles {
 
     pub fn launched(&self) -> PathBuf {
         self.path("launched")
+    }
+
+    /// For a container, which cannot remember that it was told to stop.
+    pub fn stopping(&self) -> PathBuf {
+        self.path("stopping")
     }
 
     pub fn ended(&self) -> PathBuf {

@@ -14,10 +14,12 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{dup2_stdin, setsid};
 
 use super::child::{self, Pipes};
+use super::isolate;
 use super::link::{Link, nonblocking};
 use super::protocol::{Command, End, Launch, Message, RunFiles};
 use super::sys::{self, SingleThreaded};
 use super::tree::Tree;
+use crate::cgroups::Cgroup;
 use crate::driver::{Exit, Outcome, Progress};
 use crate::logs::LogWriter;
 use crate::state::file;
@@ -41,6 +43,7 @@ struct Supervisor {
     outputs: Vec<(LogStream, File)>,
     log: LogWriter,
     signals: SignalFd,
+    cgroup: Option<Cgroup>,
     leftovers: (Signal, drover_schemas::Duration),
 }
 
@@ -64,7 +67,11 @@ pub(super) fn run(process: &SingleThreaded, listener: UnixListener) -> io::Resul
     let files = launch.files.clone();
     let mut audience = Audience { listener, links: vec![agent], progress: None, outcome: None };
     let outcome = match Supervisor::launch(process, *launch) {
-        Ok(supervisor) => supervisor.watch(&mut audience, commands.collect()),
+        Ok(mut supervisor) => {
+            let outcome = supervisor.watch(&mut audience, commands.collect());
+            supervisor.cgroup.iter().for_each(Cgroup::destroy);
+            outcome
+        }
         Err(error) => Outcome::NotStarted(format!("cannot start a process: {error}")),
     };
     audience.record(outcome, &files);
@@ -81,6 +88,7 @@ fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, limit: Option
 
 impl Supervisor {
     fn launch(process: &SingleThreaded, launch: Launch) -> io::Result<Self> {
+        let init = launch.isolation.as_ref().map(|_| isolate::start_init(process)).transpose()?;
         let signals = SignalFd::with_flags(&SIGCHLD.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let ((from_setup, setup), (from_stdout, stdout), (from_stderr, stderr)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
@@ -88,12 +96,20 @@ impl Supervisor {
             vec![(LogStream::Stdout, nonblocking(from_stdout)?), (LogStream::Stderr, nonblocking(from_stderr)?)];
         let from_setup = Link::new(from_setup)?;
         let Some(main) = process.fork()? else { child::become_task(&launch, Pipes { setup, stdout, stderr }) };
-        let log = LogWriter::new(&launch.files.dir, &launch.files.task);
+        let log = LogWriter::new(&launch.files.dir, &launch.files.task, launch.logs);
         let leftovers = (launch.kill_signal, launch.kill_timeout);
-        Ok(Self { tree: Tree::new(main), setup: Some(from_setup), outputs, log, signals, leftovers })
+        Ok(Self {
+            tree: Tree::new(main, init),
+            cgroup: launch.cgroup,
+            setup: Some(from_setup),
+            outputs,
+            log,
+            signals,
+            leftovers,
+        })
     }
 
-    fn watch(mut self, audience: &mut Audience, mut commands: Vec<Command>) -> Outcome {
+    fn watch(&mut self, audience: &mut Audience, mut commands: Vec<Command>) -> Outcome {
         loop {
             while let Ok(Some(_)) = self.signals.read_signal() {}
             // Before any signal is sent, so that a task that has just finished is not taken for stopped.
@@ -118,7 +134,8 @@ impl Supervisor {
                 if !any_left {
                     // Bounded, since a stranger may have been handed the pipe.
                     (0..256).take_while(|_| self.copy_output()).for_each(drop);
-                    return Outcome::Exited(Exit { status, stopped, at: Time::now() });
+                    let out_of_memory = self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory);
+                    return Outcome::Exited(Exit { status, stopped, at: Time::now(), out_of_memory });
                 }
                 self.tree.stop(self.leftovers.0, self.leftovers.1);
             }
@@ -150,7 +167,7 @@ impl Supervisor {
         self.outputs.retain_mut(|(stream, pipe)| match pipe.read(&mut buffer) {
             Ok(0) => false,
             Ok(length) => {
-                self.log.append(*stream, &buffer[..length]);
+                self.log.append(&Time::now().to_string(), *stream, &buffer[..length]);
                 any = true;
                 true
             }

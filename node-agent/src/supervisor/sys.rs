@@ -33,12 +33,13 @@ impl SingleThreaded {
     }
 }
 
-/// Closes what the agent itself was given by whoever started it. It must run before the spawner opens anything.
-pub(super) fn close_inherited_descriptors(_: &SingleThreaded) -> io::Result<()> {
+/// Closes all but the standard three. It is for a process that has opened nothing yet, or that never returns to the
+/// code that did.
+pub(super) fn close_all_descriptors(_: &SingleThreaded) -> io::Result<()> {
     let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
     let open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
     for descriptor in open.into_iter().filter(|descriptor| *descriptor > libc::STDERR_FILENO) {
-        // SAFETY: no value in this process owns a descriptor yet. The listing's own is closed already, which is harmless.
+        // SAFETY: no value that owns one is used or dropped again. The listing's own is closed already, which is harmless.
         unsafe { libc::close(descriptor) };
     }
     Ok(())
@@ -93,4 +94,47 @@ pub(super) fn reap() -> Result<Option<(Pid, ExitStatus)>, Errno> {
 pub(super) fn exit_at_once(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(code) }
+}
+
+/// Takes every capability out of the bounding set, so that even a task of uid 0 has none after its exec.
+pub(super) fn drop_all_capabilities() -> io::Result<()> {
+    for capability in 0..64 {
+        // SAFETY: this option takes only numbers.
+        match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability as libc::c_ulong, 0, 0, 0) }) {
+            Ok(_) | Err(Errno::EINVAL) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+/// Empties the sets that would carry a capability across an exec despite the bounding set.
+pub(super) fn clear_capabilities() -> io::Result<()> {
+    // The header names version 3 and this process.
+    let (header, sets) = ([0x2008_0522u32, 0], [0u32; 6]);
+    // SAFETY: both arrays have the size and layout that version 3 of the call reads.
+    Errno::result(unsafe { libc::syscall(libc::SYS_capset, header.as_ptr(), sets.as_ptr()) })
+        .map(drop)
+        .map_err(Into::into)
+}
+
+/// Makes standard input the controlling terminal of this session.
+pub(super) fn take_terminal() -> io::Result<()> {
+    // SAFETY: this request takes only a number.
+    Errno::result(unsafe { libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY, 0) }).map(drop).map_err(Into::into)
+}
+
+pub(crate) fn resize_terminal(terminal: &impl AsRawFd, columns: u16, rows: u16) {
+    let size = libc::winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this request reads one `winsize`.
+    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) };
+}
+
+/// 0 where the kernel has no Landlock.
+pub(crate) fn landlock_version() -> u32 {
+    const ASK_FOR_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory and makes no descriptor.
+    let version =
+        unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0usize, ASK_FOR_VERSION) };
+    u32::try_from(version).unwrap_or(0)
 }

@@ -16,6 +16,8 @@ const KILL_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct Tree {
     main: Pid,
+    /// The first process of an isolated task's PID namespace. Its end is the end of all the others.
+    init: Option<Pid>,
     /// How the main process ended, and whether it had been signalled by then.
     pub exit: Option<(ExitStatus, bool)>,
     stop: Option<Stop>,
@@ -28,8 +30,8 @@ struct Stop {
 }
 
 impl Tree {
-    pub fn new(main: Pid) -> Self {
-        Self { main, exit: None, stop: None }
+    pub fn new(main: Pid, init: Option<Pid>) -> Self {
+        Self { main, init, exit: None, stop: None }
     }
 
     pub fn main(&self) -> Pid {
@@ -51,8 +53,14 @@ impl Tree {
                     self.exit =
                         Some((status, self.stop.as_ref().is_some_and(|stop| !stop.signalled_groups.is_empty())));
                 }
-                Ok(Some(_)) => {}
-                Ok(None) => return true,
+                Ok(Some((pid, _))) => self.init = self.init.filter(|init| *init != pid),
+                Ok(None) => {
+                    self.init
+                        .filter(|_| self.exit.is_some())
+                        .into_iter()
+                        .for_each(|init| _ = kill(init, Signal::SIGKILL));
+                    return true;
+                }
                 Err(_) => return false,
             }
         }

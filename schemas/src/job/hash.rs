@@ -31,6 +31,9 @@ impl Group {
         let mut ports: Vec<_> = self.ports.iter().collect();
         ports.sort_by_key(|port| &port.name);
         let mut content = json!({"tasks": tasks, "ports": ports});
+        if let Some(time) = self.restarted_at {
+            content["restartedAt"] = json!(time);
+        }
         let default_resources = json!(Resources::default());
         for task in content["tasks"].as_array_mut().into_iter().flatten().filter_map(|task| task.as_object_mut()) {
             task.retain(|field, value| field != "resources" || *value != default_resources);

@@ -1,6 +1,7 @@
 //! Jobs: what should run. A job has groups, a group has `count` slots, and each slot runs all of the group's tasks.
 
 mod constraint;
+mod driver;
 mod hash;
 mod policy;
 mod rules;
@@ -11,12 +12,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::constraint::*;
+pub use self::driver::*;
 pub use self::hash::short_hash;
 pub use self::policy::*;
 pub use self::status::*;
 pub use self::task::*;
 use crate::resource::{Rules, constructor, is_default, resource};
-use crate::{Cpu, Duration, Memory};
+use crate::{Cpu, Duration, Memory, Time};
 
 resource! {
     /// Work that Drover keeps running, or runs to completion.
@@ -64,6 +66,10 @@ pub struct JobSpec {
     /// Stops the job's allocations and keeps the job.
     #[serde(default)]
     pub stop: bool,
+    /// `drover restart` sets it. A change replaces a service's allocations, and begins a new run of a batch job.
+    /// Omitted, it stays as it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarted_at: Option<Time>,
     /// What the labels of a node must satisfy, for every group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constraints: Vec<Constraint>,
@@ -112,6 +118,9 @@ pub struct Group {
     /// How a changed service replaces its allocations.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update: UpdatePolicy,
+    /// Only in an Allocation: its job's `restartedAt`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarted_at: Option<Time>,
     /// The processes of one allocation.
     #[schemars(length(min = 1, max = 100))]
     pub tasks: Vec<Task>,
@@ -139,7 +148,12 @@ impl Group {
 impl JobSpec {
     /// The group as an allocation carries it: with the job's constraints, and the same for any count.
     pub fn template(&self, group: &Group) -> Group {
-        Group { count: None, constraints: [&self.constraints[..], &group.constraints].concat(), ..group.clone() }
+        Group {
+            count: None,
+            restarted_at: self.restarted_at,
+            constraints: [&self.constraints[..], &group.constraints].concat(),
+            ..group.clone()
+        }
     }
 
     /// The spec without what scaling and stopping change: the content of a job version.
@@ -158,4 +172,8 @@ pub struct Port {
     #[serde(rename = "static", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub fixed: Option<u16>,
+    /// The port within a container to which it leads. Omitted, it is the same number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub to: Option<u16>,
 }

@@ -4,7 +4,10 @@ use std::collections::HashSet;
 
 use crate::names::{self, NameRule};
 use crate::resource::Rules;
-use crate::{Constraint, Duration, FieldPath, Group, Hook, Job, JobType, Operator, Problem, Task, Time, UpdatePolicy};
+use crate::{
+    Constraint, Cpu, Driver, Duration, FieldPath, Group, Hook, Job, JobType, Memory, Operator, Problem, Task, Time,
+    UpdatePolicy,
+};
 
 /// The allocation's shared folder has this name, beside the folders of its tasks.
 const RESERVED_TASK_NAME: &str = "alloc";
@@ -22,6 +25,11 @@ const OWN_VARIABLES: [&str; 11] = [
     "TASK_DIR",
     "SECRETS_DIR",
 ];
+pub(super) const HAS_NUL: &str = "a process cannot be given a NUL character";
+const SMALLEST_LOG: Memory = Memory(64 << 10);
+/// The least that the kernel and Docker take.
+const LEAST_CPU: Cpu = Cpu(10);
+const LEAST_MEMORY: Memory = Memory(6 << 20);
 const SHORTEST_RESCHEDULE_DELAY: Duration = Duration::millis(100);
 
 impl Rules for Job {
@@ -30,6 +38,8 @@ impl Rules for Job {
         if stored.is_some_and(|stored| stored.spec.job_type != self.spec.job_type) {
             problems.push(spec.field("type").problem("cannot be changed; delete the job and create it again"));
         }
+        // Or else a manifest without it would restart the job once more.
+        self.spec.restarted_at = self.spec.restarted_at.or(stored.and_then(|stored| stored.spec.restarted_at));
         for group in &mut self.spec.groups {
             let live = stored.and_then(|stored| stored.spec.groups.iter().find(|live| live.name == group.name));
             group.count = group.count.or(live.map(Group::count)).or(Some(1));
@@ -38,6 +48,9 @@ impl Rules for Job {
         let groups = spec.field("groups");
         check_names(self.spec.groups.iter().map(|group| &*group.name), names::short_name, "group", &groups, problems);
         for (index, group) in self.spec.groups.iter().enumerate() {
+            if group.restarted_at.is_some() {
+                problems.push(groups.item(index).field("restartedAt").problem("set spec.restartedAt instead"));
+            }
             group.check(self.spec.job_type, &groups.item(index), problems);
         }
     }
@@ -52,6 +65,12 @@ impl Group {
         check_names(self.ports.iter().map(|port| &*port.name), names::part_name, "port", &ports, problems);
         let mut numbers = HashSet::new();
         for (index, port) in self.ports.iter().enumerate() {
+            let containers = self.tasks.iter().filter(|task| task.config.ports.contains(&port.name)).count();
+            if containers > 1 || (containers == 0 && port.to.is_some()) {
+                problems.push(
+                    ports.item(index).problem("a mapped port must be in the config.ports of exactly one docker task"),
+                );
+            }
             if let Some(number) = port.fixed.filter(|number| !numbers.insert(*number)) {
                 problems.push(ports.item(index).field("static").problem(format!("port {number} is listed twice")));
             }
@@ -67,6 +86,7 @@ impl Group {
         }
         for (index, task) in self.tasks.iter().enumerate() {
             check_task(task, job_type, &tasks.item(index), problems);
+            task.config.check(task.driver, self, &tasks.item(index).field("config"), problems);
         }
     }
 }
@@ -131,14 +151,31 @@ fn check_task(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut V
     let endless = task.timeout.is_some() && !task.is_finite(job_type);
     refuse(endless, path.field("timeout"), "only a task that is meant to end can have a timeout");
 
-    const HAS_NUL: &str = "a process cannot be given a NUL character";
-    let config = path.field("config");
-    let command = task.config.command.as_deref().unwrap_or_default();
-    refuse(command.trim().is_empty(), config.field("command"), "required field is missing");
-    refuse(command.contains('\0'), config.field("command"), HAS_NUL);
-    for (index, argument) in task.config.args.iter().enumerate() {
-        refuse(argument.contains('\0'), config.field("args").item(index), HAS_NUL);
-    }
+    let user = task.user.as_deref().unwrap_or("0");
+    let is_name = |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_control() || c.is_whitespace());
+    let is_ids =
+        |(uid, gid): (&str, &str)| [uid, gid].iter().all(|id| id.parse::<u32>().is_ok_and(|id| id != u32::MAX));
+    refuse(
+        !user.split_once(':').map_or(is_name(user), is_ids),
+        path.field("user"),
+        "expected a name, or uid:gid in numbers",
+    );
+    refuse(
+        task.logs.max_file_size() < SMALLEST_LOG,
+        path.field("logs").field("maxFileSize"),
+        &format!("must be at least {SMALLEST_LOG}"),
+    );
+    let is_limited = task.driver != Driver::RawExec;
+    refuse(
+        is_limited && task.resources.cpu < LEAST_CPU,
+        path.field("resources").field("cpu"),
+        &format!("as a limit it must be at least {LEAST_CPU}"),
+    );
+    refuse(
+        is_limited && task.resources.memory < LEAST_MEMORY,
+        path.field("resources").field("memory"),
+        &format!("as a limit it must be at least {LEAST_MEMORY}"),
+    );
     for (name, value) in &task.env {
         let entry = || path.field("env").field(name);
         refuse(
@@ -147,7 +184,8 @@ fn check_task(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut V
             "a variable's name cannot be empty or hold \"=\"",
         );
         refuse(value.contains('\0'), entry(), HAS_NUL);
-        let is_drovers = |own: &str| OWN_VARIABLES.contains(&own) || own.starts_with("PORT_");
+        let is_drovers =
+            |own: &str| OWN_VARIABLES.contains(&own) || own.trim_start_matches("HOST_").starts_with("PORT_");
         refuse(name.strip_prefix("DROVER_").is_some_and(is_drovers), entry(), "Drover sets this variable itself");
     }
 }

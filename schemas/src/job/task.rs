@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::is_default;
-use crate::{Cpu, Duration, Memory, Text};
+use crate::{Cpu, Driver, Duration, Memory, TaskConfig, Text};
 
 /// One process, with all that it starts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -14,16 +14,23 @@ use crate::{Cpu, Duration, Memory, Text};
 pub struct Task {
     /// Unique within the group.
     pub name: String,
-    /// How the task runs. `raw_exec` starts a plain process on the host, without isolation.
+    /// How the task runs. `raw_exec` is a plain process on the host, `exec` an isolated one, and `docker` a container.
     pub driver: Driver,
     /// What the driver runs. `${NAME}` stands for one of Drover's variables or an entry of `env`.
     pub config: TaskConfig,
     /// Environment variables, with `${NAME}` replaced as in `config`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, Text>,
-    /// What to reserve on the node.
+    /// What to reserve on the node. For `exec` and `docker` these are also limits.
     #[serde(default)]
     pub resources: Resources,
+    /// Whom it runs as: a name, or `uid:gid`. Default: the agent's user for `raw_exec`, 65534:65534 for `exec`, and the
+    /// image's for `docker`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<Text>,
+    /// How much of its output is kept.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub logs: LogPolicy,
     /// When the task runs, relative to the group's main tasks. Omitted, it is a main task.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lifecycle: Option<Lifecycle>,
@@ -63,32 +70,26 @@ impl Task {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Driver {
-    #[default]
-    RawExec,
-}
-
-impl Driver {
-    pub const ALL: [Self; 1] = [Self::RawExec];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::RawExec => "raw_exec",
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct TaskConfig {
-    /// The program: a path, or a name to look up in `PATH`. No shell reads it.
+pub struct LogPolicy {
+    /// How many files are kept. Default 10.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub command: Option<Text>,
-    /// The program's arguments.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub args: Vec<Text>,
+    #[schemars(range(min = 1, max = 1000))]
+    pub max_files: Option<u32>,
+    /// The size at which a new file is begun. Default 10Mi.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_file_size: Option<Memory>,
+}
+
+impl LogPolicy {
+    pub fn max_files(&self) -> u32 {
+        self.max_files.unwrap_or(10)
+    }
+
+    pub fn max_file_size(&self) -> Memory {
+        self.max_file_size.unwrap_or(Memory(10 << 20))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

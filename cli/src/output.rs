@@ -8,28 +8,21 @@ use drover_schemas::printable;
 /// Writes a line of data.
 macro_rules! say {
     ($($format:tt)*) => {
-        crate::console::write(format!("{}\n", format_args!($($format)*)).as_bytes())
+        crate::output::write(format!("{}\n", format_args!($($format)*)).as_bytes())
     };
 }
 
 /// Writes a line of progress.
 macro_rules! note {
     ($($format:tt)*) => {
-        crate::console::note(&format!($($format)*))
+        crate::output::note(&format!($($format)*))
     };
 }
 
 /// Standard output is a pipe that has been closed, as by `head`. That is no failure.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
 pub(crate) struct ReaderLeft;
-
-impl std::fmt::Display for ReaderLeft {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str("standard output is closed")
-    }
-}
-
-impl std::error::Error for ReaderLeft {}
 
 pub(crate) fn write(data: &[u8]) -> Result<()> {
     let mut out = io::stdout().lock();

@@ -1,0 +1,240 @@
+//! What only containers have.
+
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
+
+use drover_e2e::docker::{Image, has_docker};
+use drover_e2e::{Cluster, Daemon, Sandbox, Store, eventually, own_address, until};
+use drover_schemas::AllocationPhase;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::drivers::Bench;
+use crate::manifests::*;
+
+fn with_config(bench: &Bench, job: Value, config: Value) -> Value {
+    bench.job(job).with_task(json!({"config": config})).with_group(once())
+}
+
+#[test]
+fn an_image_is_pulled_with_credentials_and_collected_once_unused() {
+    let Some(bench) = Bench::of("docker", &["--keep-images", "0"]) else { return };
+    let (cluster, image) = (&bench.cluster, bench.image.as_ref().unwrap());
+    let (_registry, remote) = image.publish(cluster.sandbox.root());
+    let job = |name: &str, password: &str| {
+        let config =
+            json!({"image": name, "command": null, "args": null, "auth": {"username": "tester", "password": password}});
+        with_config(&bench, batch("j", 1, ""), config)
+    };
+    cluster.try_apply(&job(&remote, "wrong"), &["--wait"]).fails_with("unauthorized");
+    cluster.try_apply(&job(&format!("{remote}-none"), "open-sesame"), &["--wait"]).fails_with("manifest unknown");
+    cluster.apply_and_wait(&job(&remote, "open-sesame"));
+    assert_eq!(bench.logs("j"), "the default\n");
+    until("what was pulled is collected", || image.docker(&["image", "inspect", &remote]).code != Some(0));
+    image.docker(&["image", "inspect", &image.name]).succeeds();
+}
+
+#[test]
+fn a_hung_pull_is_named_fails_at_its_deadline_and_delays_no_other() {
+    let Some(bench) = Bench::of("docker", &[]) else { return };
+    let mute = TcpListener::bind((own_address(), 0)).unwrap();
+    let hung = with_config(
+        &bench,
+        batch("hung", 1, "true"),
+        json!({"image": format!("{}/image", mute.local_addr().unwrap())}),
+    );
+    bench.cluster.apply(&hung.with_group(json!({"startDeadline": "8s"})));
+    assert!(
+        bench
+            .cluster
+            .api
+            .await_allocation("hung", "pulls", |it| it.status.reason == "PullingImage")
+            .status
+            .deadline
+            .is_some()
+    );
+    bench.cluster.apply_and_wait(&bench.job(batch("other", 1, "true")));
+    let failed = bench.cluster.api.await_allocation("hung", "fails", |it| it.status.phase == AllocationPhase::Failed);
+    assert!(
+        failed.status.message.starts_with("not running within 8s: task main: pulling"),
+        "{}",
+        failed.status.message
+    );
+}
+
+#[test]
+fn ports_networks_mounts_and_the_rest_have_their_effect() {
+    let Some(bench) = Bench::of("docker", &[]) else { return };
+    let (cluster, image) = (&bench.cluster, bench.image.as_ref().unwrap());
+    let network = image.name.replace(':', "-");
+    image.docker(&["network", "create", &network]).succeeds();
+    let serve = "echo $DROVER_PORT_web > /local/port; exec nc -ll -p $DROVER_PORT_web -e cat /local/port";
+    for (mode, to) in [("bridge", json!(80)), (&network, json!(80)), ("host", Value::Null)] {
+        let job = with_config(
+            &bench,
+            service("web", 1, serve),
+            json!({"ports": ["web"], "networkMode": mode, "labels": {"team": "${DROVER_JOB}"}}),
+        );
+        let job = job.with_task(json!({"killTimeout": "0s", "logs": {"maxFiles": 2, "maxFileSize": "64Ki"}}));
+        cluster.apply_and_wait(&job.with_group(json!({"ports": [{"name": "web", "to": to}]})));
+        let port = cluster.api.running("web")[0].spec.ports["web"];
+        let answer = eventually("it answers", || {
+            let mut text = String::new();
+            TcpStream::connect(("127.0.0.1", port))
+                .and_then(|mut stream| stream.read_to_string(&mut text))
+                .ok()
+                .filter(|length| *length > 0)
+                .map(|_| text)
+        });
+        assert_eq!(answer, format!("{}\n", to.as_u64().unwrap_or(port.into())));
+        let format = "{{.HostConfig.NetworkMode}} {{.Config.Labels.team}} {{.HostConfig.LogConfig.Config}}";
+        let shown = image.docker(&["inspect", "--format", format, &image.containers()[0]]).succeeds();
+        assert_eq!(
+            shown,
+            format!("{mode} web map[max-file:2 max-size:65536]\n"),
+            "Docker's copy of the log is bounded too"
+        );
+    }
+
+    let mounts = json!([{"type": "bind", "source": "local", "target": "/conf", "readonly": true}, {"type": "tmpfs", "target": "/fast"}]);
+    let script = "echo here > /local/file; cat /conf/file; touch /conf/file || echo read-only; grep -c ' /fast tmpfs' /proc/mounts; pwd; id -u; grep CapBnd /proc/self/status";
+    let config = json!({"entrypoint": ["sh", "-c"], "command": script, "args": null, "workDir": "/tmp", "mounts": mounts, "capDrop": ["ALL"], "capAdd": ["CHOWN"]});
+    cluster.apply_and_wait(&with_config(&bench, batch("look", 1, ""), config).with_task(json!({"user": "12:34"})));
+    assert_eq!(bench.logs("look"), "here\nread-only\n1\n/tmp\n12\nCapBnd:\t0000000000000001\n");
+}
+
+#[test]
+fn the_host_is_out_of_reach_without_the_agents_permission() {
+    let Some(mut bench) = Bench::of("docker", &[]) else { return };
+    let bind = |source: &str| json!({"mounts": [{"type": "bind", "source": source, "target": "/host"}]});
+    let planter = task("plant", "ln -s $SANDBOX /alloc/link").with(json!({"lifecycle": {"hook": "prestart"}}));
+    let jobs = [
+        (with_config(&bench, batch("j", 1, "test -e /dev/kmsg"), json!({"privileged": true})), "--allow-privileged"),
+        (with_config(&bench, batch("j", 1, "unshare -m true"), json!({"capAdd": ["SYS_ADMIN"]})), "--allow-privileged"),
+        (with_config(&bench, batch("j", 1, "test -e /host/a.log"), bind("$SANDBOX")), "--allow-host-paths"),
+        (
+            with_config(
+                &bench,
+                job("j", "batch", 1, &[task("main", "test -e /host/a.log"), planter]),
+                bind("../alloc/link"),
+            ),
+            "--allow-host-paths",
+        ),
+    ];
+    for (job, flag) in &jobs {
+        bench.cluster.try_apply(job, &["--wait"]).fails_with(flag);
+    }
+    bench
+        .cluster
+        .try_apply(&with_config(&bench, batch("j", 1, ""), bind("local/../../..")), &[])
+        .fails_with("must stay within");
+    bench.cluster.agents.clear();
+    bench.cluster.add_agent("a", &["--drivers", "docker", "--allow-privileged", "--allow-host-paths"]);
+    jobs.iter().for_each(|(job, _)| bench.cluster.apply_and_wait(job));
+}
+
+#[test]
+fn strays_of_this_node_are_removed_and_other_containers_are_not() {
+    let Some(mut bench) = Bench::of("docker", &[]) else { return };
+    bench.cluster.apply_and_wait(&bench.job(service("j", 1, STAY)));
+    let image = bench.image.as_ref().unwrap();
+    let label = image
+        .docker(&["inspect", "--format", "{{index .Config.Labels \"dev.drover.node\"}}", &image.containers()[0]])
+        .succeeds();
+    let create = |node: &str| {
+        image
+            .docker(&[
+                "create",
+                "--label",
+                &format!("dev.drover.node={node}"),
+                "--label",
+                "dev.drover.allocation=gone",
+                &image.name,
+            ])
+            .succeeds()
+    };
+    create("another-node");
+    let kept = image.containers();
+    bench.cluster.agent("a").kill();
+    create(label.trim());
+    bench.cluster.restart_agent("a");
+    until("the stray is gone", || image.containers() == kept);
+}
+
+/// An engine of the test's own, which touches no network of the host.
+struct Engine(Daemon);
+
+impl Engine {
+    const READY: &str = "API listen on";
+
+    fn start(dir: &Sandbox) -> Self {
+        std::fs::write(dir.path("daemon.json"), "{}").unwrap();
+        let mut command = dir.command_of(
+            "dockerd".as_ref(),
+            &["--live-restore", "--bridge=none", "--iptables=false", "--ip-forward=false", "--storage-driver=vfs"],
+        );
+        for (flag, name) in
+            [("--config-file", "daemon.json"), ("--data-root", "data"), ("--exec-root", "exec"), ("--pidfile", "pid")]
+        {
+            command.arg(flag).arg(dir.path(name));
+        }
+        let own = format!("drover-test-{}", own_address());
+        command.args([
+            "--containerd-namespace",
+            &own,
+            "--containerd-plugins-namespace",
+            &own,
+            "--host",
+            &Self::host(dir),
+        ]);
+        // Its own network namespace, since an engine without a bridge removes the `docker0` that it finds.
+        let mut isolated = dir.command_of("unshare".as_ref(), &["--net"]);
+        isolated.arg(command.get_program()).args(command.get_args());
+        let mut daemon = Daemon::start(isolated, dir.path("dockerd.log"));
+        daemon.await_output(Self::READY);
+        Self(daemon)
+    }
+
+    fn host(dir: &Sandbox) -> String {
+        format!("unix://{}", dir.path("docker.sock").display())
+    }
+
+    fn stop(&mut self) {
+        self.0.signal(Signal::SIGTERM);
+        self.0.await_exit();
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+#[test]
+fn a_container_is_adopted_after_a_restart_of_docker_with_live_restore() {
+    if !has_docker() {
+        return;
+    }
+    let dir = Sandbox::create();
+    let mut engine = Engine::start(&dir);
+    let (image, mut cluster) = (Image::build(Some(Engine::host(&dir))), Cluster::start(Store::Embedded, 0));
+    let mut agent = cluster.sandbox.command(&cluster.agent_args("a", &["--drivers", "docker"]));
+    agent.env("DOCKER_HOST", Engine::host(&dir));
+    cluster.add_agent_as("a", agent);
+    let config = json!({"image": image.name, "networkMode": "host"});
+    cluster.apply_and_wait(
+        &service("j", 1, STAY).with_task(json!({"driver": "docker", "config": config, "killTimeout": "0s"})),
+    );
+    let pids = cluster.api.pids("j");
+
+    let works = |cluster: &Cluster| cluster.api.node("a").status.drivers["docker"].healthy;
+    engine.stop();
+    until("the driver is seen to be down", || !works(&cluster));
+    engine.0.restart();
+    engine.0.await_output(Engine::READY);
+    until("it is seen to be back", || works(&cluster));
+    assert_eq!((cluster.api.pids("j"), cluster.sandbox.task_processes()), (pids.clone(), pids));
+    cluster.run(&["delete", "job", "j"]).succeeds();
+    assert!(image.containers().is_empty());
+}

@@ -1,0 +1,165 @@
+//! The cgroups of tasks, on v1 and v2. They are made only beneath the agent's own, or beneath a parent that it is given.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use drover_schemas::Resources;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+pub(crate) const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
+/// On v2 a cgroup cannot have both processes and limited children, so the agent moves into this child of its own.
+pub(crate) const AGENT_LEAF: &str = "drover-agent";
+const PERIOD_MICROS: u64 = 100_000;
+
+/// Where the agent may make cgroups.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Cgroups {
+    /// One parent for each of `CONTROLLERS`.
+    V1([PathBuf; 3]),
+    V2(PathBuf),
+}
+
+/// One task's cgroup.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cgroup {
+    /// The file by which a process joins, in each of its folders.
+    doors: Vec<PathBuf>,
+    #[serde(default)]
+    limits: Vec<(PathBuf, String)>,
+    /// Has a line `oom_kill COUNT`.
+    #[serde(default)]
+    events: Option<PathBuf>,
+}
+
+fn write(path: &Path, value: &str) -> io::Result<()> {
+    let written = std::fs::File::options()
+        .write(true)
+        .open(path)
+        .and_then(|mut file| io::Write::write_all(&mut file, value.as_bytes()));
+    written.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
+fn make(dir: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(dir).map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", dir.display())))
+}
+
+impl Cgroups {
+    pub fn version(&self) -> &'static str {
+        if matches!(self, Self::V1(_)) { "v1" } else { "v2" }
+    }
+
+    /// Makes the parents ready, and proves them with a trial. `is_own` allows moving the agent out of the way.
+    pub fn claim(self, is_own: bool) -> io::Result<Self> {
+        if let Self::V2(parent) = &self {
+            make(parent)?;
+            let enable = || write(&parent.join("cgroup.subtree_control"), "+pids +memory +cpu");
+            match enable() {
+                Err(error) if is_own && error.kind() == io::ErrorKind::ResourceBusy => {
+                    let members = std::fs::read_to_string(parent.join("cgroup.procs"))?;
+                    if members.trim() != std::process::id().to_string() {
+                        return Err(io::Error::other(format!(
+                            "{} has other processes; give --cgroup-parent",
+                            parent.display()
+                        )));
+                    }
+                    make(&parent.join(AGENT_LEAF))?;
+                    write(&parent.join(AGENT_LEAF).join("cgroup.procs"), "0").and_then(|()| enable())?;
+                }
+                other => other?,
+            }
+        }
+        let trial = self.limiting(&format!("drover-trial-{}", std::process::id()), Resources::default(), 1);
+        let outcome = trial.create();
+        trial.dirs().for_each(|dir| drop(std::fs::remove_dir(dir)));
+        outcome.map(|()| self)
+    }
+
+    /// Only knows which processes are the task's.
+    pub fn tracking(&self, name: &str) -> Cgroup {
+        Cgroup { doors: self.doors(name).into_iter().take(1).collect(), limits: Vec::new(), events: None }
+    }
+
+    pub fn limiting(&self, name: &str, resources: Resources, pids: u32) -> Cgroup {
+        let (bytes, quota) = (resources.memory.0.to_string(), resources.cpu.0 * PERIOD_MICROS / 1000);
+        let shares = (resources.cpu.0 * 1024 / 1000).clamp(2, 262_144);
+        let (limits, events) = match self {
+            Self::V1([of_pids, memory, cpu]) => (
+                vec![
+                    (of_pids, "pids.max", pids.to_string()),
+                    (memory, "memory.limit_in_bytes", bytes.clone()),
+                    (memory, "memory.memsw.limit_in_bytes", bytes),
+                    (cpu, "cpu.shares", shares.to_string()),
+                    (cpu, "cpu.cfs_quota_us", quota.to_string()),
+                ],
+                memory.join(name).join("memory.oom_control"),
+            ),
+            Self::V2(parent) => (
+                vec![
+                    (parent, "pids.max", pids.to_string()),
+                    (parent, "memory.max", bytes),
+                    (parent, "memory.swap.max", "0".into()),
+                    (parent, "cpu.weight", (shares * 100 / 1024).clamp(1, 10_000).to_string()),
+                    (parent, "cpu.max", format!("{quota} {PERIOD_MICROS}")),
+                ],
+                parent.join(name).join("memory.events"),
+            ),
+        };
+        let limits = limits.into_iter().map(|(parent, file, value)| (parent.join(name).join(file), value)).collect();
+        Cgroup { doors: self.doors(name), limits, events: Some(events) }
+    }
+
+    // On v1, moving one thread spares the kernel a global lock that takes milliseconds. Whoever joins has only one.
+    fn doors(&self, name: &str) -> Vec<PathBuf> {
+        match self {
+            Self::V1(parents) => parents.iter().map(|parent| parent.join(name).join("tasks")).collect(),
+            Self::V2(parent) => vec![parent.join(name).join("cgroup.procs")],
+        }
+    }
+}
+
+impl Cgroup {
+    fn dirs(&self) -> impl Iterator<Item = &Path> {
+        self.doors.iter().filter_map(|door| door.parent())
+    }
+
+    pub fn has_limits(&self) -> bool {
+        !self.limits.is_empty()
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        self.dirs().try_for_each(make)?;
+        // A kernel that does not account for swap has no such file.
+        let is_optional =
+            |file: &Path| !file.exists() && file.file_name().is_some_and(|name| name.to_string_lossy().contains("sw"));
+        self.limits.iter().filter(|(file, _)| !is_optional(file)).try_for_each(|(file, value)| write(file, value))
+    }
+
+    /// Moves the calling process in.
+    pub fn join(&self) -> io::Result<()> {
+        self.doors.iter().try_for_each(|door| write(door, "0"))
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        let events = self.events.iter().flat_map(std::fs::read_to_string).collect::<String>();
+        events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+    }
+
+    /// Kills what is left in it and removes it. It gives up on a process that is stuck in the kernel.
+    pub fn destroy(&self) {
+        for dir in self.dirs() {
+            for _ in 0..200 {
+                if !std::fs::remove_dir(dir).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
+                    break;
+                }
+                let members = std::fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+                // A process outside our PID namespace is listed as 0, which to `kill` means our own group.
+                let pids = members.lines().flat_map(str::parse::<i32>).filter(|pid| *pid > 0);
+                pids.for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+}

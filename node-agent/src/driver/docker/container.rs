@@ -1,0 +1,150 @@
+//! What Docker is asked to create for a run, if the agent allows it.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use bollard::models::{ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountType, PortBinding};
+use drover_schemas::{CONTAINER_LABEL_PREFIX, MountKind, Text};
+
+use crate::driver::{RunId, RunSpec};
+use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
+
+/// What Docker grants anyway.
+const USUAL_CAPABILITIES: [&str; 14] = [
+    "AUDIT_WRITE",
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "MKNOD",
+    "NET_BIND_SERVICE",
+    "NET_RAW",
+    "SETFCAP",
+    "SETGID",
+    "SETPCAP",
+    "SETUID",
+    "SYS_CHROOT",
+];
+const PERIOD_MICROS: i64 = 100_000;
+
+/// What containers may have only with the operator's consent.
+#[derive(Clone, Copy, Default)]
+pub struct Permissions {
+    pub privileged: bool,
+    pub host_paths: bool,
+}
+
+pub(super) fn label(name: &str) -> String {
+    format!("{CONTAINER_LABEL_PREFIX}{name}")
+}
+
+pub(super) fn name(id: &RunId) -> String {
+    format!("drover-{}-{}-{}", id.task, id.allocation, id.number)
+}
+
+/// It looks at the sources of mounts, so it may block.
+pub(super) fn describe(
+    id: &RunId,
+    spec: &RunSpec,
+    node: &str,
+    permissions: Permissions,
+) -> Result<ContainerCreateBody, String> {
+    let RunSpec { task, env, work_dir, port_map } = spec;
+    let config = &task.config;
+    let is_usual = |name: &&String| USUAL_CAPABILITIES.contains(&name.to_uppercase().trim_start_matches("CAP_"));
+    let special = config.cap_add.iter().find(|name| !is_usual(name)).map(|name| format!("the capability {name}"));
+    if let Some(what) =
+        config.privileged.then(|| "a privileged container".into()).or(special).filter(|_| !permissions.privileged)
+    {
+        return Err(format!("{what} needs an agent with --allow-privileged"));
+    }
+
+    let own =
+        [work_dir.with_file_name(SHARED_DIR), work_dir.join(LOCAL_DIR), work_dir.join(SECRETS_DIR)].map(|folder| {
+            Mount {
+                typ: Some(MountType::BIND),
+                target: folder.file_name().map(|name| format!("/{}", name.display())),
+                source: Some(folder.display().to_string()),
+                ..Mount::default()
+            }
+        });
+    let asked: Result<Vec<Mount>, String> = config.mounts.iter().map(|it| mount(it, work_dir, permissions)).collect();
+    let mapped = port_map.iter().filter(|_| config.network_mode.as_deref() != Some("host"));
+    let mut bindings: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
+    for ((outside, inside), protocol) in mapped.flat_map(|ports| [(ports, "tcp"), (ports, "udp")]) {
+        let binding = PortBinding { host_ip: None, host_port: Some(outside.to_string()) };
+        bindings.entry(format!("{inside}/{protocol}")).or_default().get_or_insert_default().push(binding);
+    }
+    let ours = [("node", node), ("allocation", &id.allocation), ("task", &id.task)]
+        .map(|(name, value)| (label(name), value.to_owned()));
+    // Docker's own copy of the log only has to bridge an agent's absence.
+    let log_limits =
+        [("max-size", task.logs.max_file_size().0.to_string()), ("max-file", task.logs.max_files().to_string())];
+    let (bytes, millicores) = (task.resources.memory.0.cast_signed(), task.resources.cpu.0.cast_signed());
+    let words = |texts: &[Text]| texts.iter().map(|text| text.0.clone()).collect::<Vec<String>>();
+    let command = [words(config.command.as_slice()), words(&config.args)].concat();
+    Ok(ContainerCreateBody {
+        image: config.image.clone().map(|image| image.0),
+        cmd: (!command.is_empty()).then_some(command),
+        entrypoint: config.entrypoint.as_deref().map(words),
+        env: Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+        user: task.user.clone().map(|user| user.0),
+        working_dir: config.work_dir.clone().map(|folder| folder.0),
+        labels: Some(config.labels.iter().map(|(key, value)| (key.clone(), value.0.clone())).chain(ours).collect()),
+        exposed_ports: Some(bindings.keys().cloned().collect()),
+        stop_signal: Some(task.kill_signal.unwrap_or_default().name()),
+        host_config: Some(HostConfig {
+            memory: Some(bytes),
+            memory_swap: Some(bytes),
+            cpu_shares: Some((millicores * 1024 / 1000).clamp(2, 262_144)),
+            cpu_period: Some(PERIOD_MICROS),
+            cpu_quota: Some(millicores * PERIOD_MICROS / 1000),
+            pids_limit: Some(config.pids_limit().into()),
+            log_config: Some(HostConfigLogConfig {
+                typ: Some("json-file".into()),
+                config: Some(log_limits.map(|(key, value)| (key.into(), value)).into()),
+            }),
+            network_mode: config.network_mode.clone(),
+            port_bindings: Some(bindings),
+            mounts: Some(own.into_iter().chain(asked?).collect()),
+            cap_add: Some(config.cap_add.clone()),
+            cap_drop: Some(config.cap_drop.clone()),
+            privileged: Some(config.privileged),
+            ..HostConfig::default()
+        }),
+        ..ContainerCreateBody::default()
+    })
+}
+
+fn mount(asked: &drover_schemas::Mount, work_dir: &Path, permissions: Permissions) -> Result<Mount, String> {
+    let mut source = asked.source.as_ref().map(|source| source.0.clone());
+    let is_hosts = match (asked.kind, &mut source) {
+        (MountKind::Bind, Some(path)) => {
+            // With its links resolved, since an earlier task may have planted one.
+            let real =
+                work_dir.join(&*path).canonicalize().map_err(|error| format!("cannot mount {path:?}: {error}"))?;
+            *path = real.display().to_string();
+            !real.starts_with(work_dir) && !real.starts_with(work_dir.with_file_name(SHARED_DIR))
+        }
+        (kind, _) => kind == MountKind::Volume,
+    };
+    if is_hosts && !permissions.host_paths {
+        return Err(format!(
+            "mounting {:?}, from outside the allocation, needs an agent with --allow-host-paths",
+            source.unwrap_or_default()
+        ));
+    }
+    let typ = match asked.kind {
+        MountKind::Bind => MountType::BIND,
+        MountKind::Volume => MountType::VOLUME,
+        MountKind::Tmpfs => MountType::TMPFS,
+    };
+    Ok(Mount {
+        typ: Some(typ),
+        source,
+        target: Some(asked.target.0.clone()),
+        read_only: Some(asked.readonly),
+        ..Mount::default()
+    })
+}

@@ -1,0 +1,82 @@
+//! What can change about a node while its agent runs: its drivers, its free disk, and damaged state.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use drover_schemas::{Driver, DriverStatus, Memory};
+use futures::future::join_all;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::fingerprint;
+use crate::housekeeping::Retention;
+use crate::runner::Host;
+use crate::session::Profile;
+
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// Drivers are probed at every so many looks.
+const LOOKS_PER_PROBE: u32 = 5;
+const PROBE_WITHIN: Duration = Duration::from_secs(3);
+
+pub(crate) struct Health {
+    host: Arc<Host>,
+    retention: Retention,
+    /// Those that last for as long as this process.
+    complaints: Vec<String>,
+    profile: watch::Sender<Profile>,
+}
+
+impl Health {
+    pub async fn first_look(host: Arc<Host>, profile: Profile, retention: Retention) -> Self {
+        let health =
+            Self { host, retention, complaints: profile.complaints.clone(), profile: watch::Sender::new(profile) };
+        health.look(true).await;
+        health
+    }
+
+    pub fn profile(&self) -> watch::Receiver<Profile> {
+        self.profile.subscribe()
+    }
+
+    pub async fn keep(self) {
+        for look in (1..=LOOKS_PER_PROBE).cycle() {
+            sleep(LOOK_EVERY).await;
+            self.look(look == LOOKS_PER_PROBE).await;
+        }
+    }
+
+    async fn look(&self, with_drivers: bool) {
+        let (mut profile, dir) = (self.profile.borrow().clone(), self.host.dir.clone());
+        if with_drivers {
+            profile.status.drivers = self.probe_drivers().await;
+            let drivers = &profile.status.drivers;
+            if drivers.values().all(|driver| !driver.healthy) && *drivers != self.profile.borrow().status.drivers {
+                let causes: Vec<String> =
+                    drivers.iter().map(|(name, driver)| format!("{name}: {}", driver.message)).collect();
+                tracing::warn!("no driver works ({}); for plain processes, add --drivers raw_exec", causes.join("; "));
+            }
+        }
+        if let Ok((size, free)) = fingerprint::disk(dir.0.clone()).await {
+            let least = self.retention.least_free(size);
+            // It ends a little later than it begins, so that it does not flicker.
+            let threshold = if profile.disk_pressure.is_some() { least.saturating_add(least / 10) } else { least };
+            profile.disk_pressure =
+                (free < threshold).then(|| format!("less than {} is free in {}", Memory(least), dir.0.display()));
+        }
+        let damage = fingerprint::probe(move || Ok(dir.damage()))
+            .await
+            .unwrap_or_else(|cause| Some(format!("its data folder: {cause}")));
+        profile.complaints = self.complaints.iter().cloned().chain(damage).collect();
+        self.profile.send_if_modified(|shown| std::mem::replace(shown, profile) != *shown);
+    }
+
+    async fn probe_drivers(&self) -> BTreeMap<String, DriverStatus> {
+        let probe = async |name: &Driver| {
+            let outcome = timeout(PROBE_WITHIN, self.host.drivers.get(*name).probe()).await;
+            let cause = outcome.unwrap_or_else(|_| Err(format!("no answer within {PROBE_WITHIN:?}"))).err();
+            (name.name().to_owned(), DriverStatus { healthy: cause.is_none(), message: cause.unwrap_or_default() })
+        };
+        join_all(self.host.drivers.offered.iter().map(probe)).await.into_iter().collect()
+    }
+}

@@ -1,0 +1,137 @@
+//! The namespaces of an `exec` task, and the file system that it sees.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Pid, pivot_root};
+
+use super::protocol::{Isolation, Launch};
+use super::rights;
+use super::sys::{self, SingleThreaded};
+use crate::setup::{ISOLATED_WORK_DIR, LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
+
+/// What a task sees of the host, read-only.
+const SYSTEM: [&str; 8] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/usr", "/etc", "/opt"];
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const LINKS: [(&str, &str); 4] = [
+    ("dev/fd", "/proc/self/fd"),
+    ("dev/stdin", "/proc/self/fd/0"),
+    ("dev/stdout", "/proc/self/fd/1"),
+    ("dev/stderr", "/proc/self/fd/2"),
+];
+const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+const NONE: Option<&str> = None;
+
+/// Gives this process's later children a PID namespace, and starts its first process.
+///
+/// The task is not that one, because the kernel would keep from it every signal that it has no handler for.
+pub(super) fn start_init(process: &SingleThreaded) -> io::Result<Pid> {
+    unshare(CloneFlags::CLONE_NEWPID)?;
+    if let Some(init) = process.fork()? {
+        return Ok(init);
+    }
+    // The end of the supervisor, however it comes, is then the end of the whole namespace.
+    if nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).is_ok() && sys::close_all_descriptors(process).is_ok() {
+        sys::reap_children_automatically(true);
+        loop {
+            nix::unistd::pause();
+        }
+    }
+    sys::exit_at_once(1)
+}
+
+/// Tries, in a process that then ends, each thing that a host may refuse.
+pub(super) fn rehearse() -> io::Result<()> {
+    unshare(CloneFlags::CLONE_NEWPID)?;
+    leave_host_namespaces()?;
+    memory(Path::new("/proc"), "mode=755")?;
+    rights::give_up(None, true)
+}
+
+fn leave_host_namespaces() -> io::Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)?;
+    Ok(mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?)
+}
+
+/// Builds the task's root in memory and moves into it. Nothing else of the host stays reachable.
+pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> {
+    leave_host_namespaces()?;
+    let mask = umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    // Any folder will do, since only this namespace sees the mount.
+    let root = &launch.files.dir;
+    let inside = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
+    memory(root, "mode=755")?;
+    for path in SYSTEM.map(Path::new) {
+        match fs::read_link(path) {
+            Ok(target) => symlink(target, inside(path))?,
+            Err(_) if path.is_dir() => bind(path, &inside(path))?,
+            Err(_) => {}
+        }
+    }
+    // It is often a link into /run.
+    if let Some(resolver) = fs::canonicalize("/etc/resolv.conf").ok().filter(|real| !inside(real).exists()) {
+        bind(&resolver, &inside(&resolver))?;
+    }
+    for hidden in isolation.hidden.iter().map(|path| inside(path)) {
+        if hidden.is_dir() {
+            memory(&hidden, "mode=0")?;
+        }
+    }
+    for point in mounts_below(root)? {
+        // A mount that a later one covers cannot be reached, by us or by the task.
+        make_read_only(&point).or_else(|error| if point.exists() { Err(error) } else { Ok(()) })?;
+    }
+
+    DEVICES
+        .map(Path::new)
+        .into_iter()
+        .filter(|device| device.exists())
+        .try_for_each(|device| bind(device, &inside(device)))?;
+    LINKS.into_iter().try_for_each(|(link, target)| symlink(target, root.join(link)))?;
+    ["tmp", "dev/shm"].into_iter().try_for_each(|name| memory(&root.join(name), "mode=1777"))?;
+    fs::create_dir(root.join("proc"))?;
+    mount(Some("proc"), &root.join("proc"), Some("proc"), HARMLESS | MsFlags::MS_NOEXEC | MsFlags::MS_RDONLY, NONE)?;
+    bind(&launch.work_dir, &inside(ISOLATED_WORK_DIR.as_ref()))?;
+    bind(&launch.work_dir.with_file_name(SHARED_DIR), &root.join(SHARED_DIR))?;
+    [LOCAL_DIR, SECRETS_DIR]
+        .into_iter()
+        .try_for_each(|name| symlink(Path::new(ISOLATED_WORK_DIR).join(name), root.join(name)))?;
+
+    std::env::set_current_dir(root)?;
+    pivot_root(".", ".")?;
+    umount2(".", MntFlags::MNT_DETACH)?;
+    umask(mask);
+    make_read_only(Path::new("/"))
+}
+
+fn memory(at: &Path, options: &str) -> io::Result<()> {
+    fs::create_dir_all(at)?;
+    Ok(mount(Some("tmpfs"), at, Some("tmpfs"), HARMLESS, Some(options))?)
+}
+
+fn bind(source: &Path, at: &Path) -> io::Result<()> {
+    fs::create_dir_all(if source.is_dir() { at } else { at.parent().unwrap_or(at) })?;
+    if !at.exists() {
+        fs::File::create(at)?;
+    }
+    Ok(mount(Some(source), at, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?)
+}
+
+fn make_read_only(point: &Path) -> io::Result<()> {
+    Ok(mount(NONE, point, NONE, HARMLESS | MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?)
+}
+
+fn mounts_below(root: &Path) -> io::Result<Vec<PathBuf>> {
+    let unescaped =
+        |point: &str| point.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\");
+    let listed = String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned();
+    let points = listed.lines().filter_map(|line| line.split(' ').nth(4)).map(|point| PathBuf::from(unescaped(point)));
+    let below: Vec<PathBuf> = points.filter(|point| point.starts_with(root) && point != root).collect();
+    if below.is_empty() { Err(io::Error::other("its mounts are not listed")) } else { Ok(below) }
+}

@@ -124,7 +124,7 @@ pub(crate) async fn agent(args: AgentArgs) -> Result<()> {
     let text = std::fs::read(&args.token_file).map_err(|error| error.to_string());
     let token = text.and_then(|bytes| drover_schemas::yaml::decode_text(&bytes)?.parse());
     let token = token.map_err(|cause| anyhow!("cannot use --token-file {}: {cause}", args.token_file.display()))?;
-    let agent = start_agent(args.data_dir, args.servers, token, args.drivers, args.node, Vec::new()).await?;
+    let agent = start_agent(args.data_dir, args.servers, token, args.drivers, args.node, vec![args.token_file]).await?;
     let announce = async {
         agent.ready().await;
         tracing::info!("node {} is ready", agent.name());

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Child, Command, ExitCode};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use drover_e2e::{Cluster, Journal, Store, eventually, processes, until};
+use drover_e2e::{Cluster, Journal, Proxy, Store, eventually, processes, until};
 use http::Method;
 use nix::sys::signal::Signal;
 use procfs::process::Process;
@@ -89,6 +89,7 @@ fn measure(store: Store) -> Vec<Figure> {
         figure("All memory, Drover's and the tasks', per task", "kB", whole, None, Some(1000.0)),
         figure("Memory of the idle server and agent", "MB", vec![idle / 1e6], None, None),
         figure("An agent with 500 tasks is current again", "ms", agent_restarts(&mut cluster), None, Some(2000.0)),
+        figure("An agent is current again after its watch stalls", "ms", stalls(&mut cluster), None, Some(5000.0)),
         figure("Descriptors gained over 1,000 task restarts", "", vec![descriptors], None, Some(2.0)),
         figure("Threads gained over 1,000 task restarts", "", vec![threads], None, Some(2.0)),
         figure("Memory gained over 1,000 task restarts", "kB", vec![bytes / 1e3], None, Some(500.0)),
@@ -118,6 +119,20 @@ fn agent_restarts(cluster: &mut Cluster) -> Vec<f64> {
     assert_eq!(cluster.api.pids("held"), pids);
     remove(cluster, "held");
     samples
+}
+
+/// The milliseconds until a task runs whose allocation was cut off in the middle of the agent's watch.
+fn stalls(cluster: &mut Cluster) -> Vec<f64> {
+    let proxy = Proxy::before(cluster);
+    cluster.api.call(Method::PATCH, "/apis/drover.dev/v1/nodes/a", &json!({"spec": {"unschedulable": true}}));
+    cluster.add_agent("b", &["--server", &proxy.url, "--token-file", "proxy-token"]);
+    let stall = |sample| {
+        proxy.stall_watches(1);
+        let elapsed = start(cluster, &format!("stalled-{sample}"), 1);
+        remove(cluster, &format!("stalled-{sample}"));
+        elapsed
+    };
+    (0..3).map(stall).collect()
 }
 
 /// What a fresh agent gains over 1,000 restarts of a task, after as many to warm up.

@@ -41,7 +41,7 @@ pub struct Config {
     pub drivers: Vec<Driver>,
     pub permissions: Permissions,
     pub retention: Retention,
-    /// Folders that isolated tasks must not see, besides the data folder.
+    /// Files and folders that isolated tasks must not see, besides the data folder.
     pub hidden: Vec<PathBuf>,
 }
 
@@ -98,7 +98,7 @@ impl Agent {
         let drivers = Drivers {
             exec: Arc::new(Processes { isolated: true, ..raw_exec.clone() }),
             raw_exec: Arc::new(raw_exec),
-            docker: Arc::new(Docker::new(&dir.0, identity.fingerprint(), found.boot.clone(), config.permissions)),
+            docker: Arc::new(Docker::new(dir.images(), identity.fingerprint(), found.boot.clone(), config.permissions)),
             offered: config.drivers,
         };
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));

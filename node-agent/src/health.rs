@@ -57,12 +57,14 @@ impl Health {
                 tracing::warn!("no driver works ({}); for plain processes, add --drivers raw_exec", causes.join("; "));
             }
         }
-        if let Ok((size, free)) = fingerprint::disk(dir.0.clone()).await {
+        let was_pressed = profile.disk_pressure.take().is_some();
+        for path in self.host.drivers.docker.root.get().into_iter().chain([&dir.0]) {
+            let Ok((size, free)) = fingerprint::disk(path.clone()).await else { continue };
             let least = self.retention.least_free(size);
             // It ends a little later than it begins, so that it does not flicker.
-            let threshold = if profile.disk_pressure.is_some() { least.saturating_add(least / 10) } else { least };
-            profile.disk_pressure =
-                (free < threshold).then(|| format!("less than {} is free in {}", Memory(least), dir.0.display()));
+            if free < if was_pressed { least.saturating_add(least / 10) } else { least } {
+                profile.disk_pressure = Some(format!("less than {} is free in {}", Memory(least), path.display()));
+            }
         }
         let damage = fingerprint::probe(move || Ok(dir.damage()))
             .await

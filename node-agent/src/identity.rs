@@ -50,7 +50,8 @@ impl Identity {
                 )));
             }
             _ => Self {
-                name: name.map_or_else(host_name, String::from),
+                // As another node it would stop the tasks that it has.
+                name: dir.recorded_node().or(name.map(String::from)).unwrap_or_else(host_name),
                 secret: random_secret().map_err(files::failed("create", &copies[0].0))?,
                 authority_hash: token.authority_hash,
             },

@@ -64,9 +64,8 @@ impl Allocations {
 
     /// Whether an allocation may rightly have processes. Until the server has listed them all, any may.
     pub fn may_be_running(&self, uid: &str) -> bool {
-        let is_live = |published: watch::Receiver<Published>| {
-            published.has_changed().is_ok() && !published.borrow().status.phase.is_final()
-        };
+        let is_live =
+            |published: watch::Receiver<Published>| published.has_changed().is_ok() && !published.borrow().is_settled();
         !self.has_listed.load(Ordering::Acquire)
             || self.untouchable.contains(uid)
             || self.published(uid).is_some_and(is_live)

@@ -112,6 +112,7 @@ fn the_host_is_out_of_reach_without_the_agents_permission() {
         (with_config(&bench, batch("j", 1, "test -e /dev/kmsg"), json!({"privileged": true})), "--allow-privileged"),
         (with_config(&bench, batch("j", 1, "unshare -m true"), json!({"capAdd": ["SYS_ADMIN"]})), "--allow-privileged"),
         (with_config(&bench, batch("j", 1, "test -e /host/a.log"), bind("$SANDBOX")), "--allow-host-paths"),
+        (with_config(&bench, batch("j", 1, "test -d /host/local"), bind(".")), "--allow-host-paths"),
         (
             with_config(
                 &bench,
@@ -128,9 +129,17 @@ fn the_host_is_out_of_reach_without_the_agents_permission() {
         .cluster
         .try_apply(&with_config(&bench, batch("j", 1, ""), bind("local/../../..")), &[])
         .fails_with("must stay within");
+    let writer = task("write", "echo set > /alloc/file").with(json!({"lifecycle": {"hook": "prestart"}}));
+    let reader = job("j", "batch", 1, &[task("main", "grep set /host"), writer]);
+    bench.cluster.apply_and_wait(&with_config(&bench, reader, bind("../alloc/file")));
     bench.cluster.agents.clear();
     bench.cluster.add_agent("a", &["--drivers", "docker", "--allow-privileged", "--allow-host-paths"]);
-    jobs.iter().for_each(|(job, _)| bench.cluster.apply_and_wait(job));
+    // An engine that lacks a capability itself cannot start any privileged container, and says so.
+    let privileged = bench.cluster.try_apply(&jobs[0].0, &["--wait"]);
+    let plain = bench.image.as_ref().map(|image| image.docker(&["run", "--rm", "--privileged", &image.name])).unwrap();
+    assert_eq!(privileged.code == Some(0), plain.code == Some(0), "{privileged:?}");
+    assert!(!privileged.stderr.contains("--allow-privileged"));
+    jobs[1..].iter().for_each(|(job, _)| bench.cluster.apply_and_wait(job));
 }
 
 #[test]
@@ -162,7 +171,7 @@ fn strays_of_this_node_are_removed_and_other_containers_are_not() {
 }
 
 /// An engine of the test's own, which touches no network of the host.
-struct Engine(Daemon);
+struct Engine(Daemon, std::path::PathBuf);
 
 impl Engine {
     const READY: &str = "API listen on";
@@ -183,16 +192,16 @@ impl Engine {
             "--containerd-namespace",
             &own,
             "--containerd-plugins-namespace",
-            &own,
+            &format!("{own}-plugins"),
             "--host",
             &Self::host(dir),
         ]);
         // Its own network namespace, since an engine without a bridge removes the `docker0` that it finds.
         let mut isolated = dir.command_of("unshare".as_ref(), &["--net"]);
         isolated.arg(command.get_program()).args(command.get_args());
-        let mut daemon = Daemon::start(isolated, dir.path("dockerd.log"));
-        daemon.await_output(Self::READY);
-        Self(daemon)
+        let mut engine = Self(Daemon::start(isolated, dir.path("dockerd.log")), dir.root().into());
+        engine.0.await_output(Self::READY);
+        engine
     }
 
     fn host(dir: &Sandbox) -> String {
@@ -208,6 +217,11 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.stop();
+        // An engine with live-restore leaves its folders mounted for its successor.
+        let mounts = procfs::process::Process::myself().and_then(|me| me.mountinfo()).unwrap();
+        for mount in mounts.0.iter().rev().filter(|mount| mount.mount_point.starts_with(&self.1)) {
+            let _ = nix::mount::umount2(&mount.mount_point, nix::mount::MntFlags::MNT_DETACH);
+        }
     }
 }
 
@@ -237,4 +251,28 @@ fn a_container_is_adopted_after_a_restart_of_docker_with_live_restore() {
     assert_eq!((cluster.api.pids("j"), cluster.sandbox.task_processes()), (pids.clone(), pids));
     cluster.run(&["delete", "job", "j"]).succeeds();
     assert!(image.containers().is_empty());
+}
+
+#[test]
+fn a_container_whose_files_are_all_lost_does_not_get_a_twin() {
+    let Some(mut bench) = Bench::of("docker", &[]) else { return };
+    let third_time = "echo >> /local/runs; [ $(wc -l < /local/runs) -ge 3 ] && exec sleep 600";
+    bench
+        .cluster
+        .apply_and_wait(&bench.job(service("j", 1, third_time)).with_group(json!({"restart": {"delay": "10ms"}})));
+    let first = bench
+        .cluster
+        .api
+        .await_allocation("j", "stays up", |it| it.status.tasks[0].restarts == 2 && it.status.healthy == Some(true));
+    bench.cluster.agent("a").kill();
+    ["a/state", "a/runs"]
+        .iter()
+        .for_each(|folder| std::fs::remove_dir_all(bench.cluster.sandbox.path(folder)).unwrap());
+    bench.cluster.restart_agent("a");
+    let pid = first.status.tasks[0].pid;
+    bench
+        .cluster
+        .api
+        .await_allocation("j", "runs again", |it| it.status.tasks[0].pid.is_some() && it.status.tasks[0].pid != pid);
+    assert_eq!(bench.image.as_ref().unwrap().containers().len(), 1);
 }

@@ -35,11 +35,18 @@ fn an_agent_starts_from_any_damaged_state_and_poststop_runs_once() {
     cluster.apply_and_wait(&service("bystander", 1, STAY));
     let bystander = cluster.api.pids("bystander");
     type Damage = fn(record: &Path, runs: &Path);
-    let damages: [(&str, Damage); 9] = [
+    let damages: [(&str, Damage); 10] = [
         ("none", |_, _| ()),
         ("record-removed", |record, _| std::fs::remove_file(record).unwrap()),
         ("record-truncated", |record, _| truncate(record)),
         ("record-garbled", |record, _| garble(record)),
+        ("format-garbled", |record, _| {
+            std::fs::write(
+                record,
+                std::fs::read_to_string(record).unwrap().replacen("\"format\":1", "\"format\":3", 1),
+            )
+            .unwrap();
+        }),
         ("record-a-folder", |record, _| {
             std::fs::remove_file(record).and_then(|()| std::fs::create_dir(record)).unwrap()
         }),
@@ -78,7 +85,7 @@ fn an_agent_starts_from_any_damaged_state_and_poststop_runs_once() {
         until("its files are gone", || !record(&cluster, &allocation).exists());
     }
     assert!(processes::is_alive(bystander[0]));
-    assert_eq!(cluster.sandbox.path("a/damaged").read_dir().unwrap().count(), 5, "damaged files are kept");
+    assert_eq!(cluster.sandbox.path("a/damaged").read_dir().unwrap().count(), 7, "damaged files are kept");
     assert!(cluster.api.node("a").status.conditions.get(Condition::DEGRADED).unwrap().message.contains("set aside"));
 }
 

@@ -13,7 +13,7 @@ fn a_task_sees_a_read_only_system_and_nothing_of_its_neighbours() {
     let Some(bench) = Bench::of("exec", &[]) else { return };
     bench.cluster.apply_and_wait(&bench.job(service("neighbour", 1, STAY)));
     let script = r#"id -u; echo $$; grep -E '^(CapEff|CapBnd|NoNewPrivs|Seccomp):' /proc/self/status | tr -d '\t0'
-        for path in /usr/file /etc/file /file /proc/sys/kernel/hostname; do touch $path 2>/dev/null && echo wrote $path; done
+        for path in /usr/file /etc/file /file /dev/zero /proc/sys/kernel/hostname; do touch $path 2>/dev/null && echo wrote $path; done
         for path in $SANDBOX /proc/1/root/etc /root /sys /var; do ls $path >/dev/null 2>&1 && echo saw $path; done
         grep -l sleep /proc/[0-9]*/comm; unshare --user true 2>/dev/null && echo unshared
         touch file local/file ../alloc/file /tmp/file /dev/shm/file && echo own > /dev/stdout"#;

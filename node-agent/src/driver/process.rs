@@ -55,10 +55,8 @@ impl Driver for Processes {
         report: Report<'_>,
     ) -> Outcome {
         let (files, marker) = (id.files(), marker(&id));
-        let launch = match spec.map(|spec| self.launch(&id, spec)).transpose() {
-            Ok(launch) => launch.map(|launch| line(&Command::Launch(Box::new(launch)))),
-            Err(cause) => return Outcome::NotStarted(cause),
-        };
+        // That it cannot be launched now matters only if no earlier agent has launched it.
+        let launch = spec.map(|spec| self.launch(&id, spec).map(|launch| line(&Command::Launch(Box::new(launch)))));
         let (mut spawns, mut failures, mut witnessed) = (0, 0, false);
         loop {
             let probed = files.clone();
@@ -68,7 +66,11 @@ impl Driver for Processes {
                     started.into_iter().for_each(report);
                     return outcome;
                 }
-                Ok(Err(Trace::Nothing)) if launch.is_some() => {
+                Ok(Err(Trace::Nothing)) if let Some(launch) = &launch => {
+                    let launch = match launch {
+                        Ok(launch) => launch,
+                        Err(cause) => return Outcome::NotStarted(cause.clone()),
+                    };
                     if *orders.borrow() != Order::Run {
                         return Outcome::cancelled();
                     }
@@ -80,7 +82,7 @@ impl Driver for Processes {
                     spawns += 1;
                     tokio::select! {
                         spawned = self.spawn(files.clone()) => match spawned {
-                            Ok(connection) => (connection, launch.as_deref()),
+                            Ok(connection) => (connection, Some(&launch[..])),
                             Err(error) => return Outcome::NotStarted(format!("cannot start its supervisor: {error}")),
                         },
                         // No supervisor launches without the command, which has not been sent.

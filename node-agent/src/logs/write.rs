@@ -32,16 +32,18 @@ impl LogWriter {
         let _ = self.write(&records);
     }
 
-    /// The times of the last records of standard output and of standard error, where the newest files have them.
-    pub fn last_times(&self) -> [Option<String>; 2] {
+    /// For standard output and standard error, the time of the last record and how many records have that time.
+    pub fn last_times(&self) -> [Option<(String, usize)>; 2] {
         let newest = self.files.numbers().into_iter().rev().take(2);
         let texts: Vec<String> = newest
             .flat_map(|number| std::fs::read(self.files.path(number)))
             .map(|bytes| String::from_utf8_lossy(&bytes).into())
             .collect();
         let records = || texts.iter().flat_map(|text| text.lines().rev()).filter_map(|record| record.split_once(' '));
-        ["stdout", "stderr"]
-            .map(|stream| records().find(|(_, rest)| rest.starts_with(stream)).map(|(time, _)| time.to_owned()))
+        ["stdout", "stderr"].map(|stream| {
+            let mut times = records().filter(|(_, rest)| rest.starts_with(stream)).map(|(time, _)| time);
+            times.next().map(|last| (last.to_owned(), 1 + times.take_while(|time| *time == last).count()))
+        })
     }
 
     fn write(&mut self, records: &[u8]) -> io::Result<()> {

@@ -62,9 +62,17 @@ pub(crate) enum Assignment {
 pub(crate) struct Published {
     pub status: AllocationStatus,
     pub is_reported: bool,
+    pub is_saved: bool,
     pub allocation: Arc<Allocation>,
     /// The number of each task's run, while it has one.
     pub runs: BTreeMap<String, u32>,
+}
+
+impl Published {
+    /// Whether it is over, and would be known to be after a crash.
+    pub fn is_settled(&self) -> bool {
+        self.status.phase.is_final() && self.is_saved
+    }
 }
 
 pub(crate) struct Channels {
@@ -150,6 +158,7 @@ impl Runner {
             let is_young = Instant::now() < quiet_until;
             let status = self.report(&assigned, is_young);
             published.send_modify(|shown| {
+                shown.is_saved = is_saved;
                 (shown.status, shown.is_reported, shown.runs) =
                     (status, self.report.is_idle(), self.orders.keys().cloned().collect());
                 if *shown.allocation != self.record.allocation {

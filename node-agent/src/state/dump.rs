@@ -35,9 +35,7 @@ fn allocation(dir: &DataDir, uid: &str) -> Value {
         Ok(None) => json!({"unreadable": "it has no record"}),
         Err(error) => unreadable(&dir.record(uid), &error),
     };
-    let mut names: Vec<String> = dir.names_in(&format!("runs/{uid}")).collect();
-    names.sort();
-    for name in names.into_iter().filter(|name| name.ends_with(".launched") || name.ends_with(".ended")) {
+    for name in dir.run_records(uid) {
         let path = dir.runs(uid).join(&name);
         shown["runs"][name] =
             file::read::<Value>(&path).map_or_else(|error| unreadable(&path, &error), Option::unwrap_or_default);

@@ -12,7 +12,7 @@ const FORMAT: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     format: u32,
-    /// Of the content's bytes.
+    /// Of the format and the content, so that damage does not pass for a newer format.
     crc32: u32,
     #[serde(borrow)]
     content: &'a RawValue,
@@ -26,9 +26,13 @@ pub(crate) enum Unreadable {
     Newer(u32),
 }
 
+fn checksum(format: u32, content: &RawValue) -> u32 {
+    crc32fast::hash(format!("{format}{}", content.get()).as_bytes())
+}
+
 fn encode(content: &impl Serialize) -> Vec<u8> {
     let content = to_raw_value(content).unwrap_or_default();
-    let envelope = Envelope { format: FORMAT, crc32: crc32fast::hash(content.get().as_bytes()), content: &content };
+    let envelope = Envelope { format: FORMAT, crc32: checksum(FORMAT, &content), content: &content };
     serde_json::to_vec(&envelope).unwrap_or_default()
 }
 
@@ -50,12 +54,13 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Unread
     let bytes = files::read_if_present(path).map_err(|error| Unreadable::Damaged(error.cause.to_string()))?;
     let Some(bytes) = bytes else { return Ok(None) };
     let Format { format } = serde_json::from_slice(&bytes).map_err(damaged)?;
-    if format > FORMAT {
-        return Err(Unreadable::Newer(format));
+    match serde_json::from_slice::<Envelope>(&bytes) {
+        Ok(Envelope { crc32, content, .. }) if crc32 != checksum(format, content) => {
+            Err(Unreadable::Damaged("its checksum is wrong".into()))
+        }
+        _ if format > FORMAT => Err(Unreadable::Newer(format)),
+        envelope => {
+            envelope.and_then(|envelope| serde_json::from_str(envelope.content.get())).map(Some).map_err(damaged)
+        }
     }
-    let Envelope { crc32, content, .. } = serde_json::from_slice(&bytes).map_err(damaged)?;
-    if crc32 != crc32fast::hash(content.get().as_bytes()) {
-        return Err(Unreadable::Damaged("its checksum is wrong".into()));
-    }
-    serde_json::from_str(content.get()).map(Some).map_err(damaged)
 }

@@ -68,7 +68,8 @@ impl DataDir {
 
     pub fn restore(&self) -> Restored {
         let mut restored = Restored::default();
-        for folder in ["state", "runs", "allocs"].map(|name| self.0.join(name)) {
+        // `damaged` too, since on a full disk it could not be made when it is needed.
+        for folder in ["damaged", "state", "runs", "allocs"].map(|name| self.0.join(name)) {
             if folder.symlink_metadata().is_ok() && !folder.is_dir() {
                 self.set_aside(&folder, "it is not a folder");
             }
@@ -92,7 +93,45 @@ impl DataDir {
                 }
             }
         }
+        self.keep_other_damage();
         restored
+    }
+
+    /// A run's file stays where it is too, since even garbled it proves that the run was launched.
+    fn keep_other_damage(&self) {
+        let damage = |path: &Path| {
+            file::read::<serde::de::IgnoredAny>(path).err().filter(|it| matches!(it, Unreadable::Damaged(_)))
+        };
+        if let Some(cause) = damage(&self.images()) {
+            self.set_aside(&self.images(), &cause.to_string());
+        }
+        for uid in self.names_in("runs") {
+            for name in self.run_records(&uid).into_iter().filter(|name| damage(&self.runs(&uid).join(name)).is_some())
+            {
+                let _ = std::fs::hard_link(
+                    self.runs(&uid).join(&name),
+                    self.0.join("damaged").join(format!("{uid}.{name}")),
+                );
+            }
+        }
+    }
+
+    fn run_records(&self, uid: &str) -> BTreeSet<String> {
+        self.names_in(&format!("runs/{uid}"))
+            .filter(|name| name.ends_with(".launched") || name.ends_with(".ended"))
+            .collect()
+    }
+
+    pub fn images(&self) -> PathBuf {
+        self.0.join("images.json")
+    }
+
+    /// The node to which the recorded allocations belong.
+    pub fn recorded_node(&self) -> Option<String> {
+        self.uids()
+            .iter()
+            .find_map(|uid| file::read::<Record>(&self.record(uid)).ok()?)
+            .map(|record| record.allocation.spec.node_name)
     }
 
     pub fn set_aside(&self, path: &Path, cause: &str) {

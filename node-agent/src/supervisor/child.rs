@@ -25,8 +25,10 @@ pub(super) struct Pipes {
     pub stderr: PipeWriter,
 }
 
-pub(super) fn become_task(launch: &Launch, Pipes { mut setup, stdout, stderr }: Pipes) -> ! {
-    let Err(cause) = set_up(launch, &mut setup, stdout, stderr);
+/// `let_go` closes the run's sockets. Until the run has left a trace they must stay open, and after that they would hide
+/// the supervisor's death from the agent.
+pub(super) fn become_task(launch: &Launch, Pipes { mut setup, stdout, stderr }: Pipes, let_go: impl FnOnce()) -> ! {
+    let Err(cause) = leave_trace(launch).map(|()| let_go()).and_then(|()| set_up(launch, &mut setup, stdout, stderr));
     let _ = setup.write_all(&line(&Message::Ended(Outcome::NotStarted(cause))));
     sys::exit_at_once(127)
 }
@@ -36,13 +38,7 @@ pub(super) fn cannot<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> Stri
     move |error| format!("cannot {what}: {error}")
 }
 
-fn set_up(
-    launch: &Launch,
-    setup: &mut PipeWriter,
-    stdout: PipeWriter,
-    stderr: PipeWriter,
-) -> Result<Infallible, String> {
-    let mut begin = |step: SetupStep| drop(setup.write_all(&line(&Message::Progress(Progress::Step(step)))));
+fn leave_trace(launch: &Launch) -> Result<(), String> {
     setsid().map_err(cannot("start a session"))?;
     let stat = Process::myself().and_then(|process| process.stat()).map_err(cannot("read /proc"))?;
     let id = ProcessId {
@@ -52,8 +48,16 @@ fn set_up(
         cgroup: launch.cgroup.clone(),
     };
     // Not synced: after a power cut the boot differs, and then a missing file is not taken for proof.
-    file::write_atomically(&launch.files.launched(), &id).map_err(|error| drover_client::chain(&error))?;
+    file::write_atomically(&launch.files.launched(), &id).map_err(|error| drover_client::chain(&error))
+}
 
+fn set_up(
+    launch: &Launch,
+    setup: &mut PipeWriter,
+    stdout: PipeWriter,
+    stderr: PipeWriter,
+) -> Result<Infallible, String> {
+    let mut begin = |step: SetupStep| drop(setup.write_all(&line(&Message::Progress(Progress::Step(step)))));
     if let Some(cgroup) = &launch.cgroup {
         // A cgroup without limits is only one more way to find the task's processes.
         let joined = cgroup.create().and_then(|()| cgroup.join());

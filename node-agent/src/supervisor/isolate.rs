@@ -26,6 +26,7 @@ const LINKS: [(&str, &str); 4] = [
     ("dev/stderr", "/proc/self/fd/2"),
 ];
 const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+const READ_ONLY: MsFlags = MsFlags::MS_BIND.union(MsFlags::MS_REMOUNT).union(MsFlags::MS_RDONLY);
 const NONE: Option<&str> = None;
 
 /// Gives this process's later children a PID namespace, and starts its first process.
@@ -51,6 +52,7 @@ pub(super) fn rehearse() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWPID)?;
     leave_host_namespaces()?;
     memory(Path::new("/proc"), "mode=755")?;
+    move_into(Path::new("/proc"))?;
     rights::give_up(None, true)
 }
 
@@ -81,6 +83,8 @@ pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> 
     for hidden in isolation.hidden.iter().map(|path| inside(path)) {
         if hidden.is_dir() {
             memory(&hidden, "mode=0")?;
+        } else if hidden.exists() {
+            bind(Path::new("/dev/null"), &hidden)?;
         }
     }
     for point in mounts_below(root)? {
@@ -88,11 +92,11 @@ pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> 
         make_read_only(&point).or_else(|error| if point.exists() { Err(error) } else { Ok(()) })?;
     }
 
-    DEVICES
-        .map(Path::new)
-        .into_iter()
-        .filter(|device| device.exists())
-        .try_for_each(|device| bind(device, &inside(device)))?;
+    for device in DEVICES.map(Path::new).into_iter().filter(|device| device.exists()) {
+        bind(device, &inside(device))?;
+        // It can still be written to, but its owner cannot change the host's node.
+        mount(NONE, &inside(device), NONE, READ_ONLY, NONE)?;
+    }
     LINKS.into_iter().try_for_each(|(link, target)| symlink(target, root.join(link)))?;
     ["tmp", "dev/shm"].into_iter().try_for_each(|name| memory(&root.join(name), "mode=1777"))?;
     fs::create_dir(root.join("proc"))?;
@@ -103,10 +107,14 @@ pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> 
         .into_iter()
         .try_for_each(|name| symlink(Path::new(ISOLATED_WORK_DIR).join(name), root.join(name)))?;
 
+    umask(mask);
+    move_into(root)
+}
+
+fn move_into(root: &Path) -> io::Result<()> {
     std::env::set_current_dir(root)?;
     pivot_root(".", ".")?;
     umount2(".", MntFlags::MNT_DETACH)?;
-    umask(mask);
     make_read_only(Path::new("/"))
 }
 
@@ -124,7 +132,7 @@ fn bind(source: &Path, at: &Path) -> io::Result<()> {
 }
 
 fn make_read_only(point: &Path) -> io::Result<()> {
-    Ok(mount(NONE, point, NONE, HARMLESS | MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?)
+    Ok(mount(NONE, point, NONE, HARMLESS | READ_ONLY, NONE)?)
 }
 
 fn mounts_below(root: &Path) -> io::Result<Vec<PathBuf>> {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
@@ -66,7 +66,7 @@ pub(super) fn run(process: &SingleThreaded, listener: UnixListener) -> io::Resul
     let Some(Command::Launch(launch)) = commands.next() else { return Ok(()) };
     let files = launch.files.clone();
     let mut audience = Audience { listener, links: vec![agent], progress: None, outcome: None };
-    let outcome = match Supervisor::launch(process, *launch) {
+    let outcome = match Supervisor::launch(process, *launch, &audience) {
         Ok(mut supervisor) => {
             let outcome = supervisor.watch(&mut audience, commands.collect());
             supervisor.cgroup.iter().for_each(Cgroup::destroy);
@@ -87,7 +87,7 @@ fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, limit: Option
 }
 
 impl Supervisor {
-    fn launch(process: &SingleThreaded, launch: Launch) -> io::Result<Self> {
+    fn launch(process: &SingleThreaded, launch: Launch, audience: &Audience) -> io::Result<Self> {
         let init = launch.isolation.as_ref().map(|_| isolate::start_init(process)).transpose()?;
         let signals = SignalFd::with_flags(&SIGCHLD.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let ((from_setup, setup), (from_stdout, stdout), (from_stderr, stderr)) =
@@ -95,7 +95,8 @@ impl Supervisor {
         let outputs =
             vec![(LogStream::Stdout, nonblocking(from_stdout)?), (LogStream::Stderr, nonblocking(from_stderr)?)];
         let from_setup = Link::new(from_setup)?;
-        let Some(main) = process.fork()? else { child::become_task(&launch, Pipes { setup, stdout, stderr }) };
+        let let_go = || audience.descriptors().for_each(|socket| sys::close_parents(process, socket.as_raw_fd()));
+        let Some(main) = process.fork()? else { child::become_task(&launch, Pipes { setup, stdout, stderr }, let_go) };
         let log = LogWriter::new(&launch.files.dir, &launch.files.task, launch.logs);
         let leftovers = (launch.kill_signal, launch.kill_timeout);
         Ok(Self {

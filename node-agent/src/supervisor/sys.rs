@@ -35,14 +35,19 @@ impl SingleThreaded {
 
 /// Closes all but the standard three. It is for a process that has opened nothing yet, or that never returns to the
 /// code that did.
-pub(super) fn close_all_descriptors(_: &SingleThreaded) -> io::Result<()> {
+pub(super) fn close_all_descriptors(process: &SingleThreaded) -> io::Result<()> {
     let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
     let open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
-    for descriptor in open.into_iter().filter(|descriptor| *descriptor > libc::STDERR_FILENO) {
-        // SAFETY: no value that owns one is used or dropped again. The listing's own is closed already, which is harmless.
-        unsafe { libc::close(descriptor) };
-    }
+    open.into_iter()
+        .filter(|descriptor| *descriptor > libc::STDERR_FILENO)
+        .for_each(|descriptor| close_parents(process, descriptor));
     Ok(())
+}
+
+/// Closes a descriptor that only code which this process never returns to has a value for.
+pub(super) fn close_parents(_: &SingleThreaded, descriptor: RawFd) {
+    // SAFETY: no value that owns it is used or dropped again. If it is closed already, nothing happens.
+    unsafe { libc::close(descriptor) };
 }
 
 /// `None` when the socket has closed, and `Some(None)` if a message's descriptor was lost to a limit.

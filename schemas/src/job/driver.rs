@@ -101,7 +101,7 @@ pub struct Mount {
     /// A `bind` mounts a file or folder, a `volume` one of Docker's volumes, and a `tmpfs` memory.
     #[serde(rename = "type")]
     pub kind: MountKind,
-    /// A path within the task's folder, such as `local/app.conf`. A path of the host, or a volume's name, needs the
+    /// `local`, `secrets`, `../alloc`, or a file in one of them. Any other path, or a volume's name, needs the
     /// agent's `--allow-host-paths`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Text>,

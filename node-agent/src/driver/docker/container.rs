@@ -1,10 +1,14 @@
 //! What Docker is asked to create for a run, if the agent allows it.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use bollard::models::{ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountType, PortBinding};
 use drover_schemas::{CONTAINER_LABEL_PREFIX, MountKind, Text};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::unistd::linkat;
 
 use crate::driver::{RunId, RunSpec};
 use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
@@ -60,16 +64,18 @@ pub(super) fn describe(
         return Err(format!("{what} needs an agent with --allow-privileged"));
     }
 
-    let own =
-        [work_dir.with_file_name(SHARED_DIR), work_dir.join(LOCAL_DIR), work_dir.join(SECRETS_DIR)].map(|folder| {
-            Mount {
-                typ: Some(MountType::BIND),
-                target: folder.file_name().map(|name| format!("/{}", name.display())),
-                source: Some(folder.display().to_string()),
-                ..Mount::default()
-            }
-        });
-    let asked: Result<Vec<Mount>, String> = config.mounts.iter().map(|it| mount(it, work_dir, permissions)).collect();
+    let own = own_folders(work_dir).map(|folder| Mount {
+        typ: Some(MountType::BIND),
+        target: folder.file_name().map(|name| format!("/{}", name.display())),
+        source: Some(folder.display().to_string()),
+        ..Mount::default()
+    });
+    let asked: Result<Vec<Mount>, String> = config
+        .mounts
+        .iter()
+        .zip(0..)
+        .map(|(it, n)| mount(it, work_dir, &id.dir.join(format!("{}.{n}.mount", id.task)), permissions))
+        .collect();
     let mapped = port_map.iter().filter(|_| config.network_mode.as_deref() != Some("host"));
     let mut bindings: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
     for ((outside, inside), protocol) in mapped.flat_map(|ports| [(ports, "tcp"), (ports, "udp")]) {
@@ -117,24 +123,25 @@ pub(super) fn describe(
     })
 }
 
-fn mount(asked: &drover_schemas::Mount, work_dir: &Path, permissions: Permissions) -> Result<Mount, String> {
-    let mut source = asked.source.as_ref().map(|source| source.0.clone());
-    let is_hosts = match (asked.kind, &mut source) {
-        (MountKind::Bind, Some(path)) => {
-            // With its links resolved, since an earlier task may have planted one.
-            let real =
-                work_dir.join(&*path).canonicalize().map_err(|error| format!("cannot mount {path:?}: {error}"))?;
-            *path = real.display().to_string();
-            !real.starts_with(work_dir) && !real.starts_with(work_dir.with_file_name(SHARED_DIR))
+/// `pin` is where a file of the allocation's may be linked.
+fn mount(
+    asked: &drover_schemas::Mount,
+    work_dir: &Path,
+    pin: &Path,
+    permissions: Permissions,
+) -> Result<Mount, String> {
+    let source = match (asked.kind, asked.source.as_deref()) {
+        (_, None) => None,
+        (MountKind::Bind, Some(path)) if permissions.host_paths => Some(work_dir.join(path).display().to_string()),
+        (_, Some(name)) if permissions.host_paths => Some(name.to_owned()),
+        (kind, Some(source)) => {
+            let own = if kind == MountKind::Bind { confine(source, work_dir, pin) } else { Ok(None) };
+            let own = own.map_err(|error| format!("cannot mount {source:?}: {error}"))?.ok_or_else(|| {
+                format!("mounting {source:?} needs an agent with --allow-host-paths; without, only local, secrets, ../alloc and files in them")
+            })?;
+            Some(own.display().to_string())
         }
-        (kind, _) => kind == MountKind::Volume,
     };
-    if is_hosts && !permissions.host_paths {
-        return Err(format!(
-            "mounting {:?}, from outside the allocation, needs an agent with --allow-host-paths",
-            source.unwrap_or_default()
-        ));
-    }
     let typ = match asked.kind {
         MountKind::Bind => MountType::BIND,
         MountKind::Volume => MountType::VOLUME,
@@ -147,4 +154,24 @@ fn mount(asked: &drover_schemas::Mount, work_dir: &Path, permissions: Permission
         read_only: Some(asked.readonly),
         ..Mount::default()
     })
+}
+
+/// A path to `source` that no task can redirect, if there is one.
+///
+/// Docker follows links when it starts the container, and by then a task may have put one anywhere within the three
+/// folders. The folders themselves are beyond its reach, and a file is linked to a place that is.
+fn confine(source: &str, work_dir: &Path, pin: &Path) -> std::io::Result<Option<PathBuf>> {
+    let file = std::fs::File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(work_dir.join(source))?;
+    let opened = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    let (real, own) = (std::fs::read_link(&opened)?, own_folders(work_dir));
+    if !file.metadata()?.is_file() || !own.iter().any(|folder| real.starts_with(folder)) {
+        return Ok(own.into_iter().find(|folder| *folder == real));
+    }
+    let _ = std::fs::remove_file(pin);
+    linkat(AT_FDCWD, opened.as_path(), AT_FDCWD, pin, AtFlags::AT_SYMLINK_FOLLOW)?;
+    Ok(Some(pin.to_owned()))
+}
+
+fn own_folders(work_dir: &Path) -> [PathBuf; 3] {
+    [work_dir.with_file_name(SHARED_DIR), work_dir.join(LOCAL_DIR), work_dir.join(SECRETS_DIR)]
 }

@@ -1,7 +1,7 @@
 //! Pulls images, and remembers which it has pulled. No other image is ever removed.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bollard::auth::DockerCredentials;
@@ -34,8 +34,7 @@ fn reference(image: &str) -> Result<String, String> {
 }
 
 impl Images {
-    pub fn open(data_dir: &Path) -> Self {
-        let path = data_dir.join("images.json");
+    pub fn open(path: PathBuf) -> Self {
         Self { pulled: Mutex::new(file::read(&path).ok().flatten().unwrap_or_default()), path }
     }
 

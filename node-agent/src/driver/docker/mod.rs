@@ -7,7 +7,9 @@ mod container;
 mod images;
 mod streams;
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bollard::errors::Error;
@@ -32,6 +34,8 @@ use crate::supervisor::protocol::{End, RunFiles};
 const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
 /// For the head of each answer. A run's own deadline bounds its start.
 const ANSWER_WITHIN_SECONDS: u64 = 120;
+/// How long a run that was never seen to start waits for Docker once it has been told to stop.
+const ABANDON_AFTER: Duration = Duration::from_secs(10);
 const KILL_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Docker {
@@ -41,6 +45,8 @@ pub(crate) struct Docker {
     boot: String,
     permissions: Permissions,
     images: Images,
+    /// Where Docker keeps images, once it has said.
+    pub root: OnceLock<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,12 +98,13 @@ struct Attempt<'a> {
     name: String,
     files: RunFiles,
     report: Report<'a>,
+    has_started: AtomicBool,
 }
 
 impl Docker {
-    pub fn new(data_dir: &Path, node: String, boot: String, permissions: Permissions) -> Self {
+    pub fn new(images: PathBuf, node: String, boot: String, permissions: Permissions) -> Self {
         let socket = std::env::var("DOCKER_HOST").unwrap_or_else(|_| DEFAULT_SOCKET.into());
-        Self { socket, node, boot, permissions, images: Images::open(data_dir) }
+        Self { socket, node, boot, permissions, images: Images::open(images), root: OnceLock::new() }
     }
 
     fn connect(&self) -> Result<bollard::Docker, Failure> {
@@ -179,16 +186,14 @@ impl Docker {
                 other => other.map(|()| None),
             },
             _ if state.running == Some(true) => {
+                run.has_started.store(true, Ordering::Relaxed);
                 (run.report)(started);
                 let until_exit = async {
                     // A log that cannot be read is no reason to lose sight of the container.
                     let _ = streams::copy_log(&docker, &run.name, run.id, logs, true).await;
                     docker.wait_container(&run.name, None).next().await;
                 };
-                tokio::select! {
-                    () = until_exit => Ok(None),
-                    Err(failure) = obey(&docker, run, orders) => Err(failure),
-                }
+                obey(&docker, run, orders, until_exit).await.map(|()| None)
             }
             _ => {
                 if let Err(failure @ Failure::Unavailable(_)) =
@@ -212,6 +217,21 @@ impl Docker {
         let docker = self.connect()?;
         body.image = Some(self.images.ensure(&docker, &spec.task.config, run.report).await?);
         (run.report)(Progress::Step(SetupStep::new("Launching", "starting its container")));
+        // After a loss of the agent's files, an earlier run may have a number that nobody remembers.
+        let labels = [("allocation", &run.id.allocation), ("task", &run.id.task)]
+            .map(|(name, value)| format!("{}={value}", container::label(name)));
+        let same_task = ListContainersOptions {
+            all: true,
+            filters: Some([("label".into(), labels.into())].into()),
+            ..Default::default()
+        };
+        for name in
+            docker.list_containers(Some(same_task)).await?.into_iter().filter_map(|earlier| earlier.names?.pop())
+        {
+            if name.trim_start_matches('/') != run.name {
+                remove(&docker, name.trim_start_matches('/')).await?;
+            }
+        }
         match docker
             .create_container(Some(CreateContainerOptions { name: Some(run.name.clone()), ..Default::default() }), body)
             .await
@@ -240,20 +260,22 @@ fn outcome(state: &ContainerState, stopped: bool, is_same_boot: bool, at: Time) 
     Outcome::Exited(Exit { status, stopped, at, out_of_memory: state.oom_killed == Some(true) })
 }
 
-/// Carries out the orders for a running container. It returns only if Docker fails.
+/// Carries out the orders for a running container until it has ended. An order is never left half done.
 async fn obey(
     docker: &bollard::Docker,
     run: &Attempt<'_>,
     orders: &mut watch::Receiver<Order>,
-) -> Result<std::convert::Infallible, Failure> {
+    until_exit: impl Future<Output = ()>,
+) -> Result<(), Failure> {
+    let mut until_exit = std::pin::pin!(until_exit);
+    // False if it has just ended.
     let send = async |signal: Signal| match docker
         .kill_container(&run.name, Some(KillContainerOptions { signal: signal.name() }))
         .await
         .map_err(Failure::from)
     {
         Err(failure @ Failure::Unavailable(_)) => Err(failure),
-        // It has just ended.
-        _ => Ok(()),
+        sent => Ok(sent.is_ok()),
     };
     let mut kill_at: Option<Instant> = None;
     orders.mark_changed();
@@ -263,8 +285,11 @@ async fn obey(
                 let Order::Stop { signal, grace } = *orders.borrow_and_update() else { continue };
                 let (marker, deadline) = (run.files.stopping(), Instant::now() + grace.into());
                 if kill_at.is_none() {
-                    let _ = blocking(move || file::write_durably(&marker, &())).await;
-                    send(signal).await?;
+                    let is_first = blocking(move || !marker.exists() && file::write_durably(&marker, &()).is_ok()).await?;
+                    // It has ended by itself, so its exit code is its own.
+                    if !send(signal).await? && is_first {
+                        let _ = std::fs::remove_file(run.files.stopping());
+                    }
                 }
                 kill_at = Some(kill_at.map_or(deadline, |earlier| earlier.min(deadline)));
             }
@@ -272,7 +297,7 @@ async fn obey(
                 send(Signal::Sigkill).await?;
                 kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
             }
-            else => return std::future::pending().await,
+            () = &mut until_exit => return Ok(()),
         }
     }
 }
@@ -290,18 +315,39 @@ impl Driver for Docker {
         mut orders: watch::Receiver<Order>,
         report: Report<'_>,
     ) -> Outcome {
-        let run = Attempt { name: container::name(&id), files: id.files(), id: &id, report };
+        let run = Attempt {
+            name: container::name(&id),
+            files: id.files(),
+            id: &id,
+            report,
+            has_started: spec.is_none().into(),
+        };
+        let mut told = orders.clone();
         let mut failures = 0;
-        let end = loop {
-            match self.advance(&run, spec.as_ref(), &mut orders).await {
-                Ok(Some(end)) => break end,
-                Ok(None) => failures = 0,
-                Err(failure) => {
-                    report(Progress::Step(SetupStep::new("WaitingForDocker", failure.to_string())));
-                    failures += 1;
-                    sleep(drover_client::retry_delay(failures)).await;
+        let see_through = async {
+            loop {
+                match self.advance(&run, spec.as_ref(), &mut orders).await {
+                    Ok(Some(end)) => break end,
+                    Ok(None) => failures = 0,
+                    Err(failure) => {
+                        report(Progress::Step(SetupStep::new("WaitingForDocker", failure.to_string())));
+                        failures += 1;
+                        sleep(drover_client::retry_delay(failures)).await;
+                    }
                 }
             }
+        };
+        let give_up = async {
+            let _ = told.wait_for(|order| *order != Order::Run).await;
+            sleep(ABANDON_AFTER).await;
+            if run.has_started.load(Ordering::Relaxed) {
+                std::future::pending().await
+            }
+        };
+        let end = tokio::select! {
+            end = see_through => end,
+            // If its container appears after all, it is a stray.
+            () = give_up => return Outcome::Unknown("Docker did not answer while it was being started".into()),
         };
         let (path, recorded) = (run.files.ended(), end.clone());
         // On a full disk the container stays as the only record, until its allocation is over.
@@ -315,7 +361,15 @@ impl Driver for Docker {
     }
 
     async fn probe(&self) -> Result<(), String> {
-        async { Ok::<_, Failure>(self.connect()?.ping().await.map(drop)?) }.await.map_err(|failure| failure.to_string())
+        let ask = async {
+            let docker = self.connect()?;
+            docker.ping().await?;
+            if self.root.get().is_none() {
+                let _ = self.root.set(docker.info().await?.docker_root_dir.unwrap_or_default().into());
+            }
+            Ok::<_, Failure>(())
+        };
+        ask.await.map_err(|failure| failure.to_string())
     }
 
     async fn exec(&self, id: RunId, _: RunSpec, terminal: Terminal) -> Result<i32, String> {

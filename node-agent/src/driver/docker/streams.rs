@@ -1,5 +1,7 @@
 //! What flows out of a container and into it: its log, exec sessions, and its usage.
 
+use std::cmp::Ordering;
+
 use bollard::container::LogOutput;
 use bollard::exec::StartExecResults;
 use bollard::models::{ContainerStatsResponse, ExecConfig};
@@ -30,10 +32,11 @@ pub(super) async fn copy_log(
 ) -> Result<(), Failure> {
     let writer = LogWriter::new(&id.dir, &id.task, policy);
     let (last, mut writer) = blocking(move || (writer.last_times(), writer)).await?;
-    let last = last.map(|time| time.and_then(|time| time.parse::<Timestamp>().ok()));
+    // The pieces of a long line share one time, so they are counted.
+    let last = last.map(|last| last.and_then(|(time, count)| Some((time.parse::<Timestamp>().ok()?, count))));
     // The two streams can be a moment out of order. One that has no recent record has none before the other's.
-    let newest = last.into_iter().flatten().max();
-    let mut known = last.map(|own| own.or(newest));
+    let newest = last.into_iter().flatten().map(|(time, _)| time).max();
+    let mut known = last.map(|own| own.or(newest.map(|time| (time, 0))));
     let since = newest.map_or(0, |time| i32::try_from(time.as_second() - 1).unwrap_or(0));
     let options = LogsOptions { follow, stdout: true, stderr: true, timestamps: true, since, ..LogsOptions::default() };
     let mut batches = docker.logs(name, Some(options)).ready_chunks(RECORDS_AT_ONCE);
@@ -47,7 +50,12 @@ pub(super) async fn copy_log(
                 let (time, text) =
                     (String::from_utf8_lossy(parts.next().unwrap_or_default()), parts.next().unwrap_or_default());
                 let known = &mut known[usize::from(stream == LogStream::Stderr)];
-                *known = known.filter(|known| time.parse().is_ok_and(|time: Timestamp| time <= *known));
+                *known =
+                    known.zip(time.parse::<Timestamp>().ok()).and_then(|((last, count), time)| match time.cmp(&last) {
+                        Ordering::Less => Some((last, count)),
+                        Ordering::Equal => Some((last, count.checked_sub(1)?)),
+                        Ordering::Greater => None,
+                    });
                 if known.is_none() {
                     writer.append(&time, stream, text);
                 }

@@ -133,6 +133,8 @@ fn a_hung_step_is_named_fails_at_its_deadline_and_delays_no_other() {
     let hung = |name: &str, count| {
         service(name, count, STAY).with_group(json!({"startDeadline": "10s", "reschedule": {"delay": "100ms"}}))
     };
+    // Until its first list is through, the agent would take the links below for leftovers of its own.
+    cluster.apply_and_wait(&batch("first", 1, "true"));
     // Their folders can be made to hang only once they have uids.
     cluster.agent("a").signal(Signal::SIGSTOP);
     cluster.apply(&hung("folders", 100));

@@ -1,37 +1,22 @@
 //! Brings the slots of one group to what the spec asks: records outcomes, stops, updates, replaces and places.
 
-use std::collections::{HashMap, HashSet};
+mod fill;
+mod report;
 
-use drover_schemas::names::{GROUP_LABEL, OUTCOME_FINALIZER};
+use std::collections::HashSet;
+
+use drover_schemas::names::OUTCOME_FINALIZER;
 use drover_schemas::protocol::{Verb, Write, replacing};
-use drover_schemas::{
-    Allocation, AllocationPhase, AllocationSpec, AllocationStatus, Desired, Group, GroupStatus, JobType, SlotHistory,
-    Time, reason, short_hash,
-};
+use drover_schemas::{AllocationPhase, Group, JobType, SlotHistory};
 use serde_json::json;
 
-use super::placement::{self, Placement, Placer};
-use super::{Context, ending, history, rollout};
+pub(super) use self::report::GroupReport;
+use super::{Context, ending, history, placement, rollout};
 use crate::Plan;
 use crate::view::{AllocationRecord, Template, Usages};
 
-/// Placement slows down to the pace at which agents acknowledge, so that none misses its deadline in a queue.
-const MOST_UNACKNOWLEDGED: usize = 2000;
 /// Keeps a job's status within the size of an object. Further slots that fail wait for their turn to be tried again.
 const MOST_RETRIES: usize = 4000;
-/// One failure can be a bad node. A version that fails twice in one slot is at fault itself.
-const FAILURES_OF_A_BAD_VERSION: u32 = 2;
-
-pub(super) struct GroupReport {
-    pub status: GroupStatus,
-    /// Slots with an allocation of the present spec.
-    pub placed: u32,
-    pub unhealthy: u32,
-    /// Why the present spec is taken to be broken.
-    pub broken: Option<String>,
-    /// Allocations that may still have processes.
-    pub live: u32,
-}
 
 #[derive(Clone, Copy)]
 enum Slot<'a> {
@@ -54,14 +39,6 @@ struct GroupPlanner<'a> {
     /// Slots whose failure the history has no room for yet. Their allocations stay held.
     deferred: HashSet<u32>,
     plan: &'a mut Plan,
-}
-
-/// Why slots are still empty.
-#[derive(Default)]
-struct Vacancies {
-    unplaced: u32,
-    obstacles: String,
-    next_retry: Option<Time>,
 }
 
 pub(super) fn plan(
@@ -249,133 +226,6 @@ impl<'a> GroupPlanner<'a> {
             && new.resources.cpu <= old.resources.cpu
             && new.resources.memory <= old.resources.memory
             && new.group.ports == old.group.ports
-    }
-
-    fn fill(&mut self, booked: &mut Usages) -> Vacancies {
-        let mut vacancies = Vacancies::default();
-        let mut due = Vec::new();
-        for (index, _) in (0..).zip(&self.slots).filter(|(_, slot)| matches!(slot, Slot::Empty)) {
-            match history::retry_of(&self.history, index) {
-                _ if history::is_settled(&self.history, index) || self.deferred.contains(&index) => {}
-                Some(retry) if !self.plan.has_passed(retry.retry_at, self.context.now) => {
-                    vacancies.next_retry = Some(vacancies.next_retry.unwrap_or(retry.retry_at).min(retry.retry_at));
-                }
-                retry => due.push((index, retry.map(|retry| &*retry.node))),
-            }
-        }
-        if due.is_empty() {
-            return vacancies;
-        }
-
-        let live = || self.allocations.iter().filter(|allocation| allocation.is_live());
-        let allowance = MOST_UNACKNOWLEDGED.saturating_sub(live().filter(|it| !it.status.acknowledged).count());
-        let mut siblings: HashMap<&str, u32> = HashMap::new();
-        live().for_each(|allocation| *siblings.entry(&allocation.spec.node_name).or_default() += 1);
-        let mut placer = Placer::new(self.context.view, self.context.key, &self.template, &siblings, booked);
-        for (done, (index, avoid)) in due.iter().enumerate().take(allowance) {
-            if self.plan.is_full() {
-                break;
-            }
-            let name = self.allocation_name(*index);
-            let Some(placement) = placer.place(&name, *avoid) else {
-                self.plan.waits_for_room = true;
-                vacancies.unplaced = u32::try_from(due.len() - done).unwrap_or(u32::MAX);
-                vacancies.obstacles = placer.obstacles();
-                break;
-            };
-            self.plan.push(self.creation(name, *index, placement));
-        }
-        vacancies
-    }
-
-    /// Follows from the state alone, so that a repeated create collides instead of doubling.
-    fn allocation_name(&self, index: u32) -> String {
-        let (job, group) = (&self.context.job.handle, &self.template.group.name);
-        format!("{}-{group}-{index}-{:.8}", job.name, short_hash(&(&job.uid, group, index, self.next_serial())))
-    }
-
-    fn next_serial(&self) -> u64 {
-        self.context.serial.saturating_add(1)
-    }
-
-    fn creation(&self, name: String, index: u32, Placement { node, ports }: Placement) -> Write {
-        let group = self.template.group.clone();
-        let mut metadata = self.context.child_metadata(name);
-        metadata.labels.get_or_insert_default().insert(GROUP_LABEL.into(), group.name.clone());
-        metadata.finalizers = Some(vec![OUTCOME_FINALIZER.into()]);
-        let (serial, job_type, job_version) = (self.next_serial(), self.job_type, self.context.version);
-        let done_tasks =
-            history::retry_of(&self.history, index).map(|retry| retry.done_tasks.clone()).unwrap_or_default();
-        let spec = AllocationSpec {
-            node_name: node,
-            index,
-            serial,
-            desired: Desired::Run,
-            restart_requests: 0,
-            job_type,
-            job_version,
-            ports,
-            done_tasks,
-            group,
-        };
-        Write::create(&Allocation::new(metadata, spec))
-    }
-
-    fn report(self, desired: u32, vacancies: Vacancies) -> GroupReport {
-        let count = |matches: &dyn Fn(u32) -> bool| (0..desired).map(|index| u32::from(matches(index))).sum::<u32>();
-        let current = |index: u32| match self.slots.get(index as usize) {
-            Some(Slot::Current(allocation)) => Some(*allocation),
-            _ => None,
-        };
-        let history = &self.history;
-        let is_healthy = |index: u32| current(index).is_some_and(|allocation| self.is_healthy(allocation));
-        let failures = |index: u32| match history::retry_of(history, index) {
-            _ if is_healthy(index) => 0,
-            _ if history.exhausted.contains(index) => u32::MAX,
-            retry => retry.map_or(0, |retry| retry.attempts),
-        };
-        let is_late = |index: u32| current(index).is_some_and(|allocation| allocation.status.healthy == Some(false));
-        let broken = (0..self.wanted()).find_map(|index| match current(index) {
-            _ if failures(index) >= FAILURES_OF_A_BAD_VERSION => Some(history.last_failure.clone()),
-            Some(late) if is_late(index) => {
-                Some(format!("{} was not healthy by its healthyDeadline", late.handle.name))
-            }
-            _ => None,
-        });
-
-        let failed = count(&|index| history.exhausted.contains(index));
-        // Every allocation waits for a moment as it starts, which is not worth a write of the job.
-        let is_held = |status: &AllocationStatus| {
-            status.phase == AllocationPhase::Pending && status.acknowledged && status.reason != reason::STARTING
-        };
-        let waiting = (0..self.wanted()).filter_map(current).find(|allocation| is_held(&allocation.status));
-        let (reason, message) = match (vacancies.next_retry, waiting) {
-            _ if vacancies.unplaced > 0 => ("Unplaced".into(), vacancies.obstacles),
-            (Some(at), _) => ("BackingOff".into(), format!("{}; the next attempt is at {at}", history.last_failure)),
-            _ if failed > 0 => ("Failed".into(), format!("{}; no attempt is left", history.last_failure)),
-            (_, Some(it)) => (it.status.reason.clone(), format!("{}: {}", it.handle.name, it.status.message)),
-            _ => Default::default(),
-        };
-        let among_allocations =
-            |matches: fn(&AllocationRecord) -> bool| self.allocations.iter().map(|it| u32::from(matches(it))).sum();
-        GroupReport {
-            placed: count(&|index| current(index).is_some()),
-            unhealthy: count(&|index| failures(index) > 0 || is_late(index)),
-            broken,
-            live: among_allocations(AllocationRecord::is_live),
-            status: GroupStatus {
-                name: self.template.group.name.clone(),
-                desired,
-                running: among_allocations(|allocation| allocation.status.phase == AllocationPhase::Running),
-                healthy: count(&is_healthy),
-                complete: count(&|index| history.completed.contains(index)),
-                failed,
-                unplaced: vacancies.unplaced,
-                reason,
-                message,
-                history: history.clone(),
-            },
-        }
     }
 }
 

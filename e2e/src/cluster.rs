@@ -103,10 +103,11 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         // Supervisors are left to end by themselves, which removes their tasks' cgroups.
-        let parents = self.task_processes().into_iter().filter_map(processes::parent);
+        let all = || [self.task_processes(), processes::launched_in(self.root())].concat();
+        let parents = all().into_iter().filter_map(processes::parent);
         let supervisors: Vec<u32> = parents.filter(|pid| processes::is_supervisor(*pid)).collect();
         until("the tasks are gone", || {
-            let tasks = self.task_processes();
+            let tasks = all();
             tasks.iter().for_each(|pid| processes::send(*pid, Signal::SIGKILL));
             tasks.is_empty() && !supervisors.iter().any(|pid| processes::is_alive(*pid))
         });

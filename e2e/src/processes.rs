@@ -1,7 +1,7 @@
 //! What the kernel says about tasks, whatever Drover reports.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -14,6 +14,18 @@ pub fn of_tasks_in(dir: &Path) -> Vec<u32> {
         env.contains_key(OsStr::new("DROVER_TASK")) && env.values().any(|value| Path::new(value).starts_with(dir))
     };
     all_processes().into_iter().flatten().flatten().filter(is_task).map(|process| process.pid.cast_unsigned()).collect()
+}
+
+/// The live main processes that the agents in `dir` have on record. One that hangs before its exec has no environment.
+pub fn launched_in(dir: &Path) -> Vec<u32> {
+    let within = |dir: PathBuf| std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = within(dir.into()).flat_map(|agent| within(agent.join("runs"))).flat_map(within);
+    let main_process = |file: PathBuf| {
+        let id = serde_json::from_slice::<serde_json::Value>(&std::fs::read(file).ok()?).ok()?["content"].take();
+        let stat = Process::new(id["pid"].as_i64()?.try_into().ok()?).ok()?.stat().ok()?;
+        (id["startTime"] == stat.starttime && stat.state != 'Z').then(|| stat.pid.cast_unsigned())
+    };
+    files.filter(|file| file.extension().is_some_and(|ending| ending == "launched")).filter_map(main_process).collect()
 }
 
 /// A zombie is not alive.

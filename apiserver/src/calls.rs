@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use drover_schemas::protocol::{Call, CallRequest};
@@ -16,6 +16,8 @@ use tokio::time::timeout;
 use crate::error::ApiError;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+/// Between the answer to one heartbeat and the next heartbeat.
+const TURNAROUND: Duration = Duration::from_millis(500);
 
 /// The agent's body, or its reason for having none.
 type Answer = Result<Body, String>;
@@ -28,7 +30,18 @@ pub(crate) struct Calls {
 #[derive(Default)]
 struct Line {
     ring: Notify,
+    /// Until when its agent is taken to be connected to this server.
+    held_until: Mutex<Option<Instant>>,
     open: Mutex<Vec<OpenCall>>,
+}
+
+/// Dropped only if a heartbeat is given up before its answer, as when the agent has gone to another server.
+struct HangUp<'a>(&'a Line);
+
+impl Drop for HangUp<'_> {
+    fn drop(&mut self) {
+        *self.0.held_until.lock() = None;
+    }
 }
 
 struct OpenCall {
@@ -42,6 +55,10 @@ struct OpenCall {
 impl Calls {
     fn line(&self, node: &str) -> Arc<Line> {
         self.lines.lock().entry(node.to_owned()).or_default().clone()
+    }
+
+    pub fn holds(&self, node: &str) -> bool {
+        self.lines.lock().get(node).is_some_and(|line| *line.held_until.lock() > Some(Instant::now()))
     }
 
     pub async fn place(
@@ -63,15 +80,17 @@ impl Calls {
         line.ring.notify_waiters();
         match timeout(ANSWER_WITHIN, answered).await {
             Ok(Ok(answer)) => answer.map_err(ApiError::missing),
-            _ => Err(ApiError::unavailable(format!(
-                "the agent of node {node} did not answer within {ANSWER_WITHIN:?}; it is down or talks to another server"
-            ))),
+            _ => {
+                Err(ApiError::unavailable(format!("the agent of node {node} did not answer within {ANSWER_WITHIN:?}")))
+            }
         }
     }
 
     /// The node's new calls, as soon as there is one, or none after `wait`.
     pub async fn collect(&self, node: &str, wait: Duration) -> Vec<Call> {
         let line = self.line(node);
+        *line.held_until.lock() = Some(Instant::now() + wait + TURNAROUND);
+        let hang_up = HangUp(&line);
         let rung = line.ring.notified();
         if line.open.lock().iter().all(|open| open.delivered) {
             let _ = timeout(wait, rung).await;
@@ -79,7 +98,9 @@ impl Calls {
         let mut open = line.open.lock();
         let new =
             open.iter_mut().filter_map(|open| (!std::mem::replace(&mut open.delivered, true)).then_some(&open.call));
-        new.cloned().collect()
+        let calls = new.cloned().collect();
+        std::mem::forget(hang_up);
+        calls
     }
 
     /// Returns the client's input, if the call has any.

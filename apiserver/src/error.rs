@@ -85,8 +85,16 @@ impl ApiError {
     }
 
     pub fn invalid(kind: &Kind, name: &str, problems: &[Problem]) -> Self {
+        Self::with_causes(kind, name, "is invalid", problems)
+    }
+
+    pub fn not_dispatchable(kind: &Kind, name: &str, problems: &[Problem]) -> Self {
+        Self::with_causes(kind, name, "cannot be dispatched", problems)
+    }
+
+    fn with_causes(kind: &Kind, name: &str, verdict: &str, problems: &[Problem]) -> Self {
         let listed: Vec<String> = problems.iter().map(Problem::to_string).collect();
-        let message = format!("{} {name:?} is invalid: {}", kind.singular(), listed.join("; "));
+        let message = format!("{} {name:?} {verdict}: {}", kind.singular(), listed.join("; "));
         let cause =
             |p: &Problem| json!({"reason": "FieldValueInvalid", "field": p.path.to_string(), "message": p.cause});
         let causes: Value = problems.iter().map(cause).collect();

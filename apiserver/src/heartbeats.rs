@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use drover_schemas::names::SYSTEM_NAMESPACE;
-use drover_schemas::protocol::{LONGEST_HEARTBEAT, SILENT_NODES_ANNOTATION};
+use drover_schemas::protocol::{LONGEST_HEARTBEAT, PEER_URLS_ANNOTATION, SILENT_NODES_ANNOTATION};
 use drover_schemas::{Kind, Lease, Node};
 use http::StatusCode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -27,7 +27,9 @@ const SHORTEST_LEASE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Heartbeats {
     timeout: Duration,
-    lease_name: String,
+    pub lease_name: String,
+    /// For the other servers, separated by commas.
+    urls: String,
     roll: Mutex<Roll>,
 }
 
@@ -63,8 +65,8 @@ impl Roll {
 }
 
 impl Heartbeats {
-    pub fn new(server_id: &str, timeout: Duration) -> Self {
-        Self { timeout, lease_name: format!("server-{server_id}"), roll: Mutex::default() }
+    pub fn new(server_id: &str, urls: &[String], timeout: Duration) -> Self {
+        Self { timeout, lease_name: format!("server-{server_id}"), urls: urls.join(","), roll: Mutex::default() }
     }
 
     /// How long a heartbeat is held before it is answered, which is the agent's cue for the next.
@@ -128,7 +130,7 @@ impl Heartbeats {
         let lease = json!({
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
-            "metadata": {"annotations": {SILENT_NODES_ANNOTATION: silent}},
+            "metadata": {"annotations": {SILENT_NODES_ANNOTATION: silent, PEER_URLS_ANNOTATION: self.urls}},
             "spec": {
                 "holderIdentity": self.lease_name,
                 "leaseDurationSeconds": self.lease_duration().as_secs(),

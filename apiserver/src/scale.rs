@@ -35,6 +35,12 @@ pub(crate) fn apply(mut job: Value, group: Option<&str>, scale: &Value) -> Resul
 }
 
 fn position(job: &Value, group: Option<&str>) -> Result<usize, ApiError> {
+    if job["spec"]["groups"][0]["count"].is_null() {
+        let (name, kind) = (&job["metadata"]["name"], text(&job["spec"]["type"]));
+        return Err(ApiError::bad_request(format!(
+            "job {name} is of type {kind}, and runs once on every node that qualifies"
+        )));
+    }
     let names: Vec<String> = job["spec"]["groups"].as_array().into_iter().flatten().map(|g| text(&g["name"])).collect();
     let (job, listed) = (&job["metadata"]["name"], names.join(", "));
     match group {

@@ -18,6 +18,7 @@ use crate::cluster::Cluster;
 use crate::error::ApiError;
 use crate::heartbeats::Heartbeats;
 use crate::http::{Api, router};
+use crate::peers::{self, Peers};
 use crate::seal::ClusterKey;
 use crate::storage::{Stopped, Storage};
 use crate::store::{Embedded, Etcd, FORMAT, Store, StoreError};
@@ -38,6 +39,8 @@ pub struct Config {
     /// Default: `cluster-key` in the data folder.
     pub key_file: Option<PathBuf>,
     pub node_timeout: Duration,
+    /// Under which a node may set its own labels.
+    pub node_label_prefixes: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -108,10 +111,14 @@ impl Server {
 
         let id =
             membership.as_ref().map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), |known| known.id.clone());
+        let local_url = ServerUrl::from(local_address(address));
+        let urls = peers::own_urls(address, &local_url, &config.advertise, &config.etcd);
         let api = Arc::new(Api {
             writer: Writer::new(storage.clone()),
-            heartbeats: Heartbeats::new(&id, config.node_timeout),
+            heartbeats: Heartbeats::new(&id, &urls, config.node_timeout),
             calls: Calls::default(),
+            peers: Peers::default(),
+            node_label_prefixes: config.node_label_prefixes.clone(),
             storage,
         });
         let cluster = tokio::select! {
@@ -119,10 +126,10 @@ impl Server {
             cluster = enter_cluster(&api, head) => cluster?,
         };
 
-        let local_url = ServerUrl::from(local_address(address));
         let hosts = config.advertise.iter().chain([&local_url]).map(|url| url.host.clone());
         let certificate = |cause| StartError::Refused(format!("cannot make the server's certificate: {cause}"));
         let (tls, join_token) = (cluster.tls(hosts).map_err(certificate)?, cluster.join_token().map_err(certificate)?);
+        api.peers.trust(join_token.authority_hash, cluster.administrator_token.clone());
         if membership.is_none() {
             Membership { format: FORMAT, id: id.clone(), etcd: !config.etcd.is_empty() }.write(dir)?;
         }

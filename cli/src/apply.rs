@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow, bail};
 use drover_client::{Client, Error};
+use drover_schemas::names::REVERTED_ANNOTATION;
 use drover_schemas::{Job, Kind, Namespace, Secret, Time};
 use http::Method;
 use serde_json::{Map, Value, json};
@@ -20,6 +21,7 @@ const SERVER_METADATA: [&str; 6] =
 pub(crate) async fn run(client: &Client, manifests: &[Manifest], waiting: &Waiting) -> Result<()> {
     let (namespaces, others): (Vec<&Manifest>, Vec<&Manifest>) =
         manifests.iter().partition(|it| it.kind() == Kind::of::<Namespace>());
+    let others = dependencies_first(others, client);
     let ordered = || namespaces.iter().chain(&others).copied();
     // Some rules need the stored object, so the server tries them all before it stores any.
     for manifest in ordered().take_while(|_| manifests.len() > 1) {
@@ -40,6 +42,25 @@ pub(crate) async fn run(client: &Client, manifests: &[Manifest], waiting: &Waiti
         }
     }
     wait::for_jobs(client, &jobs, waiting).await
+}
+
+/// So that a job does not take the earlier run of one that it comes `after` for the one that is being applied with it.
+fn dependencies_first<'a>(mut left: Vec<&'a Manifest>, client: &Client) -> Vec<&'a Manifest> {
+    let waits_for = |job: &Manifest, other: &Manifest| {
+        let mut names = job.document.object["spec"]["after"].as_array().into_iter().flatten();
+        names.any(|name| name == other.name())
+            && other.kind() == job.kind()
+            && other.namespace(client) == job.namespace(client)
+    };
+    let mut ordered = Vec::new();
+    while !left.is_empty() {
+        let is_free = |job: &&Manifest| {
+            job.document.object["spec"]["after"].is_null() || !left.iter().any(|other| waits_for(job, other))
+        };
+        // In a cycle none is free, and the controllers say so.
+        ordered.push(left.remove(left.iter().position(is_free).unwrap_or(0)));
+    }
+    ordered
 }
 
 fn locate(error: anyhow::Error, manifest: &Manifest) -> anyhow::Error {
@@ -67,12 +88,24 @@ async fn submit(client: &Client, manifest: &Manifest, query: &str) -> Result<(Va
     if !live["metadata"]["deletionTimestamp"].is_null() {
         bail!("{} is being deleted; apply it again once it is gone", scope.title());
     }
-    let applied =
-        live["metadata"]["annotations"][APPLIED_FIELDS].as_str().and_then(|text| serde_json::from_str(text).ok());
-    let patch = three_way(&applied.unwrap_or_default(), &wanted, &live);
+    let patch = three_way(&applied_fields(&live), &wanted, &live);
     let stored: Value = client.call(Method::PATCH, &format!("{}{query}", scope.path()), &patch).await?;
     let verb = if settings(&stored) == settings(&live) { "unchanged" } else { "configured" };
     Ok((stored, verb))
+}
+
+fn applied_fields(live: &Value) -> Value {
+    let annotations = &live["metadata"]["annotations"];
+    let recorded: Option<Map<String, Value>> =
+        annotations[APPLIED_FIELDS].as_str().and_then(|text| serde_json::from_str(text).ok());
+    let mut applied = recorded.unwrap_or_default();
+    // A revert has brought back what an earlier manifest set. That goes again, unless this one has it too.
+    if annotations[REVERTED_ANNOTATION].is_string() {
+        let mut marks = applied.get("metadata").filter(|it| it["annotations"].is_object()).cloned().unwrap_or_default();
+        marks["annotations"][REVERTED_ANNOTATION] = json!(0);
+        applied.extend([("metadata".into(), marks), ("spec".into(), map_leaves(&live["spec"], &|_| json!(0)))]);
+    }
+    applied.into()
 }
 
 /// An object without what changes by itself.

@@ -22,10 +22,7 @@ pub(crate) async fn scale(target: &Target, mut args: ScaleArgs) -> Result<()> {
     let count: u32 =
         count.parse().map_err(|_| Usage(format!("the count must be a whole number, 0 or more, not {count:?}")))?;
     let client = target.connect()?;
-    let job = Scope::job_or_allocation(&args.job, &client)?;
-    if job.kind != Kind::of::<Job>() {
-        return Err(Usage("only a job can be scaled".into()).into());
-    }
+    let job = Scope::job(&args.job, &client)?;
     let path =
         format!("{}/scale?{}", job.path(), serde_urlencoded::to_string([("group", args.group_and_count.pop())])?);
     client.call::<Value>(Method::PATCH, &path, &json!({"spec": {"replicas": count}})).await?;

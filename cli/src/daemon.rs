@@ -39,15 +39,18 @@ impl Interrupts {
         // `nohup` asks for hang-ups to be ignored.
         let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
         let hangup = if ignored & 1 == 0 { SignalKind::hangup() } else { SignalKind::terminate() };
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(hangup)?]))
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(hangup)?]))
     }
 
-    async fn next(&mut self) {
-        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+    /// Returns whether it was SIGTERM.
+    async fn next(&mut self) -> bool {
+        let (_, position, _) =
+            futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
         // One signal may be listened for twice.
         for signal in &mut self.0 {
             futures::FutureExt::now_or_never(signal.recv());
         }
+        position == 0
     }
 }
 
@@ -59,12 +62,21 @@ struct ControlPlane {
 
 impl ControlPlane {
     async fn start(data_dir: PathBuf, advertise: Vec<ServerUrl>, args: StoreArgs) -> Result<Self> {
-        let StoreArgs { listen, etcd, key_file, node_timeout, gc_after } = args;
-        let config =
-            drover_apiserver::Config { data_dir, listen, advertise, etcd, key_file, node_timeout: node_timeout.into() };
+        let StoreArgs { listen, etcd, key_file, node_timeout, gc_after, node_label_prefixes } = args;
+        let config = drover_apiserver::Config {
+            data_dir,
+            listen,
+            advertise,
+            etcd,
+            key_file,
+            node_timeout: node_timeout.into(),
+            node_label_prefixes: node_label_prefixes.clone(),
+        };
         let server = Server::start(config).await?;
-        let (client, config) =
-            (server.controllers_client(), drover_controllers::Config { server_id: server.id.clone(), gc_after });
+        let (client, config) = (
+            server.controllers_client(),
+            drover_controllers::Config { server_id: server.id.clone(), gc_after, node_label_prefixes },
+        );
         Ok(Self { server, controllers: tokio::spawn(async move { drover_controllers::run(client, config).await }) })
     }
 
@@ -109,13 +121,13 @@ pub(crate) async fn server(args: ServerArgs) -> Result<()> {
     let mut interrupts = Interrupts::prepare_process()?;
     let mut plane = tokio::select! {
         plane = ControlPlane::start(args.data_dir, args.advertise, args.store) => plane?,
-        () = interrupts.next() => return Ok(()),
+        _ = interrupts.next() => return Ok(()),
     };
     let Server { address, kubeconfig, .. } = &plane.server;
     tracing::info!("listening on {}, with the kubeconfig {}", ServerUrl::from(*address), kubeconfig.display());
     tokio::select! {
         error = plane.failure() => Err(error),
-        () = interrupts.next() => Ok(()),
+        _ = interrupts.next() => Ok(()),
     }
 }
 
@@ -130,12 +142,22 @@ pub(crate) async fn agent(args: AgentArgs) -> Result<()> {
         tracing::info!("node {} is ready", agent.name());
         std::future::pending().await
     };
-    tokio::select! {
-        () = announce => {}
-        () = interrupts.next() => {}
+    let is_shutdown = tokio::select! {
+        never = announce => never,
+        is_termination = interrupts.next() => is_termination,
+    };
+    if let Some(deadline) = args.drain_on_shutdown.filter(|_| is_shutdown) {
+        tracing::info!("draining the node, for up to {deadline}; another signal exits at once");
+        tokio::select! {
+            outcome = agent.drain(deadline) => match outcome {
+                Ok(()) => tracing::info!("the node is drained"),
+                Err(cause) => tracing::warn!("the node is not drained: {cause}"),
+            },
+            _ = interrupts.next() => {}
+        }
     }
     agent.leave().await;
-    tracing::info!("exiting; the node's tasks keep running");
+    tracing::info!("exiting; what the node runs keeps running");
     Ok(())
 }
 
@@ -173,10 +195,10 @@ pub(crate) async fn dev(args: DevArgs) -> Result<()> {
     tokio::select! {
         () = greet => {}
         error = plane.failure() => return Err(error.context("the server has failed, and its tasks keep running")),
-        () = interrupts.next() => {}
+        _ = interrupts.next() => {}
     }
     note!("Stopping the tasks. Ctrl-C again kills them.");
-    agent.halt(interrupts.next()).await;
+    agent.halt(async { _ = interrupts.next().await }).await;
     Ok(())
 }
 

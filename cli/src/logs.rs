@@ -34,10 +34,17 @@ pub(crate) async fn run(target: &Target, args: LogsArgs) -> Result<()> {
     let client = target.connect()?;
     let subject = Scope::job_or_allocation(&args.subject, &client)?;
     let object: Value = client.get(&subject.path()).await?;
-    let (groups, scope) = if subject.kind == Kind::of::<Job>() {
-        (Job::deserialize(object)?.spec.groups, subject.children(Kind::of::<Allocation>()))
+    let (groups, scope, is_per_node) = if subject.kind == Kind::of::<Job>() {
+        let spec = Job::deserialize(object)?.spec;
+        if spec.is_launcher() {
+            bail!(
+                "{0} only launches other jobs, which have the logs; `drover describe {0}` lists them",
+                subject.title()
+            );
+        }
+        (spec.groups, subject.children(Kind::of::<Allocation>()), spec.job_type.is_per_node())
     } else {
-        (vec![Allocation::deserialize(object)?.spec.group], subject.clone())
+        (vec![Allocation::deserialize(object)?.spec.group], subject.clone(), false)
     };
     let mut printer = Printer { client: &client, args: &args, with_source: false };
     let sources: u32 = groups.iter().flat_map(|group| printer.tasks(group).map(|_| group.count().max(1))).sum();
@@ -48,7 +55,8 @@ pub(crate) async fn run(target: &Target, args: LogsArgs) -> Result<()> {
     }
     let existing: Vec<Allocation> = scope.fetch(&client).await?;
     let latest = latest_of_each_slot(&existing);
-    printer.with_source = sources > 1 || latest.iter().flat_map(|it| printer.tasks(&it.spec.group)).count() > 1;
+    printer.with_source =
+        sources > 1 || is_per_node || latest.iter().flat_map(|it| printer.tasks(&it.spec.group)).count() > 1;
     if args.follow {
         let replaced = existing.iter().filter(|it| it.status.acknowledged && !latest.contains(it));
         return printer.follow(&subject, &scope, replaced.map(|it| it.metadata.uid.clone()).collect()).await;
@@ -68,7 +76,10 @@ pub(crate) async fn run(target: &Target, args: LogsArgs) -> Result<()> {
 fn latest_of_each_slot(allocations: &[Allocation]) -> Vec<&Allocation> {
     let mut started: Vec<&Allocation> = allocations.iter().filter(|it| it.status.acknowledged).collect();
     started.sort_by_key(|allocation| allocation.spec.serial);
-    let by_slot: BTreeMap<_, _> = started.into_iter().map(|it| ((&it.spec.group.name, it.spec.index), it)).collect();
+    let by_slot: BTreeMap<_, _> = started
+        .into_iter()
+        .map(|it| ((&it.spec.group.name, it.spec.slot(), it.spec.canary && it.should_run()), it))
+        .collect();
     by_slot.into_values().collect()
 }
 
@@ -143,9 +154,15 @@ impl Printer<'_> {
         request.extensions_mut().insert(Deadlines::QUIET);
 
         let failed = || format!("cannot read the log of {source}");
-        let mut pieces = self.client.send(request).await.with_context(failed)?.into_body().into_data_stream();
-        let mut partial = Vec::new();
+        let kept = allocation.status.tasks.iter().find(|it| it.name == task).map(|it| &*it.last_output);
+        let kept = kept.filter(|kept| !kept.is_empty() && stream.is_none() && tail.is_none());
+        let response = match (self.client.send(request).await, kept) {
+            (Err(error), Some(kept)) => return self.print_kept(&source, kept, &error.to_string()),
+            (response, _) => response.with_context(failed)?,
+        };
+        let (mut pieces, mut partial, mut is_empty) = (response.into_body().into_data_stream(), Vec::new(), true);
         while let Some(piece) = pieces.try_next().await.with_context(failed)? {
+            is_empty &= piece.is_empty();
             if !self.with_source {
                 output::write(&piece)?;
                 continue;
@@ -155,7 +172,16 @@ impl Printer<'_> {
             let rest = partial.split_off(if partial.len() > LONGEST_LINE { partial.len() } else { whole });
             write_lines(&source, &std::mem::replace(&mut partial, rest))?;
         }
-        write_lines(&source, &partial)
+        match kept.filter(|_| is_empty) {
+            Some(kept) => self.print_kept(&source, kept, "its node has removed it"),
+            None => write_lines(&source, &partial),
+        }
+    }
+
+    /// The end of a failed task's output, which its status has.
+    fn print_kept(&self, source: &str, text: &str, why: &str) -> Result<()> {
+        note!("only the last lines of the log of {source} are left: {why}");
+        if self.with_source { write_lines(source, text.as_bytes()) } else { output::write(text.as_bytes()) }
     }
 }
 

@@ -9,12 +9,15 @@ mod change;
 mod connect;
 mod daemon;
 mod describe;
+mod dispatch;
 mod exec;
 mod get;
 mod input;
 mod logs;
+mod node;
 mod objects;
 mod progress;
+mod rollout;
 mod table;
 mod wait;
 
@@ -87,6 +90,9 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         }
         Command::Scale(args) => change::scale(&target, args).await,
         Command::Stop(args) => change::stop(&target, args).await,
+        Command::Rollout(command) => rollout::run(&target, command).await,
+        Command::Node(command) => node::run(&target, command).await,
+        Command::Dispatch(args) => dispatch::run(&target, args).await,
         Command::Delete(args) => change::delete(&target, args).await,
     }
 }

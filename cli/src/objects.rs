@@ -58,6 +58,12 @@ impl Scope {
         Ok(Self::one(kind, client.namespace(), &checked_name(name)?))
     }
 
+    /// `JOB` or `job/NAME`.
+    pub fn job(word: &str, client: &Client) -> Result<Self> {
+        let scope = Self::job_or_allocation(word, client)?;
+        if scope.kind == Kind::of::<Job>() { Ok(scope) } else { Err(Usage(format!("{word:?} is not a job")).into()) }
+    }
+
     /// `job/web`.
     pub fn title(&self) -> String {
         format!("{}/{}", self.kind.singular(), self.name.as_deref().unwrap_or_default())

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use drover_schemas::{GroupStatus, Job, JobType, printable};
+use drover_schemas::{GroupStatus, Job, printable};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 pub(crate) struct Progress {
@@ -33,11 +33,7 @@ impl Progress {
                 note!("  {title}: {text}");
             }
             bar.set_length(group.desired.into());
-            bar.set_position(u64::from(if job.spec.job_type == JobType::Batch {
-                group.complete
-            } else {
-                group.healthy
-            }));
+            bar.set_position(u64::from(if job.spec.job_type.is_finite() { group.complete } else { group.healthy }));
             bar.set_message(text);
         }
     }
@@ -63,10 +59,10 @@ impl Progress {
 
 fn summary(job: &Job, group: &GroupStatus) -> String {
     let GroupStatus { desired, running, healthy, complete, .. } = group;
-    let mut text = match job.spec.job_type {
+    let mut text = match job.spec.job_type.is_finite() {
         _ if job.spec.stop => format!("{running} running"),
-        JobType::Service => format!("{healthy}/{desired} healthy, {running} running"),
-        JobType::Batch => format!("{complete}/{desired} complete, {running} running"),
+        false => format!("{healthy}/{desired} healthy, {running} running"),
+        true => format!("{complete}/{desired} complete, {running} running"),
     };
     for (count, word) in
         [(group.failed, "failed"), (group.unplaced, "unplaced")].into_iter().filter(|(count, _)| *count > 0)

@@ -5,7 +5,8 @@ use std::future::pending;
 
 use anyhow::{Result, anyhow, bail};
 use drover_client::Client;
-use drover_schemas::{Condition, Duration, Job, JobPhase, JobType, Kind};
+use drover_schemas::names::REVERTED_ANNOTATION;
+use drover_schemas::{Condition, Duration, Job, JobPhase, Kind};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kube::runtime::watcher::Event;
@@ -65,8 +66,12 @@ async fn follow(client: &Client, applied: &Job, timeout: Option<Duration>, progr
                 (latest, is_listed) = (typed(&object)?, true);
                 if is_observed(applied, &latest) {
                     progress.show(&latest);
-                    let is_unplaced =
-                        |name: &str| latest.status.groups.iter().any(|it| it.name == name && it.unplaced > 0);
+                    // A system job with no node to run on has no slot to count.
+                    let has_nowhere =
+                        latest.spec.job_type.is_per_node() && latest.status.groups.iter().all(|it| it.desired == 0);
+                    let is_unplaced = |name: &str| {
+                        latest.status.groups.iter().any(|it| it.name == name && (it.unplaced > 0 || has_nowhere))
+                    };
                     place_by.retain(|name, _| is_unplaced(name));
                     for group in latest.spec.groups.iter().filter(|group| is_unplaced(&group.name)) {
                         place_by
@@ -86,7 +91,7 @@ async fn follow(client: &Client, applied: &Job, timeout: Option<Duration>, progr
     Ok(())
 }
 
-fn is_observed(applied: &Job, latest: &Job) -> bool {
+pub(crate) fn is_observed(applied: &Job, latest: &Job) -> bool {
     Some(latest.status.observed_generation) >= applied.metadata.generation
 }
 
@@ -97,22 +102,26 @@ fn judge(applied: &Job, latest: &Job) -> Option<Result<&'static str, String>> {
         return Some(Err("has been deleted".into()));
     }
     if latest.spec.versioned() != applied.spec.versioned() {
-        return Some(Err("has been superseded by a later version".into()));
+        let [before, now] = [applied, latest].map(|job| job.metadata.annotations.as_ref()?.get(REVERTED_ANNOTATION));
+        let reverted = now.filter(|_| now != before).map(|why| format!("has been reverted: {why}"));
+        return Some(Err(reverted.unwrap_or_else(|| "has been superseded by a later version".into())));
     }
     if latest.spec.stop != applied.spec.stop {
         return Some(Err(if latest.spec.stop { "has been stopped" } else { "has been started again" }.into()));
     }
     let failure = status.conditions.get(Condition::FAILED).filter(|failed| failed.holds());
-    match (applied.spec.job_type, failure) {
+    let is_ready = status.conditions.holds(Condition::READY);
+    match failure {
         _ if !is_observed(applied, latest) => None,
         _ if applied.spec.stop => (status.phase == JobPhase::Stopped).then_some(Ok("stopped")),
-        (_, Some(failure)) => Some(Err(format!("has failed: {}", failure.message))),
-        (JobType::Service, None) => status.conditions.holds(Condition::READY).then_some(Ok("ready")),
-        (JobType::Batch, None) => status.conditions.holds(Condition::COMPLETE).then_some(Ok("complete")),
+        Some(failure) => Some(Err(format!("has failed: {}", failure.message))),
+        None if applied.spec.periodic.is_some() => is_ready.then_some(Ok("scheduled")),
+        None if applied.spec.is_launcher() || !applied.spec.job_type.is_finite() => is_ready.then_some(Ok("ready")),
+        None => status.conditions.holds(Condition::COMPLETE).then_some(Ok("complete")),
     }
 }
 
-fn held_by(job: &Job) -> String {
+pub(crate) fn held_by(job: &Job) -> String {
     let held = job.status.groups.iter().filter(|group| !group.message.is_empty());
     held.map(|group| format!("; group {}: {}", group.name, group.message)).collect()
 }

@@ -1,19 +1,24 @@
-//! Deletes what has lost its owners or its namespace, and lets go of what waited for that.
+//! Deletes what has lost its owners or its namespace, and old Events, and lets go of what waited for that.
 
 use drover_schemas::names::{CONTENTS_FINALIZER, FOREGROUND_FINALIZER, ORPHAN_FINALIZER};
 use drover_schemas::protocol::{Verb, Write};
-use drover_schemas::{Kind, Namespace, OwnerReference};
+use drover_schemas::{Event, Kind, Namespace, OwnerReference};
 use serde_json::json;
 
-use crate::Plan;
 use crate::view::{Handle, Ownership};
+use crate::{Config, Now, Plan, View};
 
-pub(crate) fn plan(ownership: &Ownership, uid: &str) -> Plan {
-    let mut plan = Plan::default();
-    if let Some(write) =
-        ownership.get(uid).and_then(|it| as_dependent(ownership, it).or_else(|| as_owner(ownership, it)))
-    {
+pub(crate) fn plan(view: &View, uid: &str, config: &Config, now: Now) -> Plan {
+    let (mut plan, ownership) = (Plan::default(), &view.ownership);
+    let Some(object) = ownership.get(uid) else { return plan };
+    if let Some(write) = as_dependent(ownership, object).or_else(|| as_owner(ownership, object)) {
         plan.push(write);
+    } else if object.kind == Kind::of::<Event>()
+        && let Some(event) = view.events.get(&(object.namespace.clone(), object.name.clone()))
+        && !(event.is_last_failure || object.deleting)
+        && plan.has_passed(event.last + config.gc_after, now)
+    {
+        plan.push(object.swap(Verb::Delete, ()));
     }
     plan
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use drover_client::{Client, Error, retry_delay};
 use drover_schemas::names::SYSTEM_NAMESPACE;
-use drover_schemas::protocol::{LEADER_LEASE, TERM_LEASE};
+use drover_schemas::protocol::{LEADER_LEASE, TERM_LEASE, version_number};
 use drover_schemas::{Lease, LeaseSpec, ObjectMeta};
 use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -71,7 +71,7 @@ impl Leases {
 }
 
 fn version_of(lease: &Lease) -> u64 {
-    lease.metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or(0)
+    version_number(&lease.metadata.resource_version).unwrap_or(0)
 }
 
 fn holder(lease: &Lease) -> &str {

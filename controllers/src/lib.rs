@@ -1,9 +1,12 @@
 //! The controllers: one leader plans from one view of the cluster, and writes through the API.
 //!
 //! Each controller is a pure function from the [`View`] and the time to a [`Plan`]. It sees current state and never
-//! an event, so a restart or a change of leader takes the everyday path. `runner` is the only loop that acts.
+//! an event, so a restart or a change of leader takes the everyday path. The [`Agenda`] says what to plan when, and
+//! `runner` is the only loop that acts.
 
+mod agenda;
 mod collector;
+mod events;
 mod job;
 mod leader;
 mod node;
@@ -14,6 +17,7 @@ mod view;
 use drover_client::Client;
 use drover_schemas::Duration;
 
+pub use agenda::{Agenda, Batch};
 pub use plan::{Key, Now, Plan, Round};
 pub use view::{Observed, View};
 
@@ -21,8 +25,10 @@ pub use view::{Observed, View};
 pub struct Config {
     /// Names the server that these controllers run in, and stays the same over its restarts.
     pub server_id: String,
-    /// How long a finished allocation is kept.
+    /// How long what has served its purpose is kept: finished allocations, old versions, events and dead nodes.
     pub gc_after: Duration,
+    /// Labels under these are a node's own, and no sign that an operator cares for it.
+    pub node_label_prefixes: Vec<String>,
 }
 
 /// Leads whenever it can, until it is dropped.

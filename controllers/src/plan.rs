@@ -1,11 +1,13 @@
 //! What planners take and return, and the round in which they run.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use drover_schemas::protocol::Write;
 use drover_schemas::{Duration, Time};
 
-use crate::view::{JobKey, Uid, Usages};
+use crate::events::Note;
+use crate::view::{Interest, JobKey, Uid, Usages};
 use crate::{Config, View, collector, job, node};
 
 /// How much one plan may write, so that a large job takes turns with the others. Its own writes bring it back.
@@ -19,12 +21,14 @@ const BYTES_PER_WEIGHT: usize = 8 << 10;
 const AGENTS_RETURN_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// Something to plan for.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Key {
     /// A job, with all that carries its name: also what is left of an earlier job of that name.
     Job(JobKey),
     /// The health of the nodes.
     Nodes,
+    /// One node's drain, conditions and end.
+    Node(String),
     /// Any object, as the collector sees it.
     Object(Uid),
 }
@@ -48,12 +52,19 @@ pub struct Plan {
     pub writes: Vec<Write>,
     /// When to plan again even if nothing changes.
     pub wake_after: Option<std::time::Duration>,
-    /// More room on any node could change this plan.
-    pub waits_for_room: bool,
+    /// What else could change this plan, besides the job's own objects and the nodes that it runs on.
+    pub(crate) interest: Interest,
+    /// Each with the position of the write whose success makes it true.
+    pub(crate) notes: Vec<(usize, Note)>,
     weight: usize,
 }
 
 impl Plan {
+    /// One that takes no offer, for counting without acting.
+    pub(crate) fn full() -> Self {
+        Self { weight: PLAN_WEIGHT, ..Self::default() }
+    }
+
     pub(crate) fn push(&mut self, write: Write) {
         self.weight += 1 + write.body.get().len() / BYTES_PER_WEIGHT;
         self.writes.push(write);
@@ -64,6 +75,20 @@ impl Plan {
         if !self.is_full() {
             self.push(write());
         }
+    }
+
+    /// As `offer`, for a write that operators should hear of.
+    pub(crate) fn offer_telling(&mut self, both: impl FnOnce() -> (Write, Note)) {
+        if !self.is_full() {
+            let (write, note) = both();
+            self.push(write);
+            self.tell(note);
+        }
+    }
+
+    /// Makes an Event of `note` if the write that was pushed last succeeds.
+    pub(crate) fn tell(&mut self, note: Note) {
+        self.notes.extend(self.writes.len().checked_sub(1).map(|position| (position, note)));
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -102,12 +127,14 @@ pub struct Round<'a> {
     config: &'a Config,
     now: Now,
     booked: Usages,
+    /// The priorities of the jobs that have more slots to place than one plan takes.
+    backlogs: HashMap<JobKey, u32>,
     weight: usize,
 }
 
 impl<'a> Round<'a> {
     pub fn new(view: &'a View, config: &'a Config, now: Now) -> Self {
-        Self { view, config, now, booked: Usages::default(), weight: 0 }
+        Self { view, config, now, booked: Usages::default(), backlogs: view.interests.backlogs().clone(), weight: 0 }
     }
 
     pub fn is_full(&self) -> bool {
@@ -117,11 +144,22 @@ impl<'a> Round<'a> {
     /// No key may be planned twice in one round.
     pub fn plan(&mut self, key: &Key) -> Plan {
         let plan = match key {
-            Key::Job(key) => job::plan(self.view, key, &mut self.booked, self.config, self.now),
-            Key::Nodes => node::plan(self.view, self.now),
-            Key::Object(uid) => collector::plan(&self.view.ownership, uid),
+            Key::Job(key) => self.plan_job(key),
+            Key::Nodes => node::silence::plan(self.view, self.now),
+            Key::Node(name) => node::upkeep::plan(self.view, name, self.config, self.now),
+            Key::Object(uid) => collector::plan(self.view, uid, self.config, self.now),
         };
         self.weight += plan.weight;
+        plan
+    }
+
+    fn plan_job(&mut self, key: &JobKey) -> Plan {
+        self.backlogs.remove(key);
+        let is_outranked = self.backlogs.values().any(|other| *other > self.view.priority(key));
+        let mut plan = job::plan(self.view, key, &mut self.booked, is_outranked, self.config, self.now);
+        // A job whose writes are refused would hold the others back for ever.
+        plan.interest.backlog.take_if(|_| self.view.refusals.contains_key(key));
+        self.backlogs.extend(plan.interest.backlog.map(|priority| (key.clone(), priority)));
         plan
     }
 }

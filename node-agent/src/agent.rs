@@ -7,9 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_client::files::{self, FileError};
-use drover_client::{Access, Client, JoinToken, ServerUrl, Trust};
+use drover_client::{Client, JoinToken, ServerUrl};
 use drover_schemas::Driver;
-use drover_schemas::names::DEFAULT_NAMESPACE;
 use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
@@ -19,7 +18,7 @@ use crate::driver::{Docker, Drivers, Permissions, Processes, Spawner};
 use crate::fingerprint::Overrides;
 use crate::health::Health;
 use crate::housekeeping::{self, Retention};
-use crate::identity::Identity;
+use crate::identity::{self, Identity};
 use crate::reporter::Reporter;
 use crate::runner::{Host, Mode, Published};
 use crate::session::Session;
@@ -77,10 +76,8 @@ impl Agent {
         let identity = Identity::establish(&dir, config.name.as_deref(), &config.token)?;
         let mut restored = dir.restore();
 
-        let connect = |token: String| {
-            let (servers, trust) = (config.servers.clone(), Trust::Pinned(identity.authority_hash));
-            Client::new(Access { servers, trust, token, namespace: DEFAULT_NAMESPACE.into() })
-        };
+        identity::note_servers(&dir, &config.servers);
+        let connect = |token: String| Client::new(identity.access(config.servers.clone(), token));
         let (client, joiner) = (connect(identity.join().token())?, connect(config.token.token.clone())?);
         let (reporter, reporting) = Reporter::new(client.clone());
         let spawner = Arc::new(Spawner::default());
@@ -102,7 +99,9 @@ impl Agent {
             offered: config.drivers,
         };
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));
-        let host = Arc::new(Host { dir, drivers, boot: found.boot, inherited, reporter, mode });
+        let address = found.profile.status.host.addresses.first().and_then(|address| address.parse().ok());
+        let heard_at = tokio::time::Instant::now().into();
+        let host = Arc::new(Host { dir, drivers, boot: found.boot, inherited, reporter, mode, address, heard_at });
 
         found.profile.complaints.append(&mut restored.complaints);
         let allocations = Allocations::restore(host.clone(), restored);
@@ -110,8 +109,18 @@ impl Agent {
         let (join, first_labels, ready, profile) =
             (identity.join(), config.labels, watch::Sender::new(false), health.profile());
         let housekeeping = housekeeping::keep(host.clone(), allocations.clone(), config.retention, profile.clone());
-        let session =
-            Arc::new(Session { client, joiner, join, first_labels, profile, allocations, host: host.clone(), ready });
+        let is_leaving = false.into();
+        let session = Arc::new(Session {
+            client,
+            joiner,
+            join,
+            first_labels,
+            profile,
+            allocations,
+            host: host.clone(),
+            ready,
+            is_leaving,
+        });
 
         let mut parts = JoinSet::new();
         parts.spawn(reporting);
@@ -134,6 +143,11 @@ impl Agent {
     /// Waits until the node has joined and is ready.
     pub async fn ready(&self) {
         let _ = self.session.ready.subscribe().wait_for(|ready| *ready).await;
+    }
+
+    /// Has the node drained, and waits for that. The drain is lifted when an agent next starts on it.
+    pub async fn drain(&self, deadline: drover_schemas::Duration) -> Result<(), String> {
+        crate::shutdown::drain(&self.session, deadline).await
     }
 
     /// Tells the server that the agent is about to exit. Its tasks keep running.

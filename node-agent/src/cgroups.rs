@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 pub(crate) const CONTROLLERS: [&str; 3] = ["pids", "memory", "cpu"];
 /// On v2 a cgroup cannot have both processes and limited children, so the agent moves into this child of its own.
 pub(crate) const AGENT_LEAF: &str = "drover-agent";
-const PERIOD_MICROS: u64 = 100_000;
 
 /// Where the agent may make cgroups.
 #[derive(Clone, Debug, PartialEq)]
@@ -83,8 +82,8 @@ impl Cgroups {
     }
 
     pub fn limiting(&self, name: &str, resources: Resources, pids: u32) -> Cgroup {
-        let (bytes, quota) = (resources.memory.0.to_string(), resources.cpu.0 * PERIOD_MICROS / 1000);
-        let shares = (resources.cpu.0 * 1024 / 1000).clamp(2, 262_144);
+        let (bytes, quota) = (resources.memory.0.to_string(), resources.cpu.quota());
+        let shares = resources.cpu.shares();
         let (limits, events) = match self {
             Self::V1([of_pids, memory, cpu]) => (
                 vec![
@@ -102,7 +101,7 @@ impl Cgroups {
                     (parent, "memory.max", bytes),
                     (parent, "memory.swap.max", "0".into()),
                     (parent, "cpu.weight", (shares * 100 / 1024).clamp(1, 10_000).to_string()),
-                    (parent, "cpu.max", format!("{quota} {PERIOD_MICROS}")),
+                    (parent, "cpu.max", format!("{quota} {}", drover_schemas::Cpu::PERIOD)),
                 ],
                 parent.join(name).join("memory.events"),
             ),

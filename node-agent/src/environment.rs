@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use drover_schemas::{Allocation, Driver, Task, Text};
+use drover_schemas::{Allocation, Driver, META_PREFIX, Task, Text};
 
 use crate::driver::RunSpec;
 use crate::setup::{ISOLATED_WORK_DIR, LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
@@ -87,7 +87,13 @@ fn drover_variables(allocation: &Allocation, task: &Task, work: &Path) -> Variab
         [("PORT", port_inside(allocation, task, name).unwrap_or(*number)), ("HOST_PORT", *number)]
             .map(|(what, number)| (format!("DROVER_{what}_{name}"), number.to_string()))
     });
-    fixed.into_iter().map(|(name, value)| (format!("DROVER_{name}"), value)).chain(ports).collect()
+    let meta = spec
+        .group
+        .dispatch
+        .iter()
+        .flat_map(|it| &it.meta)
+        .map(|(key, value)| (format!("{META_PREFIX}{key}"), value.0.clone()));
+    fixed.into_iter().map(|(name, value)| (format!("DROVER_{name}"), value)).chain(ports).chain(meta).collect()
 }
 
 struct Replacer<'a> {

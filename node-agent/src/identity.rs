@@ -1,6 +1,9 @@
 //! Which node of which cluster this data folder is. Nothing can rebuild it, so it is kept twice.
 
-use drover_client::{JoinToken, files, random_secret};
+use std::path::Path;
+
+use drover_client::{Access, JoinToken, ServerUrl, Trust, files, random_secret};
+use drover_schemas::names::DEFAULT_NAMESPACE;
 use drover_schemas::protocol::Join;
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +12,8 @@ use crate::state::DataDir;
 use crate::state::file::{self, Unreadable};
 
 const COPIES: [&str; 2] = ["identity.json", "identity.copy.json"];
+/// The URLs that the agent was last started with.
+const SERVERS: &str = "servers.json";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -69,9 +74,34 @@ impl Identity {
         drover_schemas::short_hash(&(self.authority_hash, &self.name))
     }
 
+    pub fn access(&self, servers: Vec<ServerUrl>, token: String) -> Access {
+        Access { servers, trust: Trust::Pinned(self.authority_hash), token, namespace: DEFAULT_NAMESPACE.into() }
+    }
+
     pub fn join(&self) -> Join {
         Join { name: self.name.clone(), secret: self.secret.clone() }
     }
+}
+
+/// Leaves word for [`node_access`]. The agent does not need it, so a failure is only logged.
+pub(crate) fn note_servers(dir: &DataDir, servers: &[ServerUrl]) {
+    let urls: Vec<String> = servers.iter().map(ToString::to_string).collect();
+    if let Err(error) = file::write_atomically(&dir.0.join(SERVERS), &urls) {
+        tracing::warn!("{}", drover_client::chain(&error));
+    }
+}
+
+/// The name of the node whose agent has this data folder, and the way to its cluster with the node's own credential.
+pub fn node_access(data_dir: &Path) -> Result<(String, Access), String> {
+    fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T, String> {
+        let content = file::read(path).map_err(|cause| format!("{}: {cause}", path.display()))?;
+        content.ok_or_else(|| format!("{} is missing; no agent has been started with this data folder", path.display()))
+    }
+    let [first, second] = COPIES.map(|name| read::<Identity>(&data_dir.join(name)));
+    let identity = second.or(first)?;
+    let servers =
+        read::<Vec<String>>(&data_dir.join(SERVERS))?.iter().map(|url| url.parse()).collect::<Result<_, _>>()?;
+    Ok((identity.name.clone(), identity.access(servers, identity.join().token())))
 }
 
 /// The host's name, made into a valid one.

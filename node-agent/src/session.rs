@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use drover_client::{Client, Deadlines, Error, retry_delay};
+use drover_schemas::names::FIRST_LABELS_ANNOTATION;
 use drover_schemas::protocol::{HeartbeatReply, JOIN_PATH, Join};
 use drover_schemas::{AGENT_STOPPED, Condition, Node, NodeSpec, NodeStatus, ObjectMeta, Time};
 use http::Method;
@@ -37,6 +39,8 @@ pub(crate) struct Session {
     pub allocations: Arc<Allocations>,
     pub host: Arc<Host>,
     pub ready: watch::Sender<bool>,
+    /// Set once the agent drains its node in order to exit.
+    pub is_leaving: AtomicBool,
 }
 
 impl Session {
@@ -52,6 +56,7 @@ impl Session {
             let outcome = if is_declared { self.beat().await } else { self.declare().await.map(|()| true) };
             match outcome {
                 Ok(is_ready) => {
+                    *self.host.heard_at.lock() = tokio::time::Instant::now();
                     if complaint.take().is_some() {
                         tracing::info!("node {} is in touch with the server", self.join.name);
                     }
@@ -107,11 +112,16 @@ impl Session {
         let mut node = match found {
             Err(error) if error.code() == Some(404) => {
                 let labels = facts.clone().into_iter().chain(self.first_labels.clone()).collect();
-                let metadata =
-                    ObjectMeta { name: Some(self.join.name.clone()), labels: Some(labels), ..ObjectMeta::default() };
+                let annotations = Some([(FIRST_LABELS_ANNOTATION.into(), json!(self.first_labels).to_string())].into());
+                let metadata = ObjectMeta {
+                    name: Some(self.join.name.clone()),
+                    labels: Some(labels),
+                    annotations,
+                    ..ObjectMeta::default()
+                };
                 self.client.call(Method::POST, NODES, &Node::new(metadata, NodeSpec::default())).await?
             }
-            other => other?,
+            other => crate::shutdown::lift(self, other?).await?,
         };
         if facts.iter().any(|(key, value)| drover_schemas::names::label(&node.metadata, key) != value) {
             node = self.client.call(Method::PATCH, &self.path(""), &json!({"metadata": {"labels": facts}})).await?;

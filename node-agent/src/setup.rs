@@ -1,13 +1,13 @@
 //! What an allocation needs before any of its tasks: its folders, and its ports free.
 
 use std::fs::Permissions;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use drover_client::files;
-use drover_schemas::{AllocationSpec, Driver, Task, names, reason};
+use drover_schemas::{AllocationSpec, DispatchPayload, Driver, Task, names, reason};
 
 use crate::lifecycle::Failure;
 
@@ -33,6 +33,16 @@ pub(crate) fn prepare(spec: &AllocationSpec, work: &Path, runs: &Path) -> Result
         made.map_err(|error| failed(drover_client::chain(&error)))?;
     }
 
+    let payload = spec.group.dispatch.as_ref().map_or(&[][..], |dispatch| dispatch.payload());
+    for (task, DispatchPayload { file }) in
+        spec.group.tasks.iter().filter_map(|task| Some((task, task.dispatch_payload.as_ref()?)))
+    {
+        names::file_name(file).map_err(failed)?;
+        let path = work.join(&task.name).join(LOCAL_DIR).join(file);
+        write_readable(&path, payload)
+            .map_err(|error| failed(drover_client::chain(&files::failed("write", &path)(error))))?;
+    }
+
     match spec.ports.iter().find(|(_, number)| is_in_use(**number)) {
         Some((name, number)) => {
             let message = format!("port {number} ({name}) is in use on node {} by something else", spec.node_name);
@@ -42,6 +52,15 @@ pub(crate) fn prepare(spec: &AllocationSpec, work: &Path, runs: &Path) -> Result
         }
         None => Ok(()),
     }
+}
+
+/// For whichever user the task has. Its folder keeps others out.
+fn write_readable(path: &Path, content: &[u8]) -> std::io::Result<()> {
+    let _ = std::fs::remove_file(path);
+    let mut file = std::fs::File::create_new(path)?;
+    file.write_all(content)
+        .and_then(|()| file.set_permissions(Permissions::from_mode(0o644)))
+        .and_then(|()| file.sync_all())
 }
 
 fn is_in_use(port: u16) -> bool {

@@ -21,6 +21,7 @@ pub mod reason {
     pub const OUTCOME_UNKNOWN: &str = "OutcomeUnknown";
     pub const PORT_IN_USE: &str = "PortInUse";
     pub const STOPPED: &str = "Stopped";
+    pub const CHECK_FAILING: &str = "CheckFailing";
 }
 
 resource! {
@@ -40,12 +41,27 @@ constructor!(Allocation, AllocationSpec);
 pub struct AllocationSpec<G = Group> {
     /// The node that runs it.
     pub node_name: String,
-    /// The slot within the group, from 0.
+    /// The slot within the group, from 0. In a system or sysbatch job the node is the slot, and this is 0.
     pub index: u32,
     /// Orders the allocations of one slot. It only rises.
     pub serial: u64,
     /// Whether it should run. `Stop` is final.
     pub desired: Desired,
+    /// It tries a version that has not been promoted, beside the holder of its slot.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub canary: bool,
+    /// It runs beside the holder of its slot, and takes over once it is healthy.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub surge: bool,
+    /// It was stopped for a rollout or a drain. Its slot counts against the disruption budget until it is filled again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub displaced: bool,
+    /// A job of higher priority needs its room.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preemption: Option<Preemption>,
+    /// The controllers raise it to take back a `Lost` allocation that its agent still runs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub revivals: u32,
     /// Raising it restarts the running main tasks and sidecars where they are.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart_requests: u32,
@@ -63,6 +79,43 @@ pub struct AllocationSpec<G = Group> {
     pub group: G,
 }
 
+impl<G> AllocationSpec<G> {
+    pub fn with_group<H>(self, group: H) -> AllocationSpec<H> {
+        AllocationSpec {
+            node_name: self.node_name,
+            index: self.index,
+            serial: self.serial,
+            desired: self.desired,
+            canary: self.canary,
+            surge: self.surge,
+            displaced: self.displaced,
+            preemption: self.preemption,
+            revivals: self.revivals,
+            restart_requests: self.restart_requests,
+            job_type: self.job_type,
+            job_version: self.job_version,
+            ports: self.ports,
+            done_tasks: self.done_tasks,
+            group,
+        }
+    }
+
+    /// Tells the slots of one group apart, whatever the type of the job.
+    pub fn slot(&self) -> (u32, &str) {
+        (self.index, if self.job_type.is_per_node() { &self.node_name } else { "" })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Preemption {
+    /// The job that needs the room, as `NAMESPACE/NAME`.
+    pub job: String,
+    /// That job's priority. Until the room is free, the node takes nothing of a lower one.
+    pub priority: u32,
+    /// When the allocation is stopped even if its group's disruption budget is used up.
+    pub deadline: Time,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Desired {
     #[default]
@@ -73,8 +126,12 @@ pub enum Desired {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct AllocationStatus {
-    /// `Complete`, `Failed` and `Lost` are final. An allocation that was stopped is `Complete` and not `succeeded`.
+    /// `Complete` and `Failed` are final, and so is `Lost` once `desired` is `Stop`. An allocation that was stopped is
+    /// `Complete` and not `succeeded`.
     pub phase: AllocationPhase,
+    /// The phase that its agent has reported since the controllers gave it up as lost or unacknowledged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub late_phase: Option<AllocationPhase>,
     /// What it waits for or why it ended, in one word.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,
@@ -87,9 +144,15 @@ pub struct AllocationStatus {
     /// Whether the agent has taken it on. Nothing is launched before.
     #[serde(skip_serializing_if = "is_default")]
     pub acknowledged: bool,
-    /// True once a service's tasks have run for `minHealthyTime`, false if `healthyDeadline` came first.
+    /// True once its tasks have run and its checks passed for `minHealthyTime`, false if `healthyDeadline` came first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub healthy: Option<bool>,
+    /// Identifies the checks by which `healthy` was judged.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub checks_hash: String,
+    /// The checks that have had a result since its tasks started.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<CheckStatus>,
     /// Whether the work of a batch allocation is done. It can still become true after the phase `Lost`.
     #[serde(skip_serializing_if = "is_default")]
     pub succeeded: bool,
@@ -117,6 +180,21 @@ impl AllocationPhase {
     }
 }
 
+/// The state of one check.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct CheckStatus {
+    /// `SERVICE/CHECK`.
+    pub name: String,
+    /// Whether its last test passed.
+    pub passing: bool,
+    /// Since when that has been so, by the node's clock.
+    pub since: Time,
+    /// How the first of its failures in a row came about.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
 /// The state of one task.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -136,6 +214,9 @@ pub struct TaskStatus {
     /// Its latest events, oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<TaskEvent>,
+    /// The end of its output, if it failed the allocation. It outlasts the node and its logs.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub last_output: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -169,6 +250,16 @@ impl Allocation {
     pub fn should_run(&self) -> bool {
         self.spec.desired == Desired::Run && self.metadata.deletion_timestamp.is_none() && !self.status.phase.is_final()
     }
+
+    fn revive(&mut self, problems: &mut Vec<Problem>) {
+        let is_wanted = self.status.phase == AllocationPhase::Lost && self.spec.desired == Desired::Run;
+        let Some(phase) = self.status.late_phase.filter(|phase| is_wanted && !phase.is_final()) else {
+            return problems
+                .push(FieldPath::of("spec.revivals").problem("it is not lost, or its agent does not run it"));
+        };
+        let (reason, message, late_phase, finished_at) = Default::default();
+        self.status = AllocationStatus { phase, reason, message, late_phase, finished_at, ..self.status.clone() };
+    }
 }
 
 impl Rules for Allocation {
@@ -186,6 +277,9 @@ impl Rules for Allocation {
             return;
         };
         check_spec_change(&stored.spec, &self.spec, problems);
+        if self.spec.revivals > stored.spec.revivals {
+            return self.revive(problems);
+        }
         self.status.keep_what_is_final(&stored.status, now);
     }
 }
@@ -207,14 +301,28 @@ fn check_spec_change(old: &AllocationSpec, new: &AllocationSpec, problems: &mut 
 }
 
 impl AllocationStatus {
+    /// Whether the controllers ended it, and not its agent.
+    pub fn was_given_up(&self) -> bool {
+        self.phase == AllocationPhase::Lost || (self.phase.is_final() && self.reason == reason::NOT_ACKNOWLEDGED)
+    }
+
     /// A late report adds the tasks' true outcome, but cannot take back an ending.
     fn keep_what_is_final(&mut self, stored: &Self, now: Time) {
         self.acknowledged |= stored.acknowledged;
         self.succeeded |= stored.succeeded;
+        let is_late = stored.was_given_up() && !self.was_given_up();
+        let has_ended = stored.late_phase.is_some_and(AllocationPhase::is_final);
+        self.late_phase = if is_late && !has_ended { Some(self.phase) } else { stored.late_phase };
         if stored.phase.is_final() {
             self.phase = stored.phase;
             self.reason.clone_from(&stored.reason);
             self.message.clone_from(&stored.message);
+            // An agent that has removed the logs since would report none.
+            for (task, earlier) in
+                self.tasks.iter_mut().zip(&stored.tasks).filter(|(task, _)| task.last_output.is_empty())
+            {
+                task.last_output.clone_from(&earlier.last_output);
+            }
         }
         self.finished_at = self.phase.is_final().then(|| stored.finished_at.unwrap_or(now));
         if self.phase.is_final() {

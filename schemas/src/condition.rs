@@ -36,6 +36,8 @@ impl Condition {
     pub const FAILED: &str = "Failed";
     pub const DISK_PRESSURE: &str = "DiskPressure";
     pub const DEGRADED: &str = "Degraded";
+    pub const LAGGING: &str = "Lagging";
+    pub const DRAINED: &str = "Drained";
 
     pub fn holds(&self) -> bool {
         self.status == ConditionStatus::True
@@ -56,6 +58,10 @@ impl Conditions {
 
     pub fn holds(&self, kind: &str) -> bool {
         self.get(kind).is_some_and(Condition::holds)
+    }
+
+    pub fn remove(&mut self, kind: &str) {
+        self.0.retain(|condition| condition.kind != kind);
     }
 
     /// Sets a condition, and moves its transition time only if its status changes.

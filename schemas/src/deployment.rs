@@ -1,13 +1,13 @@
-//! Deployments: the rollout of one version of a service.
+//! Deployments: the rollout of one version of a service or system job.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::resource::{Rules, constructor, resource};
+use crate::resource::{Rules, constructor, is_default, resource};
 use crate::{FieldPath, Problem, Time};
 
 resource! {
-    /// The rollout of one version of a service. The controllers create it.
+    /// The rollout of one version of a service or system job. The controllers create it.
     Deployment, "deployments", NamespaceResourceScope {
         /// What is rolled out.
         pub spec: DeploymentSpec,
@@ -22,17 +22,32 @@ constructor!(Deployment, DeploymentSpec);
 pub struct DeploymentSpec {
     /// The version of the job.
     pub version: u32,
+    /// Replaces no further allocation for now, and stops the progress deadline.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub paused: bool,
+    /// Lets the version go on from its canaries, which must all be healthy. It is final.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub promoted: bool,
+    /// Ends the rollout where it is, and stops its canaries. It is final.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cancelled: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DeploymentStatus {
-    /// All but `Running` are final.
+    /// All but `Running` and `Paused` are final.
     pub phase: DeploymentPhase,
-    /// Why it ended, in one word.
+    /// Whether the version has passed its canaries.
+    #[serde(skip_serializing_if = "is_default")]
+    pub promoted: bool,
+    /// Whether every slot has been healthy at this version, in time or not. Such a version can be reverted to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stable: bool,
+    /// What it waits for or why it ended, in one word.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,
-    /// Why it ended, for people.
+    /// What it waits for or why it ended, for people.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub message: String,
     /// The progress of each group.
@@ -44,9 +59,28 @@ pub struct DeploymentStatus {
 pub enum DeploymentPhase {
     #[default]
     Running,
+    Paused,
     Successful,
     Failed,
     Cancelled,
+}
+
+impl DeploymentPhase {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Running | Self::Paused)
+    }
+}
+
+impl DeploymentStatus {
+    pub fn is_stable(&self) -> bool {
+        self.stable || (self.phase == DeploymentPhase::Successful && self.groups.iter().any(|group| group.healthy > 0))
+    }
+
+    /// How many canaries are healthy, and how many there should be.
+    pub fn canaries(&self) -> (u32, u32) {
+        let total = |count: fn(&GroupProgress) -> u32| self.groups.iter().map(count).fold(0, u32::saturating_add);
+        (total(|group| group.healthy_canaries), total(|group| group.desired_canaries))
+    }
 }
 
 /// The progress of one group.
@@ -63,6 +97,12 @@ pub struct GroupProgress {
     pub healthy: u32,
     /// Slots where this version has failed or missed `healthyDeadline`.
     pub unhealthy: u32,
+    /// The canaries that must be healthy for a promotion.
+    #[serde(skip_serializing_if = "is_default")]
+    pub desired_canaries: u32,
+    /// Those that are.
+    #[serde(skip_serializing_if = "is_default")]
+    pub healthy_canaries: u32,
     /// The most slots that have been healthy at once. Only passing it counts as progress.
     pub peak_healthy: u32,
     /// When the rollout fails unless it makes progress.
@@ -70,10 +110,41 @@ pub struct GroupProgress {
     pub progress_deadline: Option<Time>,
 }
 
+impl Deployment {
+    /// Why it cannot be paused, resumed or cancelled, if it cannot.
+    pub fn why_not_steerable(&self) -> Option<String> {
+        let DeploymentStatus { phase, .. } = self.status;
+        let ended = phase.is_final().then(|| format!("it has ended as {phase:?}"));
+        ended.or_else(|| self.spec.cancelled.then(|| "it has been cancelled".into()))
+    }
+
+    pub fn why_not_promotable(&self) -> Option<String> {
+        self.why_not_steerable().or_else(|| match self.status.canaries() {
+            _ if self.spec.promoted || self.status.promoted => Some("it has been promoted already".into()),
+            (_, 0) => Some("it has no canaries".into()),
+            (healthy, all) => (healthy < all).then(|| format!("only {healthy} of its {all} canaries are healthy")),
+        })
+    }
+}
+
 impl Rules for Deployment {
     fn admit(&mut self, stored: Option<&Self>, _: Time, problems: &mut Vec<Problem>) {
-        if stored.is_some_and(|stored| stored.spec.version != self.spec.version) {
-            problems.push(FieldPath::of("spec.version").problem("cannot be changed"));
+        let Some(stored) = stored else { return };
+        let (old, new) = (&stored.spec, &self.spec);
+        let fixed = || Some("cannot be changed".to_owned());
+        let causes = [
+            ("version", old.version != new.version, fixed()),
+            ("paused", old.paused != new.paused, stored.why_not_steerable()),
+            (
+                "promoted",
+                old.promoted != new.promoted,
+                if old.promoted { fixed() } else { stored.why_not_promotable() },
+            ),
+            ("cancelled", old.cancelled != new.cancelled, stored.why_not_steerable()),
+        ];
+        for (field, is_changed, cause) in causes {
+            problems
+                .extend(cause.filter(|_| is_changed).map(|cause| FieldPath::of("spec").field(field).problem(cause)));
         }
     }
 }

@@ -196,9 +196,13 @@ fn admit_typed<R: Rules>(kind: &Kind, new: &Value, stored: Option<&Value>, now: 
     let stored = stored.map(R::deserialize).transpose().map_err(unreadable)?;
     let mut problems = Vec::new();
     names::check_metadata(object.metadata(), kind.name_rule, &mut problems);
-    let job = |object: &R| names::label(object.metadata(), names::JOB_LABEL).to_owned();
-    if kind.managed && stored.as_ref().is_some_and(|stored| job(stored) != job(&object)) {
-        problems.push(FieldPath::of("metadata.labels").field(names::JOB_LABEL).problem("cannot be changed"));
+    // The controllers file objects under these labels.
+    let key =
+        if kind == Kind::of::<Job>() { Some(names::PARENT_LABEL) } else { kind.managed.then_some(names::JOB_LABEL) };
+    if let Some((key, stored)) = key.zip(stored.as_ref())
+        && names::label(stored.metadata(), key) != names::label(object.metadata(), key)
+    {
+        problems.push(FieldPath::of("metadata.labels").field(key).problem("cannot be changed"));
     }
     object.admit(stored.as_ref(), now, &mut problems);
     if problems.is_empty() { serde_json::to_value(object).map_err(unreadable) } else { Err(problems) }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{FieldPath, ObjectMeta, Problem};
+use crate::{FieldPath, ObjectMeta, OwnerReference, Problem};
 
 pub const DEFAULT_NAMESPACE: &str = "default";
 /// Holds the Leases of the servers and the controllers.
@@ -10,17 +10,26 @@ pub const SYSTEM_NAMESPACE: &str = "drover-system";
 
 pub const JOB_LABEL: &str = "drover.dev/job";
 pub const GROUP_LABEL: &str = "drover.dev/group";
+/// On a job that a periodic or parameterized job has launched: the name of that one.
+pub const PARENT_LABEL: &str = "drover.dev/parent";
 /// The prefix of the Node labels that hold the agent's facts.
 pub const FACT_PREFIX: &str = "drover.dev/";
 
 /// Keeps an Allocation until its processes are gone and its Job's history has its outcome.
 pub const OUTCOME_FINALIZER: &str = "drover.dev/outcome";
+/// Keeps a launched job until its processes are gone, and its parent's schedule has moved past it.
+pub const LAUNCH_FINALIZER: &str = "drover.dev/launch";
 /// Keeps a Namespace until it is empty.
 pub const CONTENTS_FINALIZER: &str = "drover.dev/contents";
 /// Keeps an object until all that it owns is gone.
 pub const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
 /// Keeps an object until nothing names it as an owner.
 pub const ORPHAN_FINALIZER: &str = "orphan";
+
+/// On a Job that has been taken back to an earlier version: why. The next `drover apply` removes it.
+pub const REVERTED_ANNOTATION: &str = "drover.dev/reverted";
+/// On a Node: the labels with which its agent created it, as JSON. The agent would set them again.
+pub const FIRST_LABELS_ANNOTATION: &str = "drover.dev/first-labels";
 
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
@@ -69,6 +78,16 @@ pub fn part_name(name: &str) -> Result<(), String> {
     ))
 }
 
+/// The name of a file that stays within its folder.
+pub fn file_name(name: &str) -> Result<(), String> {
+    if name.len() <= 255 && is_word(name, "-_.") {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} is not a plain file name: use letters, digits and \"-_.\", starting and ending with a letter or digit"
+    ))
+}
+
 pub fn label_key(key: &str) -> Result<(), String> {
     let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
     if name.len() <= 63 && is_word(name, "-_.") && prefix.is_none_or(|prefix| long_name(prefix).is_ok()) {
@@ -90,6 +109,31 @@ pub fn label_value(value: &str) -> Result<(), String> {
 /// The value of a label, or the empty string.
 pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> &'a str {
     meta.labels.as_ref().and_then(|labels| labels.get(key)).map_or("", String::as_str)
+}
+
+/// The metadata of an object that a job owns, and names in `label`.
+pub fn owned_by_job(namespace: &str, job: &str, uid: &str, label: &str, name: String) -> ObjectMeta {
+    let owner = OwnerReference {
+        api_version: "drover.dev/v1".into(),
+        kind: "Job".into(),
+        name: job.into(),
+        uid: uid.into(),
+        controller: Some(true),
+        block_owner_deletion: Some(true),
+    };
+    ObjectMeta {
+        name: Some(name),
+        namespace: Some(namespace.into()),
+        labels: Some([(label.into(), job.into())].into()),
+        owner_references: Some(vec![owner]),
+        ..ObjectMeta::default()
+    }
+}
+
+/// The metadata of a job that another has launched.
+pub fn launched_by(namespace: &str, parent: &str, uid: &str, name: String) -> ObjectMeta {
+    let finalizers = Some(vec![LAUNCH_FINALIZER.into()]);
+    ObjectMeta { finalizers, ..owned_by_job(namespace, parent, uid, PARENT_LABEL, name) }
 }
 
 pub(crate) fn check_metadata(meta: &ObjectMeta, name_rule: NameRule, problems: &mut Vec<Problem>) {

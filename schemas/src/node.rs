@@ -32,6 +32,36 @@ pub struct NodeSpec {
     /// Keeps new allocations away. Those that it has keep running.
     #[serde(skip_serializing_if = "is_default")]
     pub unschedulable: bool,
+    /// Keeps new allocations away, and moves those that it has. It stays until it is removed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drain: Option<Drain>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Drain {
+    /// After this long, what is left is stopped whatever its disruption budget. Default 1h.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Duration>,
+    /// Leaves the allocations of system jobs running.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ignore_system_jobs: bool,
+    /// The node's agent asked for it as it shut down, and removes it when it starts again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub by_agent: bool,
+    /// From when the deadline counts. The server sets it, and anew when the deadline is changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Time>,
+}
+
+impl Drain {
+    pub fn deadline(&self) -> Duration {
+        self.deadline.unwrap_or(Duration::minutes(60))
+    }
+
+    pub fn ends_at(&self) -> Time {
+        self.started_at.unwrap_or_default() + self.deadline()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -42,11 +72,14 @@ pub struct NodeStatus {
     /// The drivers that the agent offers, by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub drivers: BTreeMap<String, DriverStatus>,
-    /// `Ready`, `Degraded` and `DiskPressure`.
+    /// `Ready`, `Degraded` and `DiskPressure`; while they apply, `Lagging` and `Drained`.
     #[serde(skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// Rises each time the agent declares the node ready, so that an earlier silence cannot be held against it.
     pub session: u64,
+    /// For a node that has fallen silent together with many others: its turn to count as down.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub down_at: Option<Time>,
     /// What the agent has found out about its machine.
     pub host: Host,
     /// The agent's release.
@@ -109,6 +142,15 @@ impl NodeStatus {
 impl Rules for Node {
     // Deadlines count from these transitions, so they are on the server's clock and never on the node's.
     fn admit(&mut self, stored: Option<&Self>, now: Time, _: &mut Vec<Problem>) {
+        let earlier = stored.and_then(|stored| stored.spec.drain.as_ref());
+        if let Some(drain) = &mut self.spec.drain {
+            let same = earlier.filter(|earlier| earlier.deadline() == drain.deadline());
+            drain.started_at = same.and_then(|earlier| earlier.started_at).or(Some(now));
+        }
+        // What the controllers said of one drain must not pass for the outcome of another.
+        if self.spec.drain.is_none() || self.spec.drain.as_ref() != earlier {
+            self.status.conditions.remove(Condition::DRAINED);
+        }
         for condition in &mut self.status.conditions.0 {
             let before = stored.and_then(|stored| stored.status.conditions.get(&condition.kind));
             let unchanged = before.filter(|before| before.status == condition.status);

@@ -28,6 +28,9 @@ pub const DEPOSED: &str = "Deposed";
 /// On each server's Lease: the ready nodes that the server does not hear, as `name:session,...`.
 pub const SILENT_NODES_ANNOTATION: &str = "drover.dev/silent-nodes";
 
+/// On each server's Lease: the URLs at which the other servers may reach it, separated by commas.
+pub const PEER_URLS_ANNOTATION: &str = "drover.dev/peer-urls";
+
 /// The pace of bookmarks on a watch that allows them. It tells an idle stream from a dead one.
 pub const BOOKMARK_INTERVAL: Duration = Duration::millis(1500);
 /// The longest that a server holds a heartbeat before it answers.
@@ -91,6 +94,11 @@ impl Write {
     pub fn if_version(self, version: impl ToString) -> Self {
         Self { resource_version: Some(version.to_string()), ..self }
     }
+}
+
+/// A `resourceVersion` as the number that it is here.
+pub fn version_number(text: &Option<String>) -> Option<u64> {
+    text.as_deref()?.parse().ok()
 }
 
 /// The merge patch that sets every field of `new`, and removes the fields that only `old` has.

@@ -24,10 +24,16 @@ const fn wide(title: &'static str, cell: fn(&Value) -> String) -> Column {
 pub(crate) const PLAIN: Table = &[];
 
 pub(crate) const JOBS: Table = &[
-    column("Type", |job| text(&job["spec"]["type"])),
+    column("Type", |job| {
+        let launches = ["periodic", "parameterized"].into_iter().find(|field| !job["spec"][field].is_null());
+        text(&job["spec"]["type"]) + &launches.map(|how| format!("/{how}")).unwrap_or_default()
+    }),
     column("Phase", |job| text(&job["status"]["phase"])),
     column("Ready", |job| {
-        let done = if job["spec"]["type"] == "batch" { "complete" } else { "healthy" };
+        if job["status"]["groups"].is_null() {
+            return String::new();
+        }
+        let done = if text(&job["spec"]["type"]).ends_with("batch") { "complete" } else { "healthy" };
         format!("{}/{}", sum(&job["status"]["groups"], done), sum(&job["status"]["groups"], "desired"))
     }),
     column("Running", |job| sum(&job["status"]["groups"], "running").to_string()),
@@ -36,6 +42,9 @@ pub(crate) const JOBS: Table = &[
         let failed = items(&job["status"]["conditions"]).find(|it| it["type"] == "Failed" && it["status"] == "True");
         failed.map_or_else(|| first(&job["status"]["groups"], "reason"), |failed| text(&failed["reason"]))
     }),
+    wide("Priority", |job| {
+        job["spec"]["priority"].as_u64().unwrap_or(crate::JobSpec::USUAL_PRIORITY.into()).to_string()
+    }),
     wide("Message", |job| first(&job["status"]["groups"], "message")),
 ];
 
@@ -43,7 +52,11 @@ pub(crate) const JOB_VERSIONS: Table = &[JOB, column("Version", |version| text(&
 
 pub(crate) const ALLOCATIONS: Table = &[
     column("Node", |allocation| text(&allocation["spec"]["nodeName"])),
-    column("Desired", |allocation| text(&allocation["spec"]["desired"])),
+    column("Desired", |allocation| {
+        let spec = &allocation["spec"];
+        let role = ["canary", "surge"].into_iter().find(|role| spec[role] == true && spec["desired"] == "Run");
+        text(&spec["desired"]) + &role.map(|role| format!("/{role}")).unwrap_or_default()
+    }),
     column("Phase", |allocation| text(&allocation["status"]["phase"])),
     column("Reason", |allocation| text(&allocation["status"]["reason"])),
     column("Restarts", |allocation| sum(&allocation["status"]["tasks"], "restarts").to_string()),
@@ -60,6 +73,7 @@ pub(crate) const DEPLOYMENTS: Table = &[
         let groups = &deployment["status"]["groups"];
         format!("{}/{}", sum(groups, "healthy"), sum(groups, "desired"))
     }),
+    column("Reason", |deployment| text(&deployment["status"]["reason"])),
     wide("Message", |deployment| text(&deployment["status"]["message"])),
 ];
 
@@ -88,6 +102,7 @@ pub(crate) const EVENTS: Table = &[
         let object = &event["involvedObject"];
         format!("{}/{}", text(&object["kind"]).to_lowercase(), text(&object["name"]))
     }),
+    column("Count", |event| text(&event["count"])),
     column("Message", |event| text(&event["message"])),
 ];
 
@@ -125,6 +140,9 @@ fn node_status(node: &Value) -> String {
     }
     if node["spec"]["unschedulable"] == true {
         words.push("Cordoned".into());
+    }
+    if !node["spec"]["drain"].is_null() && !words.iter().any(|word| word == "Drained") {
+        words.push("Draining".into());
     }
     words.join(",")
 }

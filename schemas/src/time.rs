@@ -106,6 +106,10 @@ impl Time {
         Timestamp::now().into()
     }
 
+    pub fn unix_seconds(self) -> i64 {
+        self.0.as_second()
+    }
+
     /// How long after `earlier` this is, or zero.
     pub fn since(self, earlier: Self) -> Duration {
         Duration(u64::try_from(self.0.as_millisecond() - earlier.0.as_millisecond()).unwrap_or(0))

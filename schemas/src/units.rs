@@ -47,6 +47,21 @@ pub(crate) fn scale(number: &str, unit: u64) -> Option<u64> {
     Some(u64::try_from(digits.saturating_mul(unit.into()).div_ceil(divisor)).unwrap_or(u64::MAX))
 }
 
+impl Cpu {
+    /// The microseconds over which the kernel applies a limit.
+    pub const PERIOD: u64 = 100_000;
+
+    /// The microseconds of each period that this amount is.
+    pub fn quota(self) -> u64 {
+        self.0 * Self::PERIOD / 1000
+    }
+
+    /// As a weight, within the range of cgroup v1.
+    pub fn shares(self) -> u64 {
+        (self.0 * 1024 / 1000).clamp(2, 262_144)
+    }
+}
+
 impl FromStr for Cpu {
     type Err = String;
 

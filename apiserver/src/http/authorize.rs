@@ -5,6 +5,7 @@ use drover_schemas::{Allocation, Kind, Node};
 use http::Method;
 use serde_json::Value;
 
+use super::Api;
 use super::query::Query;
 use super::route::Route;
 use crate::auth::Identity;
@@ -20,8 +21,9 @@ pub(super) fn request(identity: &Identity, method: &Method, route: &Route, query
     let allowed = match route {
         Route::Liveness => true,
         Route::Join => *identity == Identity::Joiner,
+        Route::Heartbeat { .. } if method == Method::GET => is_operator,
         Route::Heartbeat { node: name } | Route::CallAnswer { node: name, .. } => node == Some(name),
-        Route::Changes | Route::Task(..) => is_operator,
+        Route::Changes | Route::Task(..) | Route::Dispatch(_) => is_operator,
         Route::Discovery(_) | Route::Writes => is_operator || node.is_some(),
         Route::Object(target, _) => {
             is_operator || node_writes || (target.kind == Kind::of::<Node>() && node == Some(&target.name))
@@ -36,7 +38,8 @@ pub(super) fn request(identity: &Identity, method: &Method, route: &Route, query
     if allowed { Ok(()) } else { Err(refusal(identity)) }
 }
 
-pub(super) fn write(identity: &Identity, intent: &Intent, cache: &Cache) -> Result<(), ApiError> {
+pub(super) fn write(identity: &Identity, intent: &Intent, api: &Api) -> Result<(), ApiError> {
+    let cache = &api.storage.cache;
     let allowed = match (identity, &intent.action) {
         (Identity::Controllers, _) => true,
         (Identity::Administrator, Action::Create(_)) if intent.kind.managed => {
@@ -46,7 +49,8 @@ pub(super) fn write(identity: &Identity, intent: &Intent, cache: &Cache) -> Resu
         (Identity::Joiner, _) => false,
         (Identity::Node(node), action) if intent.kind == Kind::of::<Node>() && intent.name == *node => match action {
             Action::Create(_) | Action::Replace(Part::Status, _) => true,
-            Action::Patch(Part::Main, patch) => sets_only_facts(patch),
+            Action::Patch(Part::Main, patch) if patch.get("spec").is_some() => sets_own_drain(patch, node, cache),
+            Action::Patch(Part::Main, patch) => return check_labels(patch, identity, &api.node_label_prefixes),
             _ => false,
         },
         (Identity::Node(node), Action::Replace(Part::Status, _)) if intent.kind == Kind::of::<Allocation>() => {
@@ -59,13 +63,34 @@ pub(super) fn write(identity: &Identity, intent: &Intent, cache: &Cache) -> Resu
     if allowed { Ok(()) } else { Err(refusal(identity)) }
 }
 
-fn sets_only_facts(patch: &Value) -> bool {
-    let only = |object: &Value, wanted: &dyn Fn(&str) -> bool| {
-        object.as_object().is_some_and(|fields| fields.keys().all(|key| wanted(key)))
-    };
-    only(patch, &|key| key == "metadata")
-        && only(&patch["metadata"], &|key| key == "labels")
-        && only(&patch["metadata"]["labels"], &|key| key.starts_with(FACT_PREFIX))
+fn has_only(object: &Value, fields: &[&str]) -> bool {
+    object.as_object().is_some_and(|object| object.keys().all(|key| fields.contains(&key.as_str())))
+}
+
+/// A node may set its facts, and the labels that the operator has left to it.
+fn check_labels(patch: &Value, identity: &Identity, prefixes: &[String]) -> Result<(), ApiError> {
+    let is_of_labels = has_only(patch, &["metadata"]) && has_only(&patch["metadata"], &["labels"]);
+    let labels = patch["metadata"]["labels"].as_object().filter(|_| is_of_labels).ok_or_else(|| refusal(identity))?;
+    let is_allowed =
+        |key: &&String| key.starts_with(FACT_PREFIX) || prefixes.iter().any(|prefix| key.starts_with(prefix));
+    let Some(key) = labels.keys().find(|key| !is_allowed(key)) else { return Ok(()) };
+    let allowed = if prefixes.is_empty() { "none".into() } else { prefixes.join(", ") };
+    Err(ApiError::forbidden(format!(
+        "a node may not set the label {key:?}; the server's --node-label-prefixes are: {allowed}"
+    )))
+}
+
+/// A node may ask for a drain and lift that again, but not touch an operator's. The patch names the version that is
+/// judged here, so the write fails if an operator gets in between.
+fn sets_own_drain(patch: &Value, node: &str, cache: &Cache) -> bool {
+    let Some(stored) = cache.get(Kind::of::<Node>(), "", node) else { return false };
+    let is_operators = stored.parse::<Node>().map_or(true, |node| node.spec.drain.is_some_and(|drain| !drain.by_agent));
+    let drain = &patch["spec"]["drain"];
+    has_only(patch, &["metadata", "spec"])
+        && patch["metadata"] == serde_json::json!({"resourceVersion": stored.version.to_string()})
+        && has_only(&patch["spec"], &["drain"])
+        && (drain.is_null() || drain["byAgent"] == true)
+        && !is_operators
 }
 
 fn refusal(identity: &Identity) -> ApiError {

@@ -3,6 +3,7 @@
 mod authorize;
 mod body;
 mod discovery;
+mod dispatch;
 mod nodes;
 mod query;
 mod read;
@@ -24,6 +25,7 @@ use crate::auth::{self, Identity};
 use crate::calls::Calls;
 use crate::error::ApiError;
 use crate::heartbeats::Heartbeats;
+use crate::peers::{ADDRESSEE_HEADER, Peers};
 use crate::storage::Storage;
 use crate::writer::Writer;
 
@@ -32,6 +34,9 @@ pub(crate) struct Api {
     pub writer: Writer,
     pub heartbeats: Heartbeats,
     pub calls: Calls,
+    pub peers: Peers,
+    /// Under which a node may set its own labels.
+    pub node_label_prefixes: Vec<String>,
 }
 
 /// With an `identity`, every request has it and needs no token. Such a router is never put on a socket.
@@ -56,6 +61,9 @@ async fn handle(api: &Api, identity: Option<Identity>, request: Request) -> Resu
     };
     let (route, query) = (route?, Query::parse(&head.uri)?);
     authorize::request(&identity, &head.method, &route, &query)?;
+    if head.headers.get(ADDRESSEE_HEADER).is_some_and(|name| *name != api.heartbeats.lease_name) {
+        return Err(ApiError::missing("this request is for another server"));
+    }
     match (head.method.clone(), route) {
         (Method::GET, Route::Discovery(document)) => Ok(discovery::serve(document)),
         (Method::GET, Route::Changes) => watch::serve(api, crate::cache::Filter::default(), &query).await,
@@ -66,12 +74,14 @@ async fn handle(api: &Api, identity: Option<Identity>, request: Request) -> Resu
         (Method::GET, Route::Object(target, part)) => read::get(api, &target, part, &query).await,
         (Method::GET, Route::Task(target, service @ (TaskService::Log | TaskService::Usage)))
         | (Method::POST, Route::Task(target, service @ TaskService::Exec)) => {
-            nodes::call(api, &target, service, &query, &head.uri, body).await
+            nodes::call(api, &target, service, &query, &head, body).await
         }
         (Method::POST, Route::Collection(scope)) => write::create(api, &identity, &scope, &query, &head, body).await,
         (Method::PUT | Method::PATCH | Method::DELETE, Route::Object(target, part)) => {
             write::change(api, &identity, &target, part, &query, &head, body).await
         }
+        (Method::POST, Route::Dispatch(target)) => dispatch::serve(api, &identity, &target, &query, &head, body).await,
+        (Method::GET, Route::Heartbeat { node }) => nodes::is_held(api, &node),
         (Method::POST, Route::Writes) => write::many(api, &identity, &query, &head, body).await,
         (Method::POST, Route::Join) => nodes::join(api, body).await,
         (Method::POST, Route::Heartbeat { node }) => nodes::heartbeat(api, &node).await,

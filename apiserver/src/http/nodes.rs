@@ -1,5 +1,7 @@
 //! The routes between agents and the server: joining, heartbeats, and the calls by which logs and exec pass through.
 
+use std::time::{Duration, Instant};
+
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
@@ -8,6 +10,7 @@ use drover_schemas::protocol::{CallOutcome, CallRequest, ExecOptions, HeartbeatR
 use futures::StreamExt;
 use http::Uri;
 use http::header::CONTENT_TYPE;
+use http::request::Parts;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +19,10 @@ use super::route::{Target, TaskService};
 use super::{Api, body};
 use crate::auth;
 use crate::error::ApiError;
+use crate::peers::{ADDRESSEE_HEADER, Peer};
+
+const RECONNECT_WITHIN: Duration = Duration::from_secs(4);
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) async fn join(api: &Api, body: Body) -> Result<Response, ApiError> {
     auth::join(&api.storage, &body::json(&body::bytes(body, 4096).await?)?).await?;
@@ -25,7 +32,7 @@ pub(super) async fn join(api: &Api, body: Body) -> Result<Response, ApiError> {
 pub(super) async fn heartbeat(api: &Api, node: &str) -> Result<Response, ApiError> {
     let ready = api.heartbeats.hear(node);
     api.storage.check_in_touch()?;
-    let hold = if ready { api.heartbeats.interval() } else { std::time::Duration::ZERO };
+    let hold = if ready { api.heartbeats.interval() } else { Duration::ZERO };
     Ok(Json(HeartbeatReply { ready, calls: api.calls.collect(node, hold).await }).into_response())
 }
 
@@ -49,13 +56,13 @@ pub(super) async fn call(
     target: &Target,
     service: TaskService,
     query: &Query,
-    uri: &Uri,
+    head: &Parts,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let (request, input, content_type) = match service {
-        TaskService::Log => (CallRequest::Logs(parameters(uri)?), None, "text/plain; charset=utf-8"),
-        TaskService::Usage => (CallRequest::Usage, None, "application/json"),
-        TaskService::Exec => (CallRequest::Exec(exec_options(uri)?), Some(body), "application/octet-stream"),
+    let (request, content_type) = match service {
+        TaskService::Log => (CallRequest::Logs(parameters(&head.uri)?), "text/plain; charset=utf-8"),
+        TaskService::Usage => (CallRequest::Usage, "application/json"),
+        TaskService::Exec => (CallRequest::Exec(exec_options(&head.uri)?), "application/octet-stream"),
     };
     api.storage.catch_up().await?;
     let object = api.storage.cache.get(target.kind, &target.namespace, &target.name);
@@ -67,9 +74,39 @@ pub(super) async fn call(
         (Some(task), _) if names.contains(&task) => task,
         _ => return Err(ApiError::bad_request(format!("name one of the allocation's tasks: {}", names.join(", ")))),
     };
-    let body =
-        api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), request, input).await?;
+    let is_passed_on = head.headers.contains_key(ADDRESSEE_HEADER);
+    let body = match if is_passed_on { None } else { find_holder(api, &spec.node_name).await? } {
+        Some(peer) => peer.pass_on(head, body).await?,
+        None => {
+            let input = (service == TaskService::Exec).then_some(body);
+            api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), request, input).await?
+        }
+    };
     Ok(([(CONTENT_TYPE, content_type)], body).into_response())
+}
+
+/// The server to which the node's agent is connected. `None` is this one.
+async fn find_holder(api: &Api, node: &str) -> Result<Option<Peer>, ApiError> {
+    let give_up_at = Instant::now() + RECONNECT_WITHIN;
+    while !api.calls.holds(node) {
+        if let Some(peer) = api.peers.holder_of(node, &api.heartbeats.lease_name, &api.storage.cache).await {
+            return Ok(Some(peer));
+        }
+        if Instant::now() >= give_up_at {
+            let cause = "it is down, or connected to a server that this one cannot reach";
+            return Err(ApiError::unavailable(format!(
+                "the agent of node {node} did not answer within {RECONNECT_WITHIN:?}; {cause}"
+            )));
+        }
+        tokio::time::sleep(LOOK_AGAIN_AFTER).await;
+    }
+    Ok(None)
+}
+
+/// Another server's question whether the node's agent is connected to this one.
+pub(super) fn is_held(api: &Api, node: &str) -> Result<Response, ApiError> {
+    let held = api.calls.holds(node).then(|| Json(json!({})).into_response());
+    held.ok_or_else(|| ApiError::missing(format!("the agent of node {node} is not connected to this server")))
 }
 
 fn exec_options(uri: &Uri) -> Result<ExecOptions, ApiError> {

@@ -1,7 +1,7 @@
 //! What a path names.
 
 use drover_schemas::protocol::{CHANGES_PATH, JOIN_PATH, WRITES_PATH};
-use drover_schemas::{Allocation, KINDS, Kind, Node};
+use drover_schemas::{Allocation, Job, KINDS, Kind, Node};
 
 use super::discovery::Document;
 use crate::error::ApiError;
@@ -13,6 +13,7 @@ pub(super) enum Route {
     Collection(Scope),
     Object(Target, Subresource),
     Task(Target, TaskService),
+    Dispatch(Target),
     Changes,
     Writes,
     Join,
@@ -86,6 +87,7 @@ impl Route {
             [] => Some(Self::Object(target, Subresource::None)),
             ["status"] if kind.has_status => Some(Self::Object(target, Subresource::Status)),
             ["scale"] if kind.scalable => Some(Self::Object(target, Subresource::Scale)),
+            ["dispatch"] if kind == Kind::of::<Job>() => Some(Self::Dispatch(target)),
             ["log"] if is_allocation => Some(Self::Task(target, TaskService::Log)),
             ["exec"] if is_allocation => Some(Self::Task(target, TaskService::Exec)),
             ["usage"] if is_allocation => Some(Self::Task(target, TaskService::Usage)),

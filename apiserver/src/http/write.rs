@@ -145,16 +145,21 @@ fn intent_of(write: Write) -> Result<Intent, ApiError> {
     })
 }
 
-async fn perform(api: &Api, identity: &Identity, intent: &Intent, options: Options) -> Result<Written, ApiError> {
-    if authorize::write(identity, intent, &api.storage.cache).is_err() {
+pub(super) async fn perform(
+    api: &Api,
+    identity: &Identity,
+    intent: &Intent,
+    options: Options,
+) -> Result<Written, ApiError> {
+    if authorize::write(identity, intent, api).is_err() {
         // The answer can depend on an object that another server has only just written.
         api.storage.catch_up().await?;
-        authorize::write(identity, intent, &api.storage.cache)?;
+        authorize::write(identity, intent, api)?;
     }
     api.writer.write(intent, options).await
 }
 
-fn options(query: &Query, head: &Parts) -> Result<Options, ApiError> {
+pub(super) fn options(query: &Query, head: &Parts) -> Result<Options, ApiError> {
     let term = head.headers.get(TERM_HEADER).map(|header| header.to_str().ok().and_then(|text| text.parse().ok()));
     let term = term.map(|term| term.ok_or_else(|| ApiError::bad_request(format!("{TERM_HEADER} is not a number"))));
     Ok(Options { term: term.transpose()?, dry_run: query.dry_run.is_some() })

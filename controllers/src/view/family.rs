@@ -1,21 +1,30 @@
 //! A job and the objects that carry its name, as compact records.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Weak};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
+use drover_schemas::names::{self, OUTCOME_FINALIZER, PARENT_LABEL};
 use drover_schemas::{
-    AllocationSpec, AllocationStatus, DeploymentStatus, Desired, Group, JobSpec, JobStatus, Resources, TaskState,
-    short_hash,
+    AllocationPhase, AllocationSpec, AllocationStatus, DeploymentSpec, DeploymentStatus, Desired, JobPhase, JobSpec,
+    JobStatus, JobType, TaskState,
 };
 use serde_json::value::RawValue;
 
-use super::{Claim, Handle, Observed};
+use super::template::Templates;
+use super::{Blueprint, Claim, Handle, Observed, Template};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobKey {
     pub namespace: Arc<str>,
     pub name: Arc<str>,
+}
+
+impl JobKey {
+    /// Another job of the same namespace.
+    pub(crate) fn neighbour(&self, name: &str) -> Self {
+        Self { namespace: self.namespace.clone(), name: name.into() }
+    }
 }
 
 #[derive(Default)]
@@ -25,81 +34,87 @@ pub(crate) struct Family {
     pub allocations: BTreeMap<String, AllocationRecord>,
     pub deployments: BTreeMap<String, DeploymentRecord>,
     pub versions: BTreeMap<String, VersionRecord>,
+    /// The jobs that it has launched.
+    pub children: BTreeSet<JobKey>,
 }
 
 impl Family {
     pub(super) fn is_empty(&self) -> bool {
-        self.job.is_none() && self.allocations.is_empty() && self.deployments.is_empty() && self.versions.is_empty()
+        self.job.is_none()
+            && self.allocations.is_empty()
+            && self.deployments.is_empty()
+            && self.versions.is_empty()
+            && self.children.is_empty()
     }
 }
 
 pub(crate) struct JobRecord {
     pub handle: Arc<Handle>,
     pub generation: i64,
-    pub spec: JobSpec,
+    pub blueprint: Arc<Blueprint>,
     pub status: JobStatus,
+    /// The job that launched it.
+    pub parent: Option<JobKey>,
+}
+
+impl JobRecord {
+    pub(super) fn of(
+        handle: Arc<Handle>,
+        object: &Observed,
+        key: &JobKey,
+        before: Option<&Self>,
+    ) -> serde_json::Result<Self> {
+        let generation = object.metadata.generation.unwrap_or(0);
+        let blueprint = match before.filter(|before| before.handle.uid == handle.uid && before.generation == generation)
+        {
+            Some(before) => before.blueprint.clone(),
+            None => Arc::new(Blueprint::new(object.spec()?)),
+        };
+        let parent = Some(names::label(&object.metadata, PARENT_LABEL)).filter(|name| !name.is_empty());
+        Ok(Self {
+            handle,
+            generation,
+            blueprint,
+            status: object.status()?,
+            parent: parent.map(|name| key.neighbour(name)),
+        })
+    }
+
+    pub fn spec(&self) -> &JobSpec {
+        &self.blueprint.spec
+    }
+
+    /// Whether the status is of the present spec.
+    pub fn is_observed(&self) -> bool {
+        self.status.observed_generation == self.generation
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_observed() && matches!(self.status.phase, JobPhase::Complete | JobPhase::Failed | JobPhase::Stopped)
+    }
 }
 
 pub(crate) struct DeploymentRecord {
     pub handle: Arc<Handle>,
-    pub version: u32,
+    pub spec: DeploymentSpec,
     pub status: DeploymentStatus,
 }
 
 pub(crate) struct VersionRecord {
     pub handle: Arc<Handle>,
     pub version: u32,
-    pub hash: String,
+    pub blueprint: Blueprint,
 }
 
 pub(crate) struct AllocationRecord {
     pub handle: Arc<Handle>,
     pub spec: AllocationSpec<Arc<Template>>,
-    /// Without its tasks.
+    /// Without its tasks and checks.
     pub status: AllocationStatus,
     /// The main tasks that have succeeded, while the allocation as a whole has not.
     pub done_tasks: Vec<String>,
     /// Since when this leader has seen it healthy.
     pub healthy_since: Option<Instant>,
-}
-
-/// A group's spec as allocations carry it, held once, with what planning asks of it.
-#[derive(Debug)]
-pub(crate) struct Template {
-    pub group: Group,
-    pub process_hash: String,
-    pub content_hash: String,
-    pub resources: Resources,
-}
-
-impl Template {
-    pub fn new(group: Group) -> Self {
-        Self {
-            process_hash: group.process_hash(),
-            content_hash: short_hash(&group),
-            resources: group.resources(),
-            group,
-        }
-    }
-}
-
-/// By their JSON.
-#[derive(Default)]
-pub(super) struct Templates(HashMap<Box<str>, Weak<Template>>);
-
-impl Templates {
-    fn intern(&mut self, json: &str) -> serde_json::Result<Arc<Template>> {
-        if let Some(known) = self.0.get(json).and_then(Weak::upgrade) {
-            return Ok(known);
-        }
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, template| template.strong_count() > 0);
-            self.0.reserve(self.0.len() + 16);
-        }
-        let template = Arc::new(Template::new(serde_json::from_str(json)?));
-        self.0.insert(json.into(), Arc::downgrade(&template));
-        Ok(template)
-    }
 }
 
 impl AllocationRecord {
@@ -109,32 +124,10 @@ impl AllocationRecord {
         templates: &mut Templates,
         now: Instant,
     ) -> serde_json::Result<Self> {
-        let AllocationSpec::<&RawValue> {
-            node_name,
-            index,
-            serial,
-            desired,
-            restart_requests,
-            job_type,
-            job_version,
-            ports,
-            done_tasks,
-            group,
-        } = object.spec()?;
-        let group = templates.intern(group.get())?;
-        let spec = AllocationSpec {
-            node_name,
-            index,
-            serial,
-            desired,
-            restart_requests,
-            job_type,
-            job_version,
-            ports,
-            done_tasks,
-            group,
-        };
-        let mut status: AllocationStatus = object.status()?;
+        let spec: AllocationSpec<&RawValue> = object.spec()?;
+        let template = templates.intern(spec.group.get())?;
+        let spec = spec.with_group(template);
+        let mut status = AllocationStatus { checks: Vec::new(), ..object.status()? };
         let is_main =
             |name: &str| spec.group.group.tasks.iter().any(|task| task.name == name && task.lifecycle.is_none());
         let tasks = std::mem::take(&mut status.tasks).into_iter().filter(|_| !status.succeeded);
@@ -143,7 +136,15 @@ impl AllocationRecord {
         Ok(Self { handle, spec, healthy_since: (status.healthy == Some(true)).then_some(now), status, done_tasks })
     }
 
-    /// Whether it may still have processes.
+    pub fn template(&self) -> &Template {
+        &self.spec.group
+    }
+
+    pub fn group_name(&self) -> &str {
+        &self.spec.group.group.name
+    }
+
+    /// Whether it has neither ended nor been given up.
     pub fn is_live(&self) -> bool {
         !self.status.phase.is_final()
     }
@@ -156,8 +157,46 @@ impl AllocationRecord {
         self.spec.desired == Desired::Stop || self.handle.deleting
     }
 
+    /// Whether it is lost, and may still have processes if its node returns.
+    pub fn is_missing(&self) -> bool {
+        self.status.phase == AllocationPhase::Lost && !self.status.late_phase.is_some_and(AllocationPhase::is_final)
+    }
+
+    /// Whether it is missing, and its agent would keep it running.
+    pub fn may_return(&self) -> bool {
+        self.is_missing() && !self.was_stopped()
+    }
+
+    /// Whether it was withdrawn, and its agent has not seen even that.
+    pub fn shows_lag(&self) -> bool {
+        self.status.phase == AllocationPhase::Failed && self.status.was_given_up() && self.status.late_phase.is_none()
+    }
+
+    /// Whether its job's history may still lack its outcome.
+    pub fn is_held(&self) -> bool {
+        self.handle.has_finalizer(OUTCOME_FINALIZER)
+    }
+
+    /// The agent's verdict, unless that is of other checks than it now has.
+    pub fn health(&self) -> Option<bool> {
+        self.status.healthy.filter(|_| self.status.checks_hash == self.template().checks_hash)
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.status.phase == AllocationPhase::Running && (self.spec.job_type.is_finite() || self.health() == Some(true))
+    }
+
+    /// A missing allocation keeps its room. Its node takes no work while it is down, and none too much once it is back.
     pub(super) fn claim<'a>(&'a self, job: &'a JobKey) -> Option<Claim<'a>> {
-        let AllocationSpec { node_name, group, ports, .. } = &self.spec;
-        self.is_live().then(|| Claim { job, node: node_name, resources: group.resources, ports })
+        let AllocationSpec { node_name, group, ports, job_type, preemption, .. } = &self.spec;
+        (self.is_live() || self.is_missing()).then(|| Claim {
+            job,
+            allocation: &self.handle.name,
+            node: node_name,
+            resources: group.resources,
+            ports,
+            is_system: *job_type == JobType::System,
+            promised_to: preemption.as_ref().map(|preemption| preemption.priority),
+        })
     }
 }

@@ -1,20 +1,71 @@
 //! The nodes, and what allocations have reserved on them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use drover_schemas::names::FIRST_LABELS_ANNOTATION;
 use drover_schemas::protocol::SILENT_NODES_ANNOTATION;
-use drover_schemas::{LeaseSpec, NodeSpec, NodeStatus, Resources};
+use drover_schemas::{AGENT_STOPPED, CLEAN_EXIT_GRACE, Condition, LeaseSpec, NodeSpec, NodeStatus, Resources, Time};
 
 use super::{Handle, JobKey, Observed};
 
 pub(crate) struct NodeRecord {
     pub handle: Arc<Handle>,
     pub labels: BTreeMap<String, String>,
+    /// Those with which its agent created it.
+    pub first_labels: BTreeMap<String, String>,
     pub spec: NodeSpec,
     pub status: NodeStatus,
+}
+
+impl NodeRecord {
+    pub(super) fn of(handle: Arc<Handle>, object: &Observed) -> serde_json::Result<Self> {
+        let first = object.metadata.annotations.as_ref().and_then(|all| all.get(FIRST_LABELS_ANNOTATION));
+        Ok(Self {
+            handle,
+            labels: object.metadata.labels.clone().unwrap_or_default(),
+            first_labels: first.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
+            spec: object.spec()?,
+            status: object.status()?,
+        })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.spec.unschedulable || self.spec.drain.is_some()
+    }
+
+    /// Whether its agent has exited on purpose, so that its tasks are known to have been left running.
+    pub fn has_left(&self) -> bool {
+        self.readiness().is_some_and(|ready| !ready.holds() && ready.reason == AGENT_STOPPED)
+    }
+
+    /// From when a node that is not ready counts as down. That may lie ahead.
+    pub fn down_since(&self) -> Option<Time> {
+        let since = self.readiness().filter(|ready| !ready.holds())?.last_transition_time;
+        Some(if self.has_left() { since + CLEAN_EXIT_GRACE } else { self.status.down_at.unwrap_or(since).max(since) })
+    }
+
+    pub fn ready_since(&self) -> Option<Time> {
+        self.readiness().filter(|ready| ready.holds()).map(|ready| ready.last_transition_time)
+    }
+
+    fn readiness(&self) -> Option<&Condition> {
+        self.status.conditions.get(Condition::READY)
+    }
+
+    /// All that its own allocations depend on.
+    pub(super) fn standing(&self) -> impl PartialEq {
+        (self.ready_since(), self.down_since(), self.has_left(), &self.spec.drain)
+    }
+
+    /// All that decides what it can take, its labels aside.
+    pub(super) fn offer(&self) -> impl PartialEq {
+        let NodeStatus { capacity, drivers, conditions, .. } = &self.status;
+        let is_pressed = conditions.holds(Condition::DISK_PRESSURE);
+        (self.status.is_ready(), self.handle.deleting, &self.spec, capacity, drivers, is_pressed)
+    }
 }
 
 /// What one server last said about the nodes that it does not hear.
@@ -41,8 +92,13 @@ impl ServerRecord {
 pub(crate) struct Usage {
     pub millicores: u64,
     pub bytes: u64,
+    /// How many of its allocations are not a system job's.
+    pub workloads: u32,
     ports: HashMap<u16, u32>,
-    jobs: HashMap<JobKey, u32>,
+    /// The priorities of the jobs that have preempted allocations here.
+    promises: HashMap<u32, u32>,
+    /// The names of its allocations.
+    tenants: BTreeMap<JobKey, BTreeSet<String>>,
 }
 
 impl Usage {
@@ -50,8 +106,16 @@ impl Usage {
         self.ports.contains_key(&port)
     }
 
-    pub fn jobs(&self) -> impl Iterator<Item = &JobKey> {
-        self.jobs.keys()
+    pub fn has_job(&self, job: &JobKey) -> bool {
+        self.tenants.contains_key(job)
+    }
+
+    pub fn is_promised_above(&self, priority: u32) -> bool {
+        self.promises.keys().any(|promised| *promised > priority)
+    }
+
+    pub(super) fn tenants(&self) -> impl Iterator<Item = (&JobKey, &BTreeSet<String>)> {
+        self.tenants.iter()
     }
 }
 
@@ -60,12 +124,16 @@ impl Usage {
 pub(crate) struct Usages(HashMap<String, Usage>);
 
 /// What one allocation reserves.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Claim<'a> {
     pub job: &'a JobKey,
+    pub allocation: &'a str,
     pub node: &'a str,
     pub resources: Resources,
     pub ports: &'a BTreeMap<String, u16>,
+    pub is_system: bool,
+    /// The priority of the job that has preempted it.
+    pub promised_to: Option<u32>,
 }
 
 impl Usages {
@@ -74,31 +142,43 @@ impl Usages {
     }
 
     pub fn reserve(&mut self, claim: Claim<'_>) {
-        self.change(claim, 1);
+        let usage = self.change(claim, 1);
+        usage.tenants.entry(claim.job.clone()).or_default().insert(claim.allocation.into());
+    }
+
+    /// Keeps jobs of a lower priority off the node.
+    pub fn promise(&mut self, node: &str, priority: u32) {
+        count(&mut self.0.entry(node.to_owned()).or_default().promises, priority, 1);
     }
 
     pub(super) fn free(&mut self, claim: Claim<'_>) {
-        self.change(claim, -1);
+        let tenants = &mut self.change(claim, -1).tenants;
+        if tenants.get_mut(claim.job).is_some_and(|names| names.remove(claim.allocation) && names.is_empty()) {
+            tenants.remove(claim.job);
+        }
+        if tenants.is_empty() {
+            self.0.remove(claim.node);
+        }
     }
 
-    fn change(&mut self, claim: Claim<'_>, sign: i32) {
+    fn change(&mut self, claim: Claim<'_>, sign: i32) -> &mut Usage {
         let usage = self.0.entry(claim.node.to_owned()).or_default();
         let step = |total: u64, amount: u64| {
             if sign > 0 { total.saturating_add(amount) } else { total.saturating_sub(amount) }
         };
         usage.millicores = step(usage.millicores, claim.resources.cpu.0);
         usage.bytes = step(usage.bytes, claim.resources.memory.0);
-        claim.ports.values().for_each(|port| count(&mut usage.ports, port, sign));
-        count(&mut usage.jobs, claim.job, sign);
-        if usage.jobs.is_empty() {
-            self.0.remove(claim.node);
-        }
+        usage.workloads = usage.workloads.saturating_add_signed(if claim.is_system { 0 } else { sign });
+        claim.ports.values().for_each(|port| _ = count(&mut usage.ports, *port, sign));
+        claim.promised_to.into_iter().for_each(|priority| _ = count(&mut usage.promises, priority, sign));
+        usage
     }
 }
 
-fn count<K: Clone + Eq + Hash>(counts: &mut HashMap<K, u32>, key: &K, step: i32) {
-    match counts.get(key).unwrap_or(&0).saturating_add_signed(step) {
-        0 => counts.remove(key),
-        total => counts.insert(key.clone(), total),
-    };
+/// Returns whether the key has come or gone.
+pub(super) fn count<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K, step: i32) -> bool {
+    match counts.get(&key).unwrap_or(&0).saturating_add_signed(step) {
+        0 => counts.remove(&key).is_some(),
+        total => counts.insert(key, total).is_none(),
+    }
 }

@@ -4,24 +4,30 @@
 
 mod family;
 mod fleet;
+mod interest;
 mod observed;
 mod ownership;
+mod template;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
 use drover_schemas::names::{self, JOB_LABEL, SYSTEM_NAMESPACE};
-use drover_schemas::{DeploymentSpec, JobVersionSpec, Kind};
+use drover_schemas::{JobSpec, JobVersionSpec, Kind, Time};
 
 pub use self::family::JobKey;
-use self::family::Templates;
-pub(crate) use self::family::{AllocationRecord, DeploymentRecord, Family, JobRecord, Template, VersionRecord};
+pub(crate) use self::family::{AllocationRecord, DeploymentRecord, Family, JobRecord, VersionRecord};
 pub(crate) use self::fleet::{Claim, NodeRecord, ServerRecord, Usage, Usages};
+pub(crate) use self::interest::Interest;
+use self::interest::Interests;
 pub use self::observed::Observed;
 pub use self::ownership::Uid;
 pub(crate) use self::ownership::{Handle, Ownership};
+use self::template::Templates;
+pub(crate) use self::template::{Blueprint, Template};
 use crate::Key;
+use crate::events::{ALLOCATION_FAILED, EventId};
 
 #[derive(Default)]
 pub struct View {
@@ -31,11 +37,22 @@ pub struct View {
     pub(crate) nodes: BTreeMap<String, NodeRecord>,
     pub(crate) usages: Usages,
     pub(crate) servers: BTreeMap<String, ServerRecord>,
+    pub(crate) events: HashMap<EventId, EventRecord>,
     pub(crate) ownership: Ownership,
     /// Why the server refuses a job's writes, while it does.
     pub(crate) refusals: HashMap<JobKey, String>,
+    pub(crate) interests: Interests,
+    /// By node: how many of its allocations show that it lags.
+    lags: HashMap<String, u32>,
     templates: Templates,
-    waiting_for_room: HashSet<JobKey>,
+}
+
+pub(crate) struct EventRecord {
+    pub handle: Arc<Handle>,
+    pub count: i32,
+    pub last: Time,
+    pub seen_at: Instant,
+    pub is_last_failure: bool,
 }
 
 /// One change on its way into the view.
@@ -61,6 +78,10 @@ impl View {
         let outcome = match kind.name {
             "Job" | "Allocation" | "Deployment" | "JobVersion" => self.apply_to_family(change, due),
             "Node" => self.apply_node(change, due),
+            "Event" => {
+                self.apply_event(change);
+                Ok(())
+            }
             "Lease" if object.namespace() == SYSTEM_NAMESPACE => {
                 set(&mut self.servers, object.name(), ServerRecord::of(object, now).filter(|_| exists));
                 due(Key::Nodes);
@@ -79,16 +100,25 @@ impl View {
         now.saturating_duration_since(self.began.unwrap_or(now))
     }
 
-    /// Makes the job due at the next change that could give it room.
-    pub fn wait_for_room(&mut self, key: &Key) {
-        if let Key::Job(job) = key {
-            self.waiting_for_room.insert(job.clone());
-        }
+    pub(crate) fn job(&self, key: &JobKey) -> Option<&JobRecord> {
+        self.families.get(key)?.job.as_ref()
     }
 
-    /// For when a booking was made in vain: others may have been turned away because of it.
-    pub(crate) fn take_waiting_for_room(&mut self) -> impl Iterator<Item = Key> {
-        self.waiting_for_room.drain().map(Key::Job)
+    pub(crate) fn priority(&self, key: &JobKey) -> u32 {
+        self.job(key).map_or(JobSpec::USUAL_PRIORITY, |job| job.spec().priority())
+    }
+
+    /// Whether the node's agent has missed an acknowledgement, and has not caught up since.
+    pub(crate) fn is_lagging(&self, node: &str) -> bool {
+        self.lags.contains_key(node)
+    }
+
+    /// The allocations that have room reserved on a node.
+    pub(crate) fn tenants(&self, node: &str) -> impl Iterator<Item = (&JobKey, &AllocationRecord)> {
+        self.usages.get(node).into_iter().flat_map(Usage::tenants).flat_map(|(job, names)| {
+            let family = self.families.get(job);
+            names.iter().filter_map(move |name| Some((job, family?.allocations.get(name)?)))
+        })
     }
 
     pub(crate) fn note_refusal(&mut self, key: &Key, refusal: Option<String>) {
@@ -100,63 +130,149 @@ impl View {
     }
 
     fn apply_to_family(&mut self, change: Change<'_>, due: &mut impl FnMut(Key)) -> serde_json::Result<()> {
-        let Change { object, handle, exists, now } = change;
-        let (name, kind) = (object.name(), handle.kind.name);
+        let (object, kind, exists) = (change.object, change.handle.kind.name, change.exists);
+        let name = object.name();
         let job_name = if kind == "Job" { name } else { names::label(&object.metadata, JOB_LABEL) };
         let key = JobKey { namespace: object.namespace().into(), name: job_name.into() };
-        let family = self.families.entry(key.clone()).or_default();
         match kind {
-            "Job" => {
-                let generation = object.metadata.generation.unwrap_or(0);
-                let job = JobRecord { handle, generation, spec: object.spec()?, status: object.status()? };
-                family.job = exists.then_some(job);
-            }
+            "Job" => self.apply_job(&key, change, due)?,
             "Deployment" => {
-                let DeploymentSpec { version } = object.spec()?;
-                let deployment = DeploymentRecord { handle, version, status: object.status()? };
-                set(&mut family.deployments, name, exists.then_some(deployment));
+                let record = DeploymentRecord { handle: change.handle, spec: object.spec()?, status: object.status()? };
+                set(&mut self.family(&key).deployments, name, exists.then_some(record));
             }
             "JobVersion" => {
                 let JobVersionSpec { version, job } = object.spec()?;
-                let version = VersionRecord { handle, version, hash: job.version_hash() };
-                set(&mut family.versions, name, exists.then_some(version));
+                let record = VersionRecord { handle: change.handle, version, blueprint: Blueprint::new(job) };
+                set(&mut self.family(&key).versions, name, exists.then_some(record));
             }
-            _ => {
-                let mut after = AllocationRecord::of(handle, object, &mut self.templates, now)?;
-                let before = family.allocations.get(name);
-                let was_healthy = before.and_then(|before| before.healthy_since);
-                after.healthy_since = after.healthy_since.map(|since| was_healthy.unwrap_or(since));
-                match (before.and_then(|before| before.claim(&key)), after.claim(&key).filter(|_| exists)) {
-                    (None, Some(claim)) => self.usages.reserve(claim),
-                    (Some(claim), None) => {
-                        self.usages.free(claim);
-                        self.waiting_for_room.drain().map(Key::Job).for_each(&mut *due);
-                    }
-                    _ => {}
-                }
-                set(&mut family.allocations, name, exists.then_some(after));
-            }
+            _ => self.apply_allocation(&key, change, due)?,
         }
-        if family.is_empty() {
+        self.touch(key, due);
+        Ok(())
+    }
+
+    fn family(&mut self, key: &JobKey) -> &mut Family {
+        self.families.entry(key.clone()).or_default()
+    }
+
+    fn touch(&mut self, key: JobKey, due: &mut impl FnMut(Key)) {
+        if self.families.get(&key).is_some_and(Family::is_empty) {
             self.families.remove(&key);
         }
         due(Key::Job(key));
+    }
+
+    fn apply_job(&mut self, key: &JobKey, change: Change<'_>, due: &mut impl FnMut(Key)) -> serde_json::Result<()> {
+        let Change { object, handle, exists, .. } = change;
+        let before = self.job(key);
+        let after = JobRecord::of(handle, object, key, before)?;
+        let stage = |job: &JobRecord| (job.is_finished(), job.handle.deleting);
+        let parent = after.parent.clone().filter(|_| !exists || before.map(stage) != Some(stage(&after)));
+        // To a job that may preempt, the room of this one may have come within reach.
+        if before.is_some_and(|before| before.spec().priority() > after.spec().priority()) {
+            self.interests.room_was_freed(due);
+        }
+        self.family(key).job = exists.then_some(after);
+        self.interests.job_has_changed(key, due);
+        if let Some(parent) = parent {
+            let children = &mut self.family(&parent).children;
+            if exists {
+                children.insert(key.clone())
+            } else {
+                children.remove(key)
+            };
+            self.touch(parent, due);
+        }
+        Ok(())
+    }
+
+    fn apply_allocation(
+        &mut self,
+        key: &JobKey,
+        change: Change<'_>,
+        due: &mut impl FnMut(Key),
+    ) -> serde_json::Result<()> {
+        let Change { object, handle, exists, now } = change;
+        let mut after = AllocationRecord::of(handle, object, &mut self.templates, now)?;
+        let before = self.family(key).allocations.remove(object.name());
+        let was_healthy = before.as_ref().and_then(|before| before.healthy_since);
+        after.healthy_since = after.healthy_since.map(|since| was_healthy.unwrap_or(since));
+        let (node, states) = (&after.spec.node_name, [before.as_ref(), exists.then_some(&after)]);
+
+        let [old, new] = states.map(|state| state?.claim(key));
+        if old != new {
+            old.into_iter().for_each(|claim| self.usages.free(claim));
+            new.into_iter().for_each(|claim| self.usages.reserve(claim));
+        }
+        let record = self.nodes.get(node);
+        if old.is_some() && new.is_none() {
+            self.interests.room_was_freed(due);
+            // The system jobs of a draining node wait for the rest to be gone.
+            if record.is_some_and(|it| it.spec.drain.is_some())
+                && self.usages.get(node).is_some_and(|it| it.workloads == 0)
+            {
+                self.wake_tenants(node, due);
+            }
+        }
+        let [was_live, is_live] = states.map(|state| state.is_some_and(AllocationRecord::is_live));
+        if (old != new || was_live != is_live)
+            && record.is_some_and(|it| it.spec.drain.is_some() || !it.status.is_ready())
+        {
+            due(Key::Node(node.clone()));
+        }
+        let [lagged, lags] = states.map(|state| i32::from(state.is_some_and(AllocationRecord::shows_lag)));
+        if lagged != lags && fleet::count(&mut self.lags, node.clone(), lags - lagged) {
+            self.interests.node_has_changed(due);
+            due(Key::Node(node.clone()));
+        }
+        // A launched job that is being deleted is kept by its parent until its processes are gone.
+        let parent =
+            self.job(key).filter(|job| job.handle.deleting && was_live && !is_live).and_then(|job| job.parent.clone());
+        parent.into_iter().map(Key::Job).for_each(due);
+        set(&mut self.family(key).allocations, object.name(), exists.then_some(after));
         Ok(())
     }
 
     fn apply_node(&mut self, change: Change<'_>, due: &mut impl FnMut(Key)) -> serde_json::Result<()> {
         let Change { object, handle, exists, .. } = change;
-        let labels = object.metadata.labels.clone().unwrap_or_default();
-        let node = exists.then_some(NodeRecord { handle, labels, spec: object.spec()?, status: object.status()? });
-        let is_ready = |node: Option<&NodeRecord>| node.is_some_and(|node| node.status.is_ready());
-        // A node that stays ready changes nothing for the allocations that it has.
-        if !(is_ready(self.nodes.get(object.name())) && is_ready(node.as_ref())) {
-            self.usages.get(object.name()).into_iter().flat_map(Usage::jobs).for_each(|job| due(Key::Job(job.clone())));
+        let (name, after) = (object.name(), exists.then_some(NodeRecord::of(handle, object)?));
+        let states = [self.nodes.get(name), after.as_ref()];
+        let [old, new] = states;
+        if old.map(NodeRecord::standing) != new.map(NodeRecord::standing) {
+            self.wake_tenants(name, due);
         }
-        set(&mut self.nodes, object.name(), node);
-        self.waiting_for_room.drain().map(Key::Job).for_each(&mut *due);
+        if old.map(NodeRecord::offer) != new.map(NodeRecord::offer) {
+            self.interests.node_has_changed(due);
+        }
+        for key in states.into_iter().flatten().flat_map(|node| node.labels.keys()) {
+            if old.and_then(|node| node.labels.get(key)) != new.and_then(|node| node.labels.get(key)) {
+                self.interests.label_has_changed(key, due);
+            }
+        }
+        set(&mut self.nodes, name, after);
         due(Key::Nodes);
+        due(Key::Node(name.into()));
         Ok(())
+    }
+
+    fn wake_tenants(&self, node: &str, due: &mut impl FnMut(Key)) {
+        self.usages.get(node).into_iter().flat_map(Usage::tenants).for_each(|(job, _)| due(Key::Job(job.clone())));
+    }
+
+    fn apply_event(&mut self, Change { object, handle, exists, now }: Change<'_>) {
+        let id = (object.namespace().to_owned(), object.name().to_owned());
+        let event = EventRecord {
+            count: object.count.unwrap_or(1),
+            last: object.last_timestamp.unwrap_or_default().max(handle.created),
+            seen_at: now,
+            is_last_failure: object.reason.as_deref() == Some(ALLOCATION_FAILED) && !handle.owners.is_empty(),
+            handle,
+        };
+        if exists {
+            self.events.insert(id, event)
+        } else {
+            self.events.remove(&id)
+        };
     }
 }
 

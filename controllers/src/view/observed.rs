@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use drover_schemas::ObjectMeta;
-use drover_schemas::protocol::CHANGES_PATH;
+use drover_schemas::protocol::{CHANGES_PATH, version_number};
+use drover_schemas::{ObjectMeta, Time};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
@@ -15,11 +15,16 @@ pub struct Observed {
     pub metadata: ObjectMeta,
     spec: Option<Box<RawValue>>,
     status: Option<Box<RawValue>>,
+    /// These three are an Event's.
+    pub(super) reason: Option<String>,
+    pub(super) count: Option<i32>,
+    #[serde(rename = "lastTimestamp")]
+    pub(super) last_timestamp: Option<Time>,
 }
 
 impl Observed {
     pub(super) fn version(&self) -> u64 {
-        self.metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or(0)
+        version_number(&self.metadata.resource_version).unwrap_or(0)
     }
 
     pub(super) fn name(&self) -> &str {

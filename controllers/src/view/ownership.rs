@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use drover_schemas::protocol::{Verb, Write};
-use drover_schemas::{Kind, Namespace, OwnerReference};
+use drover_schemas::{Kind, Namespace, OwnerReference, Time};
 use serde::Serialize;
 use serde_json::json;
 
@@ -21,6 +21,7 @@ pub(crate) struct Handle {
     pub name: String,
     pub uid: Uid,
     pub version: u64,
+    pub created: Time,
     pub deleting: bool,
     pub finalizers: Vec<String>,
     pub owners: Vec<OwnerReference>,
@@ -35,6 +36,7 @@ impl Handle {
             name: object.name().into(),
             uid: metadata.uid.as_deref().unwrap_or_default().into(),
             version: object.version(),
+            created: metadata.creation_timestamp.as_ref().map(|time| time.0.into()).unwrap_or_default(),
             deleting: metadata.deletion_timestamp.is_some(),
             finalizers: metadata.finalizers.clone().unwrap_or_default(),
             owners: metadata.owner_references.clone().unwrap_or_default(),

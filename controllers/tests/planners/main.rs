@@ -1,5 +1,13 @@
 //! The real planners on virtual time, with the real admission rules and no server.
 
 mod churn;
+mod collection;
+mod drain;
+mod guarantees;
+mod launches;
+mod nodes;
+mod placement;
+mod rollouts;
 mod stories;
+mod system;
 mod world;

@@ -3,18 +3,14 @@
 use drover_schemas::{AllocationPhase, JobPhase};
 use serde_json::json;
 
-use crate::world::{World, job, name, tasks};
-
-fn nodes(world: &World) -> Vec<String> {
-    world.live().into_iter().map(|it| it.spec.node_name).collect()
-}
+use crate::world::{Fate, World, job, name, tasks};
 
 #[test]
 fn copies_spread_and_different_jobs_pack() {
     let mut world = World::with_nodes(&["a", "b", "c"]);
     world.apply(job("one", "service", json!({"count": 2})));
     world.apply(job("two", "service", json!({})));
-    assert_eq!(nodes(world.settle()), ["a", "b", "a"]);
+    assert_eq!(world.settle().nodes(), ["a", "b", "a"]);
 }
 
 #[test]
@@ -32,15 +28,6 @@ fn ports_are_reserved_until_their_process_is_seen_gone() {
     world.delete("Job", "first");
     assert_eq!(world.settle().live().len(), 1, "it has only been told to stop");
     assert_eq!(world.obey_all().live()[0].job_name(), "second");
-}
-
-#[test]
-fn an_allocation_that_is_not_acknowledged_goes_elsewhere_and_costs_no_attempt() {
-    let mut world = World::with_nodes(&["a", "b"]);
-    world.apply(job("j", "batch", json!({"reschedule": {"attempts": 0}})));
-    assert_eq!(nodes(world.settle().pass("14s").settle()), ["a"]);
-    assert_eq!(world.pass("1s").settle().allocations()[0].status.reason, "NotAcknowledged");
-    assert_eq!(nodes(world.pass("5s").settle()), ["b"]);
 }
 
 #[test]
@@ -68,8 +55,8 @@ fn a_lost_batch_slot_runs_again_only_if_its_group_allows() {
         world.apply(job("j", "batch", json!({"disconnect": {"replace": replace}})));
         let lost = world.obey_all().live().remove(0);
         world.set_ready("a", false);
-        assert_eq!(nodes(world.settle().pass("4m59s").settle()), ["a"]);
-        assert_eq!(nodes(world.pass("1s").settle()), expected);
+        assert_eq!(world.settle().pass("4m59s").settle().nodes(), ["a"]);
+        assert_eq!(world.pass("1s").settle().nodes(), expected);
         assert_eq!(world.job("j").status.phase == JobPhase::Failed, !replace);
 
         world.report(&lost, json!({"phase": "Complete", "succeeded": true})).obey_all();
@@ -130,7 +117,7 @@ fn changed_constraints_move_only_what_no_longer_fits_and_changed_labels_move_not
     world.apply(job("j", "service", json!({"count": 2})));
     let on_b = world.obey_all().live().remove(1);
     world.apply(job("j", "service", json!({"constraints": [{"key": "name", "operator": "In", "values": ["b"]}]})));
-    assert_eq!(nodes(world.obey_all().obey_all()), ["b", "b"]);
+    assert_eq!(world.obey_all().obey_all().nodes(), ["b", "b"]);
     assert_eq!(name(&world.live()[1]), name(&on_b));
     world.merge("Node", "b", json!({"metadata": {"labels": {"name": "renamed"}}}));
     world.change_leader();
@@ -140,11 +127,6 @@ fn changed_constraints_move_only_what_no_longer_fits_and_changed_labels_move_not
 #[test]
 fn a_node_is_down_only_when_every_live_server_misses_its_present_session() {
     let mut world = World::with_nodes(&["a", "b", "c"]);
-    let publish = |world: &mut World, server: &str, silent: &str| {
-        let metadata = json!({"namespace": "drover-system", "annotations": {"drover.dev/silent-nodes": silent}});
-        let spec = json!({"leaseDurationSeconds": 10, "holderIdentity": world.time()});
-        world.merge("Lease", server, json!({"metadata": metadata, "spec": spec}));
-    };
     let down = |world: &mut World| -> Vec<&str> {
         world.settle();
         ["a", "b", "c"]
@@ -152,12 +134,11 @@ fn a_node_is_down_only_when_every_live_server_misses_its_present_session() {
             .filter(|node| world.get("Node", node).unwrap()["status"]["conditions"][0]["status"] == "False")
             .collect()
     };
-    world.merge("Namespace", "drover-system", json!({}));
     world.merge("Node", "c", json!({"status": {"session": 1}}));
-    publish(&mut world, "one", "a:0,b:0,c:0");
-    publish(&mut world, "two", "a:0,c:0");
+    world.publish("one", "a:0,b:0,c:0");
+    world.publish("two", "a:0,c:0");
     assert_eq!(down(&mut world), ["a"]);
-    publish(world.pass("9s"), "one", "b:0,c:0");
+    world.pass("9s").publish("one", "b:0,c:0");
     assert_eq!(down(&mut world), ["a"]);
     assert_eq!(down(world.pass("1s")), ["a", "b"], "the server that heard b is dead");
 }
@@ -168,7 +149,7 @@ fn a_deadline_that_passed_while_no_server_listened_waits_for_the_agents() {
     world.apply(job("j", "batch", json!({})));
     world.obey_all().set_ready("a", false);
     world.settle().pass("1h").change_leader();
-    assert_eq!(nodes(world.settle().pass("4s").settle()), ["a"]);
+    assert_eq!(world.settle().pass("4s").settle().nodes(), ["a"]);
     assert!(world.pass("1s").settle().live().is_empty());
 }
 
@@ -183,7 +164,7 @@ fn a_late_report_of_one_tasks_success_keeps_it_out_of_the_replacement() {
         .settle()
         .pass("5m")
         .settle()
-        .report(&lost, json!({"tasks": [{"name": "first", "state": "Succeeded"}]}))
+        .report(&lost, json!({"phase": "Failed", "tasks": [{"name": "first", "state": "Succeeded"}]}))
         .set_ready("a", true);
     assert_eq!(json!(world.settle().live()[0].spec.done_tasks), json!(["first"]));
 }
@@ -215,4 +196,93 @@ fn failing_slots_take_turns_when_the_status_has_no_room_for_them_all() {
         live.iter().for_each(|it| _ = world.report(it, json!({"phase": "Complete", "succeeded": true})));
     }
     assert_eq!(world.settle().job("j").status.phase, JobPhase::Complete);
+}
+
+/// Nomad 12147.
+#[test]
+fn attempts_belong_to_the_slot_and_outlive_its_allocations_an_update_and_a_leader() {
+    let mut world = World::with_nodes(&["a", "b"]).collecting_after("0s");
+    let policy = |delay| job("j", "service", json!({"reschedule": {"attempts": 2, "delay": delay}}));
+    let mut places = Vec::new();
+    for delay in ["1s", "2s", "3s"] {
+        world.apply(policy(delay));
+        let allocation = world.pass("1m").settle().live().remove(0);
+        world.report(&allocation, json!({"phase": "Failed"})).settle().delete("Allocation", name(&allocation));
+        world.settle().change_leader();
+        places.push(allocation.spec.node_name);
+    }
+    assert_eq!(places, ["a", "b", "a"], "each attempt avoids the node of the last");
+    assert!(world.pass("1h").settle().allocations().is_empty());
+    assert_eq!(world.job("j").status.phase, JobPhase::Failed);
+}
+
+/// Kubernetes 72593.
+#[test]
+fn work_that_a_node_rejects_at_once_is_not_made_again_in_a_tight_loop() {
+    for reason in ["PortInUse", "SetupFailed", "OutcomeUnknown"] {
+        let mut world = World::with_nodes(&["a"]);
+        world.apply(job("j", "service", json!({})));
+        for _ in 0..600 {
+            world
+                .settle()
+                .live()
+                .iter()
+                .for_each(|it| _ = world.report(it, json!({"phase": "Failed", "reason": reason})));
+            world.settle().pass("1s");
+        }
+        assert_eq!(world.created.len(), 7, "{reason}: after 0, 5, 15, 35, 75, 155 and 315 seconds");
+    }
+}
+
+#[test]
+fn a_job_whose_writes_are_refused_backs_off_alone_and_says_so() {
+    let mut world = World::with_nodes(&["a"]);
+    let tries = std::rc::Rc::new(std::cell::Cell::new(0));
+    let counted = tries.clone();
+    world.fate = Box::new(move |write| {
+        let is_refused = write.name.starts_with("bad-g-");
+        counted.set(counted.get() + u32::from(is_refused));
+        if is_refused { Fate::Refused } else { Fate::Made }
+    });
+    world.apply(crate::world::with_spec(job("bad", "service", json!({})), json!({"priority": 90})));
+    world.apply(job("good", "service", json!({})));
+    (0..120).for_each(|_| _ = world.obey_all().pass("1s"));
+    assert!(world.holds("good", "Ready"));
+    assert_eq!(
+        (world.reason("bad"), world.job("bad").status.groups.remove(0).message),
+        ("WriteRefused".into(), "no way".into())
+    );
+    assert!(tries.get() < 20, "{} tries in two minutes", tries.get());
+
+    world.fate = Box::new(|_| Fate::Made);
+    assert_eq!(world.pass("30s").converge().reason("bad"), "");
+    assert!(world.holds("bad", "Ready"));
+}
+
+#[test]
+fn a_batch_job_runs_no_more_slots_at_once_than_its_parallelism() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(job("j", "batch", json!({"count": 5, "parallelism": 2})));
+    assert_eq!((world.obey_all().picture(), world.reason("j")), ("0run 1run".into(), "Parallelism".into()));
+    for expected in ["1run 2run", "2run 3run", "3run 4run", "4run", ""] {
+        let first = world.live().remove(0);
+        assert_eq!(
+            world.report(&first, json!({"phase": "Complete", "succeeded": true})).obey_all().picture(),
+            expected
+        );
+    }
+    assert_eq!(world.job("j").status.phase, JobPhase::Complete);
+}
+
+#[test]
+fn events_are_merged_and_none_is_made_for_a_placement() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    let sized = |count: u32| job("j", "service", json!({"count": count, "tasks": tasks("run", "1m")}));
+    (1..=40).for_each(|count| _ = (world.apply(sized(count)), world.obey_all()));
+    assert_eq!(world.events("Scaled"), [(39, "group g: from 39 to 40 slots".into())]);
+    world.set_ready("b", false);
+    assert_eq!(world.pass("5s").converge().events("NodeLost")[0].0, 20);
+    assert_eq!(world.names("Event").len(), 4, "those two, and the start and the success of the rollout");
+    world.delete("Job", "j");
+    assert!(world.converge().names("Event").is_empty());
 }

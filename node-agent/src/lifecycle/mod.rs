@@ -3,6 +3,7 @@
 //! The machine returns no effects. Its state says which runs should exist and what they are to do ([`Machine::runs`]),
 //! and the runner saves that state before it acts on it. So after a crash the saved state says what is owed.
 
+mod health;
 mod status;
 mod task;
 #[cfg(test)]
@@ -10,9 +11,11 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use drover_schemas::{AllocationSpec, AllocationStatus, Hook, JobType, Task, TaskState, Time, reason};
+use drover_schemas::{AllocationSpec, AllocationStatus, Hook, Task, TaskState, Time, reason};
 use serde::{Deserialize, Serialize};
 
+use self::health::Checks;
+pub(crate) use self::health::{Epoch, Finding};
 use self::task::{Phase, StopCause, TaskMachine};
 use crate::driver::{Order, Outcome, Progress};
 
@@ -35,6 +38,7 @@ pub(crate) enum Input {
         run: u32,
         outcome: Outcome,
     },
+    Checked(Finding),
     Tick,
 }
 
@@ -72,6 +76,7 @@ pub(crate) struct Machine {
     /// Set until it has been healthy once.
     healthy_by: Option<Time>,
     healthy: Option<bool>,
+    checks: Checks,
     ending: Option<Ending>,
     killing: bool,
     /// How many of the spec's requests for a restart have been acted on.
@@ -135,6 +140,8 @@ impl Machine {
 
     pub fn step(&mut self, input: Input, world: World<'_>) {
         let now = world.now;
+        // Before a finding is taken, since the spec may have brought other checks.
+        self.follow_checks(world);
         match input {
             Input::Acknowledged => self.acknowledged = true,
             Input::Prepared(Ok(())) => self.prepared = true,
@@ -153,11 +160,13 @@ impl Machine {
                     self.running(&task, run).zip(spec).and_then(|(task, spec)| task.ended(outcome, spec, world));
                 failure.into_iter().for_each(|failure| self.end(Ending::Failed(failure)));
             }
+            Input::Checked(finding) => self.take_finding(finding, now),
             Input::Tick => {}
         }
         self.restart_if_asked(world);
         // One task's end can be the next one's cue.
         while self.advance(world) {}
+        self.follow_checks(world);
         self.judge_health(world);
     }
 
@@ -180,6 +189,10 @@ impl Machine {
     /// Whether the allocation's folders are to be made and its ports probed.
     pub fn needs_preparing(&self) -> bool {
         self.acknowledged && !self.prepared && self.ending.is_none()
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.ending.is_some()
     }
 
     pub fn is_over(&self) -> bool {
@@ -305,23 +318,6 @@ impl Machine {
 
     fn stop_time(&self, task: &Task) -> Option<Time> {
         if let Some(Ending::Stopped { since, .. }) = &self.ending { Some(*since + task.shutdown_delay?) } else { None }
-    }
-
-    /// When a service counts as healthy, if all its lasting tasks go on running.
-    fn healthy_from(&self, spec: &AllocationSpec) -> Option<Time> {
-        let lasting = self.pairs(spec).filter(|(_, task)| !task.is_finite(spec.job_type));
-        let starts: Option<Vec<Time>> = lasting.map(|(machine, _)| machine.running_since()).collect();
-        Some(starts?.into_iter().max()? + spec.group.update.min_healthy_time())
-    }
-
-    fn judge_health(&mut self, World { spec, now, .. }: World<'_>) {
-        if spec.job_type != JobType::Service || self.ending.is_some() {
-            (self.healthy, self.healthy_by) = (None, None);
-        } else if self.healthy_from(spec).is_some_and(|from| now >= from || self.healthy == Some(true)) {
-            (self.healthy, self.healthy_by) = (Some(true), None);
-        } else {
-            self.healthy = self.healthy_by.is_some_and(|deadline| now >= deadline).then_some(false);
-        }
     }
 }
 

@@ -23,7 +23,12 @@ impl Machine {
                 (phase, (reason.into(), message.into(), None))
             }
             Some(_) if is_running => (AllocationPhase::Running, ("Stopping".into(), String::new(), None)),
-            None if is_running => (AllocationPhase::Running, Default::default()),
+            None if is_running => {
+                let failing = self.checks.results.iter().find(|check| !check.passing);
+                let why = failing
+                    .map(|it| (reason::CHECK_FAILING.into(), format!("check {}: {}", it.name, it.message), None));
+                (AllocationPhase::Running, why.unwrap_or_default())
+            }
             _ => (AllocationPhase::Pending, self.waiting_for(spec)),
         };
         AllocationStatus {
@@ -33,6 +38,9 @@ impl Machine {
             deadline,
             acknowledged: self.acknowledged,
             healthy: self.healthy,
+            late_phase: None,
+            checks_hash: self.checks.hash.clone(),
+            checks: self.checks.results.clone(),
             succeeded,
             finished_at: None,
             tasks: self.tasks.iter().map(TaskMachine::status).collect(),

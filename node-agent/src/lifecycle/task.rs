@@ -8,6 +8,7 @@ use crate::driver::{Order, Outcome, Progress, SetupStep};
 
 const KEPT_EVENTS: usize = 10;
 const LONGEST_MESSAGE: usize = 500;
+const CHECK_FAILED: &str = "CheckFailed";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
@@ -37,6 +38,7 @@ pub(super) enum StopCause {
     SlowStart,
     Timeout,
     Restart,
+    Unhealthy,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +108,16 @@ impl TaskMachine {
 
     pub fn running_since(&self) -> Option<Time> {
         if let Phase::Running { since, .. } = self.phase { Some(since) } else { None }
+    }
+
+    /// The number of its run, if that is going and has not been told to stop.
+    pub fn steady_run(&self) -> Option<u32> {
+        self.running_since().filter(|_| self.stopping.is_none()).map(|_| self.run)
+    }
+
+    pub fn fail_check(&mut self, why: String, now: Time) {
+        self.note(CHECK_FAILED, why, now);
+        self.stop(StopCause::Unhealthy, now);
     }
 
     pub fn wanted<'a>(&'a self, task: &'a Task, killing: bool) -> Option<WantedRun<'a>> {
@@ -218,6 +230,11 @@ impl TaskMachine {
             (_, Some(StopCause::Timeout)) => {
                 ("TimedOut", format!("ran past its timeout of {}", task.timeout.unwrap_or_default()))
             }
+            (_, Some(StopCause::Unhealthy)) => {
+                let check =
+                    self.events.iter().rfind(|event| event.kind == CHECK_FAILED).map_or("", |event| &event.message);
+                ("Unhealthy", format!("stopped as unhealthy; {check}"))
+            }
             (_, Some(StopCause::SlowStart)) => {
                 let step = if let Phase::Starting { step, .. } = &self.phase { step.message.as_str() } else { "" };
                 ("StartDeadline", format!("not running within {}: {step}", spec.group.start_deadline()))
@@ -282,7 +299,7 @@ impl TaskMachine {
             _ => (TaskState::Pending, None),
         };
         let Self { name, restarts, exit_code, events, .. } = self.clone();
-        TaskStatus { name, state, restarts, pid, exit_code, events }
+        TaskStatus { name, state, restarts, pid, exit_code, events, last_output: String::new() }
     }
 }
 

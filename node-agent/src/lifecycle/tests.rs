@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_schemas::{AllocationPhase, Duration, Group};
+use drover_schemas::{AllocationPhase, Duration, Group, JobType};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};

@@ -8,7 +8,7 @@ mod write;
 
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::read::stream;
+pub(crate) use self::read::{last_lines, stream};
 pub(crate) use self::write::LogWriter;
 
 /// Removes the logs of all the tasks in the folder of an allocation's runs.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use drover_schemas::protocol::{LogOptions, LogStream};
-use futures::Stream;
+use futures::{Stream, TryStreamExt};
 
 use super::LogFiles;
 use crate::state::blocking;
@@ -17,6 +17,18 @@ use crate::state::blocking;
 const READ_BYTES: usize = 128 << 10;
 /// Looking again costs a few system calls while somebody follows, and needs none of the host's few inotify instances.
 const FOLLOW_EVERY: Duration = Duration::from_millis(50);
+const LAST_LINES: u64 = 20;
+const LAST_BYTES: usize = 2048;
+
+/// The end of a task's output, short enough to go into its status. It is empty if there is none.
+pub(crate) async fn last_lines(dir: &Path, task: &str) -> String {
+    let pieces = stream(dir, task, LogOptions { tail_lines: Some(LAST_LINES), ..LogOptions::default() }, || true);
+    let keep_end = async |mut end: Vec<u8>, piece: Bytes| {
+        end.extend_from_slice(&piece);
+        Ok(end.split_off(end.len().saturating_sub(LAST_BYTES)))
+    };
+    String::from_utf8_lossy(&pieces.try_fold(Vec::new(), keep_end).await.unwrap_or_default()).into_owned()
+}
 
 /// With `follow`, the stream ends once `is_over` says that the task will write no more.
 pub(crate) fn stream(

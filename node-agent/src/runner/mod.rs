@@ -1,6 +1,7 @@
 //! The loop around one allocation's state machine: step, save, act, report.
 
 mod report;
+mod vigil;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::report::Report;
+use crate::checks::Checker;
 use crate::driver::{Drivers, Order, Outcome, RunId};
 use crate::lifecycle::{Failure, Input, Machine, WantedRun, World};
 use crate::reporter::Reporter;
@@ -38,6 +40,10 @@ pub(crate) struct Host {
     pub inherited: BTreeMap<String, String>,
     pub reporter: Reporter,
     pub mode: watch::Sender<Mode>,
+    /// The one that the node advertises.
+    pub address: Option<std::net::IpAddr>,
+    /// When a server last answered, or else when the agent started.
+    pub heard_at: parking_lot::Mutex<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -92,6 +98,9 @@ pub(crate) struct Runner {
     preparing: bool,
     effects: FuturesUnordered<BoxFuture<'static, Input>>,
     report: Report,
+    checker: Option<Checker>,
+    /// By task, once the allocation has failed.
+    last_output: Option<BTreeMap<String, String>>,
 }
 
 /// What of an allocation is worth saving: the rest changes with every report.
@@ -102,9 +111,10 @@ fn essence(allocation: &Allocation) -> Allocation {
 
 fn why_unwanted(allocation: &Allocation) -> Option<&'static str> {
     match allocation.status.phase {
-        AllocationPhase::Lost => Some("the server has given it up for lost"),
         _ if allocation.spec.desired == Desired::Stop => Some("it was told to stop"),
         _ if allocation.metadata.deletion_timestamp.is_some() => Some("it was deleted"),
+        // The controllers decide between it and its replacement once they hear that it still runs.
+        AllocationPhase::Lost => None,
         phase => phase.is_final().then_some("the server has ended it"),
     }
 }
@@ -120,23 +130,26 @@ impl Runner {
     pub async fn assigned(host: Arc<Host>, allocation: &Allocation) -> Option<Self> {
         let world = World { spec: &allocation.spec, boot: &host.boot, now: Time::now() };
         let status = &allocation.status;
+        // The controllers wait to hear of one that they have given up: it shows that this agent has caught up.
+        let is_over = status.phase.is_final()
+            && (!status.was_given_up() || status.late_phase.is_some_and(AllocationPhase::is_final));
         let machine = if status.acknowledged {
             let runs = host.dir.runs(allocation.metadata.uid.as_deref()?);
             match blocking(move || RunFiles::latest_in(&runs)).await.flatten() {
                 Ok(latest) => Machine::recovered(world, status, Some(&latest)),
-                Err(_) if status.phase.is_final() => return None,
+                Err(_) if is_over => return None,
                 Err(_) => Machine::recovered(world, status, None),
             }
         } else {
-            (!status.phase.is_final()).then(|| Machine::new(world))?
+            (!is_over).then(|| Machine::new(world))?
         };
         Some(Self::new(host, Record { allocation: essence(allocation), machine }))
     }
 
     fn new(host: Arc<Host>, record: Record) -> Self {
         let uid = record.allocation.metadata.uid.clone().unwrap_or_default();
-        let (saved, saving, save_error, orders, preparing, effects, report) = Default::default();
-        Self { host, uid, record, saved, saving, save_error, orders, preparing, effects, report }
+        let (saved, saving, save_error, orders, preparing, effects, report, checker, last_output) = Default::default();
+        Self { host, uid, record, saved, saving, save_error, orders, preparing, effects, report, checker, last_output }
     }
 
     /// Returns once the allocation is gone from the server and none of its processes is left.
@@ -154,9 +167,13 @@ impl Runner {
                 return;
             }
             let is_unconfirmed = matches!(assigned, Assignment::Unheard) && Instant::now() < confirm_by;
-            self.act(is_saved && !is_unconfirmed, &progress);
+            // While it is lost its slot may be another's, and only its poststop tasks are launched.
+            let is_lost = matches!(&assigned, Assignment::Present(it) if it.status.phase == AllocationPhase::Lost);
+            self.act(is_saved && !is_unconfirmed && (!is_lost || self.record.machine.is_ending()), &progress);
+            self.keep_checking(&progress);
             let is_young = Instant::now() < quiet_until;
-            let status = self.report(&assigned, is_young);
+            let status = self.status().await;
+            let status = self.report(status, &assigned, is_young);
             published.send_modify(|shown| {
                 shown.is_saved = is_saved;
                 (shown.status, shown.is_reported, shown.runs) =
@@ -171,7 +188,8 @@ impl Runner {
             let timer =
                 self.record.machine.next_wake(world).map(|time| Instant::now() + time.since(Time::now()).into());
             let retry = (!is_saved).then(|| Instant::now() + SAVE_AGAIN_AFTER);
-            let wake = [timer, retry, is_unconfirmed.then_some(confirm_by), is_young.then_some(quiet_until)]
+            let cut_off = self.cut_off_at().filter(|_| !self.record.machine.is_ending());
+            let wake = [timer, retry, cut_off, is_unconfirmed.then_some(confirm_by), is_young.then_some(quiet_until)]
                 .into_iter()
                 .flatten()
                 .min();
@@ -201,6 +219,9 @@ impl Runner {
             }
             Assignment::Gone => inputs.push(Input::Stop("it was deleted".into())),
             Assignment::Unheard => {}
+        }
+        if self.cut_off_at().is_some_and(|time| time <= Instant::now()) {
+            inputs.push(Input::Stop("its agent reached no server within stopOnClientAfter".into()));
         }
         match mode {
             Mode::Working => {}
@@ -260,6 +281,11 @@ impl Runner {
         self.orders = current;
     }
 
+    fn id_of(&self, run: &WantedRun<'_>) -> RunId {
+        let (allocation, dir) = (self.uid.clone(), self.host.dir.runs(&self.uid));
+        RunId { allocation, task: run.task.name.clone(), number: run.number, dir }
+    }
+
     fn see_to(
         &self,
         run: &WantedRun<'_>,
@@ -268,7 +294,7 @@ impl Runner {
     ) -> BoxFuture<'static, Input> {
         let Host { dir, boot, drivers, inherited, .. } = &*self.host;
         let (driver, task, number) = (drivers.get(run.task.driver), run.task.name.clone(), run.number);
-        let id = RunId { allocation: self.uid.clone(), task: task.clone(), number, dir: dir.runs(&self.uid) };
+        let id = self.id_of(run);
         let spec = (run.launch_in == Some(boot))
             .then(|| environment::run_spec(&self.record.allocation, run.task, &dir.work(&self.uid), inherited));
         let refusal = (!drivers.offered.contains(&run.task.driver))
@@ -290,9 +316,8 @@ impl Runner {
         .boxed()
     }
 
-    fn report(&mut self, assigned: &Assignment, is_young: bool) -> AllocationStatus {
-        let Record { allocation, machine } = &self.record;
-        let mut status = machine.status(&allocation.spec);
+    fn report(&mut self, mut status: AllocationStatus, assigned: &Assignment, is_young: bool) -> AllocationStatus {
+        let machine = &self.record.machine;
         if let Some(error) = self.save_error.as_ref().filter(|_| status.phase == AllocationPhase::Pending) {
             (status.reason, status.message) = ("RecordingState".into(), error.clone());
         }

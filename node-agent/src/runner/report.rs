@@ -1,6 +1,6 @@
 //! Keeps the server's copy of one allocation's status in step with the runner's.
 
-use drover_schemas::protocol::{Verb, Write, WriteResult};
+use drover_schemas::protocol::{Verb, Write, WriteResult, version_number};
 use drover_schemas::{Allocation, AllocationStatus};
 use tokio::sync::oneshot;
 
@@ -20,10 +20,6 @@ struct Attempt {
     is_acknowledgement: bool,
 }
 
-fn version_of(allocation: &Allocation) -> u64 {
-    allocation.metadata.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or(0)
-}
-
 impl Report {
     /// Sends `status` unless the server has it. An acknowledgement holds only for the very version that was seen.
     pub fn offer(
@@ -33,7 +29,7 @@ impl Report {
         status: &AllocationStatus,
         is_acknowledgement: bool,
     ) {
-        let version = version_of(seen);
+        let version = version_number(&seen.metadata.resource_version).unwrap_or(0);
         let is_on_server = || *status == AllocationStatus { finished_at: None, ..seen.status.clone() };
         // A write that timed out can land after a later one. The watch then shows a newer version that differs.
         let is_due = match self.answered.as_ref().filter(|answered| answered.version >= version) {
@@ -59,8 +55,7 @@ impl Report {
         if !result.succeeded() && !result.is_outdated() {
             tracing::warn!("the server refuses a report: {}", result.message);
         }
-        attempt.version =
-            result.resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or(attempt.version);
+        attempt.version = version_number(&result.resource_version).unwrap_or(attempt.version);
         result.succeeded() & self.answered.insert(attempt).is_acknowledgement
     }
 }

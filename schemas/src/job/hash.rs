@@ -34,6 +34,9 @@ impl Group {
         if let Some(time) = self.restarted_at {
             content["restartedAt"] = json!(time);
         }
+        if let Some(dispatch) = &self.dispatch {
+            content["dispatch"] = json!(dispatch);
+        }
         let default_resources = json!(Resources::default());
         for task in content["tasks"].as_array_mut().into_iter().flatten().filter_map(|task| task.as_object_mut()) {
             task.retain(|field, value| field != "resources" || *value != default_resources);

@@ -1,9 +1,15 @@
 //! Jobs: what should run. A job has groups, a group has `count` slots, and each slot runs all of the group's tasks.
 
+mod admission;
+mod check;
 mod constraint;
+mod dispatch;
 mod driver;
 mod hash;
+mod periodic;
 mod policy;
+mod preference;
+mod revert;
 mod rules;
 mod status;
 mod task;
@@ -11,10 +17,14 @@ mod task;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::check::*;
 pub use self::constraint::*;
+pub use self::dispatch::*;
 pub use self::driver::*;
 pub use self::hash::short_hash;
+pub use self::periodic::*;
 pub use self::policy::*;
+pub use self::preference::*;
 pub use self::status::*;
 pub use self::task::*;
 use crate::resource::{Rules, constructor, is_default, resource};
@@ -60,19 +70,51 @@ pub struct JobVersionSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct JobSpec {
-    /// A `service` is kept running; a `batch` job runs each slot to completion once. It cannot be changed.
+    /// A `service` is kept running, and a `batch` job runs each slot to completion once. `system` and `sysbatch` do the
+    /// same with one slot on every node that qualifies. It cannot be changed.
     #[serde(default, rename = "type")]
     pub job_type: JobType,
+    /// A job of higher priority is placed first. Default 50.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 100))]
+    pub priority: Option<u32>,
+    /// Lets it take the room of jobs of lower priority when no node has enough.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub preempt: bool,
     /// Stops the job's allocations and keeps the job.
     #[serde(default)]
     pub stop: bool,
     /// `drover restart` sets it. A change replaces a service's allocations, and begins a new run of a batch job.
-    /// Omitted, it stays as it is.
+    /// Omitted, it stays as it is. `1970-01-01T00:00:00Z` removes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarted_at: Option<Time>,
     /// What the labels of a node must satisfy, for every group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constraints: Vec<Constraint>,
+    /// The nodes that every group would rather have or avoid.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 50))]
+    pub affinities: Vec<Affinity>,
+    /// The labels over whose values each group is distributed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 10))]
+    pub spreads: Vec<Spread>,
+    /// No two of its allocations share a node, whatever their groups.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub distinct_hosts: bool,
+    /// Jobs of its namespace that must be complete, or ready if they keep running, before this one starts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub after: Vec<String>,
+    /// Makes a batch or sysbatch job launch a copy of itself on a schedule, and run nothing itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub periodic: Option<Periodic>,
+    /// Makes a batch or sysbatch job launch a copy of itself for each `drover dispatch`, and run nothing itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parameterized: Option<Parameterized>,
+    /// In a job that was dispatched: what it was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dispatch: Option<Dispatch>,
     /// Sets of tasks that run together on one node.
     #[schemars(length(min = 1, max = 100))]
     pub groups: Vec<Group>,
@@ -84,6 +126,20 @@ pub enum JobType {
     #[default]
     Service,
     Batch,
+    System,
+    Sysbatch,
+}
+
+impl JobType {
+    /// Whether its slots run to completion. Otherwise they are kept running, and its versions are rolled out.
+    pub fn is_finite(self) -> bool {
+        matches!(self, Self::Batch | Self::Sysbatch)
+    }
+
+    /// Whether its slots are the nodes that qualify. Otherwise `count` says how many there are.
+    pub fn is_per_node(self) -> bool {
+        matches!(self, Self::System | Self::Sysbatch)
+    }
 }
 
 /// Tasks that run together on one node, and share a folder and ports.
@@ -92,13 +148,31 @@ pub enum JobType {
 pub struct Group {
     /// Unique within the job.
     pub name: String,
-    /// How many copies run. Omitted, it is 1 at first and then stays as it is.
+    /// How many copies run. Omitted, it is 1 at first and then stays as it is. System and sysbatch jobs have none.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 100_000))]
     pub count: Option<u32>,
+    /// For a batch or sysbatch job: how many of its slots may run at once. Default: all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub parallelism: Option<u32>,
     /// What the labels of a node must satisfy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constraints: Vec<Constraint>,
+    /// The nodes that it would rather have or avoid.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub affinities: Vec<Affinity>,
+    /// The labels over whose values it is distributed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub spreads: Vec<Spread>,
+    /// No two of its allocations share a node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub distinct_hosts: bool,
+    /// Among nodes that are otherwise as good, `binpack` takes the fullest and `spread` the emptiest. Default `binpack`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scheduler_algorithm: SchedulerAlgorithm,
     /// How long an allocation may take until its tasks run. Default 5m.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_deadline: Option<Duration>,
@@ -106,6 +180,10 @@ pub struct Group {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100))]
     pub ports: Vec<Port>,
+    /// What it offers, with the checks that decide whether an allocation is healthy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub services: Vec<Service>,
     /// How a failed task is started again on the same node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: RestartPolicy,
@@ -115,12 +193,15 @@ pub struct Group {
     /// What happens when the outcome of an allocation cannot be known.
     #[serde(default, skip_serializing_if = "is_default")]
     pub disconnect: DisconnectPolicy,
-    /// How a changed service replaces its allocations.
+    /// How a service or system job replaces its allocations, for a new version or for any other cause.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update: UpdatePolicy,
     /// Only in an Allocation: its job's `restartedAt`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarted_at: Option<Time>,
+    /// Only in an Allocation: its job's `dispatch`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dispatch: Option<Dispatch>,
     /// The processes of one allocation.
     #[schemars(length(min = 1, max = 100))]
     pub tasks: Vec<Task>,
@@ -146,11 +227,32 @@ impl Group {
 }
 
 impl JobSpec {
-    /// The group as an allocation carries it: with the job's constraints, and the same for any count.
+    pub const USUAL_PRIORITY: u32 = 50;
+
+    pub fn priority(&self) -> u32 {
+        self.priority.unwrap_or(Self::USUAL_PRIORITY)
+    }
+
+    /// Whether it launches other jobs, and has no allocations of its own.
+    pub fn is_launcher(&self) -> bool {
+        self.periodic.is_some() || self.parameterized.is_some()
+    }
+
+    /// The spec of a job that it launches.
+    pub fn launched(&self) -> Self {
+        Self { periodic: None, parameterized: None, restarted_at: None, ..self.clone() }
+    }
+
+    /// The group as an allocation carries it: with what the job says for all groups, and the same for any count.
     pub fn template(&self, group: &Group) -> Group {
         Group {
             count: None,
+            parallelism: None,
             restarted_at: self.restarted_at,
+            dispatch: self.dispatch.clone(),
+            distinct_hosts: self.distinct_hosts || group.distinct_hosts,
+            affinities: [&self.affinities[..], &group.affinities].concat(),
+            spreads: [&self.spreads[..], &group.spreads].concat(),
             constraints: [&self.constraints[..], &group.constraints].concat(),
             ..group.clone()
         }

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::resource::is_default;
 use crate::{Duration, JobType};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,7 +59,7 @@ pub struct ReschedulePolicy {
 impl ReschedulePolicy {
     /// `None` is unlimited.
     pub fn attempts(&self, job_type: JobType) -> Option<u32> {
-        self.attempts.or((job_type == JobType::Batch).then_some(3))
+        self.attempts.or(job_type.is_finite().then_some(3))
     }
 
     pub fn delay(&self) -> Duration {
@@ -79,11 +80,14 @@ pub struct DisconnectPolicy {
     /// Whether work with an unknown outcome runs again. `false` never runs it twice, and fails the slot. Default true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replace: Option<bool>,
+    /// Makes an agent that has not reached a server for this long stop the allocation. Its replacement waits for that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_on_client_after: Option<Duration>,
 }
 
 impl DisconnectPolicy {
     pub fn lost_after(&self, job_type: JobType) -> Duration {
-        self.lost_after.unwrap_or(if job_type == JobType::Batch { Duration::minutes(5) } else { Duration::ZERO })
+        self.lost_after.unwrap_or(if job_type.is_finite() { Duration::minutes(5) } else { Duration::ZERO })
     }
 
     pub fn replace(&self) -> bool {
@@ -94,11 +98,23 @@ impl DisconnectPolicy {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct UpdatePolicy {
-    /// How many slots may be out of service at once. Default 1.
+    /// The disruption budget: how many slots may be out of service at once, for all causes together. Default 1.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1))]
     pub max_parallel: Option<u32>,
-    /// How long an allocation's tasks must all run before it is healthy. Default 5s.
+    /// How many slots at once start their new allocation before the old one stops, where there is room. Default 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_surge: u32,
+    /// How many allocations of a new version run beside the old ones until it is promoted. As many as `count`, or
+    /// more, make a blue-green deployment. Default 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub canary: u32,
+    /// Promotes a version once its canaries are healthy. Otherwise `drover rollout promote` does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub auto_promote: bool,
+    /// Takes the job back to its last good version when a rollout fails.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub auto_revert: bool,
+    /// How long an allocation's tasks must all run, and its checks pass, before it is healthy. Default 5s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_healthy_time: Option<Duration>,
     /// How long a new allocation has to become healthy. Default 5m.

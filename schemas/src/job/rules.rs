@@ -1,11 +1,10 @@
-//! The rules of a job that span several fields.
+//! The rules of a group and its tasks that span several fields.
 
 use std::collections::HashSet;
 
 use crate::names::{self, NameRule};
-use crate::resource::Rules;
 use crate::{
-    Constraint, Cpu, Driver, Duration, FieldPath, Group, Hook, Job, JobType, Memory, Operator, Problem, Task, Time,
+    Affinity, Constraint, Cpu, Driver, Duration, FieldPath, Group, Hook, JobType, Memory, Problem, Spread, Task,
     UpdatePolicy,
 };
 
@@ -31,35 +30,16 @@ const SMALLEST_LOG: Memory = Memory(64 << 10);
 const LEAST_CPU: Cpu = Cpu(10);
 const LEAST_MEMORY: Memory = Memory(6 << 20);
 const SHORTEST_RESCHEDULE_DELAY: Duration = Duration::millis(100);
-
-impl Rules for Job {
-    fn admit(&mut self, stored: Option<&Self>, _: Time, problems: &mut Vec<Problem>) {
-        let spec = FieldPath::of("spec");
-        if stored.is_some_and(|stored| stored.spec.job_type != self.spec.job_type) {
-            problems.push(spec.field("type").problem("cannot be changed; delete the job and create it again"));
-        }
-        // Or else a manifest without it would restart the job once more.
-        self.spec.restarted_at = self.spec.restarted_at.or(stored.and_then(|stored| stored.spec.restarted_at));
-        for group in &mut self.spec.groups {
-            let live = stored.and_then(|stored| stored.spec.groups.iter().find(|live| live.name == group.name));
-            group.count = group.count.or(live.map(Group::count)).or(Some(1));
-        }
-        check_constraints(&self.spec.constraints, &spec, problems);
-        let groups = spec.field("groups");
-        check_names(self.spec.groups.iter().map(|group| &*group.name), names::short_name, "group", &groups, problems);
-        for (index, group) in self.spec.groups.iter().enumerate() {
-            if group.restarted_at.is_some() {
-                problems.push(groups.item(index).field("restartedAt").problem("set spec.restartedAt instead"));
-            }
-            group.check(self.spec.job_type, &groups.item(index), problems);
-        }
-    }
-}
+/// Longer than an agent takes to notice a dead connection and replace it.
+const SHORTEST_CUT_OFF: Duration = Duration::seconds(5);
 
 impl Group {
     pub(crate) fn check(&self, job_type: JobType, path: &FieldPath, problems: &mut Vec<Problem>) {
-        check_constraints(&self.constraints, path, problems);
+        check_wishes(&self.constraints, &self.affinities, &self.spreads, path, problems);
         check_policies(self, job_type, path, problems);
+        let services = path.field("services");
+        check_names(self.services.iter().map(|it| &*it.name), names::short_name, "service", &services, problems);
+        self.services.iter().enumerate().for_each(|(index, it)| it.check(self, &services.item(index), problems));
 
         let ports = path.field("ports");
         check_names(self.ports.iter().map(|port| &*port.name), names::part_name, "port", &ports, problems);
@@ -91,7 +71,7 @@ impl Group {
     }
 }
 
-fn check_names<'a>(
+pub(super) fn check_names<'a>(
     names: impl Iterator<Item = &'a str>,
     rule: NameRule,
     what: &str,
@@ -105,40 +85,53 @@ fn check_names<'a>(
     }
 }
 
-fn check_constraints(constraints: &[Constraint], parent: &FieldPath, problems: &mut Vec<Problem>) {
-    for (index, constraint) in constraints.iter().enumerate() {
-        let path = parent.field("constraints").item(index);
-        problems.extend(names::label_key(&constraint.key).err().map(|cause| path.field("key").problem(cause)));
-        let operator = constraint.operator;
-        let cause = match (operator, constraint.values.len()) {
-            (Operator::In | Operator::NotIn, 0) => Some(format!("{operator:?} needs at least one value")),
-            (Operator::Exists | Operator::DoesNotExist, 1..) => Some(format!("{operator:?} takes no values")),
-            _ => constraint.values.iter().find_map(|value| names::label_value(value).err()),
-        };
-        problems.extend(cause.map(|cause| path.field("values").problem(cause)));
-    }
+/// The fields about nodes that a job and a group both have.
+pub(super) fn check_wishes(
+    constraints: &[Constraint],
+    affinities: &[Affinity],
+    spreads: &[Spread],
+    parent: &FieldPath,
+    problems: &mut Vec<Problem>,
+) {
+    let item = |list: &str, index: usize| parent.field(list).item(index);
+    constraints.iter().enumerate().for_each(|(index, it)| it.check(&item("constraints", index), problems));
+    affinities.iter().enumerate().for_each(|(index, it)| it.check(&item("affinities", index), problems));
+    spreads.iter().enumerate().for_each(|(index, it)| it.check(&item("spreads", index), problems));
 }
 
 fn check_policies(group: &Group, job_type: JobType, path: &FieldPath, problems: &mut Vec<Problem>) {
-    let mut require = |holds: bool, field: &str, cause: String| {
+    let mut require = |holds: bool, field: &str, cause: &str| {
         if !holds {
             problems.push(field.split('.').fold(path.clone(), |path, name| path.field(name)).problem(cause));
         }
     };
-    let Group { restart, reschedule, update, .. } = group;
-    require(group.start_deadline() > Duration::ZERO, "startDeadline", "must be longer than 0s".into());
-    require(restart.interval() > Duration::ZERO, "restart.interval", "must be longer than 0s".into());
+    let Group { restart, reschedule, update, disconnect, .. } = group;
+    require(group.start_deadline() > Duration::ZERO, "startDeadline", "must be longer than 0s");
+    require(restart.interval() > Duration::ZERO, "restart.interval", "must be longer than 0s");
     let at_least = |delay: Duration| format!("must be at least the delay, {delay}");
-    require(restart.max_delay() >= restart.delay(), "restart.maxDelay", at_least(restart.delay()));
-    require(reschedule.max_delay() >= reschedule.delay(), "reschedule.maxDelay", at_least(reschedule.delay()));
+    require(restart.max_delay() >= restart.delay(), "restart.maxDelay", &at_least(restart.delay()));
+    require(reschedule.max_delay() >= reschedule.delay(), "reschedule.maxDelay", &at_least(reschedule.delay()));
     let shortest = SHORTEST_RESCHEDULE_DELAY;
-    require(reschedule.delay() >= shortest, "reschedule.delay", format!("must be at least {shortest}"));
-    let rolls_out = job_type == JobType::Service;
-    require(rolls_out || *update == UpdatePolicy::default(), "update", "only a service has rollouts".into());
+    require(reschedule.delay() >= shortest, "reschedule.delay", &format!("must be at least {shortest}"));
+    let is_patient = disconnect.stop_on_client_after.is_none_or(|limit| limit >= SHORTEST_CUT_OFF);
+    require(is_patient, "disconnect.stopOnClientAfter", &format!("must be at least {SHORTEST_CUT_OFF}"));
+
+    if job_type.is_finite() {
+        require(*update == UpdatePolicy::default(), "update", "only a service or a system job has rollouts");
+        require(group.services.is_empty(), "services", "only a service or a system job has them");
+        return;
+    }
+    require(group.parallelism.is_none(), "parallelism", "only a batch or sysbatch job has it; see update.maxParallel");
     let healthy_after = update.min_healthy_time();
-    let longer = || format!("must be longer than minHealthyTime, {healthy_after}");
-    require(update.healthy_deadline() > healthy_after, "update.healthyDeadline", longer());
-    require(update.progress_deadline() > healthy_after, "update.progressDeadline", longer());
+    let longer = format!("must be longer than minHealthyTime, {healthy_after}");
+    require(update.healthy_deadline() > healthy_after, "update.healthyDeadline", &longer);
+    require(update.progress_deadline() > healthy_after, "update.progressDeadline", &longer);
+    let can_move = update.max_parallel() > 0 || update.max_surge > 0;
+    require(can_move, "update.maxParallel", "with 0 and no maxSurge, nothing could ever be replaced");
+    require(update.canary > 0 || !update.auto_promote, "update.autoPromote", "there is no canary to promote");
+    for (field, extra) in [("update.canary", update.canary), ("update.maxSurge", update.max_surge)] {
+        require(extra == 0 || !job_type.is_per_node(), field, "a system job has one allocation on a node at a time");
+    }
 }
 
 fn check_task(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut Vec<Problem>) {
@@ -150,6 +143,10 @@ fn check_task(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut V
     refuse(task.timeout == Some(Duration::ZERO), path.field("timeout"), "must be longer than 0s");
     let endless = task.timeout.is_some() && !task.is_finite(job_type);
     refuse(endless, path.field("timeout"), "only a task that is meant to end can have a timeout");
+
+    if let Some(Err(cause)) = task.dispatch_payload.as_ref().map(|payload| names::file_name(&payload.file)) {
+        refuse(true, path.field("dispatchPayload").field("file"), &cause);
+    }
 
     let user = task.user.as_deref().unwrap_or("0");
     let is_name = |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_control() || c.is_whitespace());

@@ -1,6 +1,6 @@
 //! What the controllers report about a job, and the slot history that they keep with it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,15 @@ pub struct JobStatus {
     pub version_hash: String,
     /// The highest serial given to an allocation so far.
     pub serial: u64,
+    /// The last version of which every slot has been healthy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stable_version: Option<u32>,
+    /// Identifies the run for which the jobs of `spec.after` have been waited for.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub released_run: String,
+    /// Where a periodic job stands in its schedule.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<ScheduleStatus>,
     /// `Ready`, `Complete` and `Failed`.
     #[serde(skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
@@ -38,6 +47,18 @@ pub enum JobPhase {
     Complete,
     Failed,
     Stopped,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ScheduleStatus {
+    /// Identifies the cron line and the time zone.
+    pub hash: String,
+    /// Every instant up to this one has been launched or passed over. It never goes back.
+    pub through: Time,
+    /// The next instant.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<Time>,
 }
 
 /// The state of one group's slots.
@@ -64,8 +85,17 @@ pub struct GroupStatus {
     /// What holds the group back, for people.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub message: String,
+    /// While slots find no node: how many nodes each cause rules out.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub ruled_out: BTreeMap<String, u32>,
+    /// The slots of a service, where scaling down has left gaps between them.
+    #[serde(skip_serializing_if = "IndexSet::is_empty")]
+    pub slots: IndexSet,
     /// The outcomes of the current run. They outlive the allocations.
     pub history: SlotHistory,
+    /// The failures of canaries.
+    #[serde(skip_serializing_if = "is_default")]
+    pub canary_history: SlotHistory,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -75,12 +105,19 @@ pub struct SlotHistory {
     pub hash: String,
     /// The lowest serial of an allocation of this run.
     pub first_serial: u64,
-    /// The slots that have succeeded, as ranges such as `0-4,7`.
+    /// The slots that have succeeded, as ranges such as `0-4,7`. Thousands of ranges become `bits:` and a bitmap in
+    /// base64, with slot 0 in the lowest bit of the first byte.
     #[serde(skip_serializing_if = "IndexSet::is_empty")]
     pub completed: IndexSet,
     /// The slots that get no further attempt.
     #[serde(skip_serializing_if = "IndexSet::is_empty")]
     pub exhausted: IndexSet,
+    /// In place of `completed`, for a sysbatch job: the nodes, in the order of their success.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub completed_nodes: Vec<String>,
+    /// In place of `exhausted`, for a system or sysbatch job.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub exhausted_nodes: Vec<String>,
     /// The slots that have failed and are being tried again, by rising index.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub retries: Vec<SlotRetry>,
@@ -102,7 +139,7 @@ pub struct SlotRetry {
     pub setbacks: u32,
     /// The serial of the last allocation counted.
     pub serial: u64,
-    /// The node that the next attempt avoids.
+    /// The node that the next attempt avoids, or in a system or sysbatch job the slot itself.
     pub node: String,
     /// When the next attempt may be placed.
     pub retry_at: Time,

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::is_default;
-use crate::{Cpu, Driver, Duration, Memory, TaskConfig, Text};
+use crate::{Cpu, DispatchPayload, Driver, Duration, Memory, TaskConfig, Text};
 
 /// One process, with all that it starts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -31,6 +31,9 @@ pub struct Task {
     /// How much of its output is kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub logs: LogPolicy,
+    /// For a parameterized job: where the task finds the payload.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dispatch_payload: Option<DispatchPayload>,
     /// When the task runs, relative to the group's main tasks. Omitted, it is a main task.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lifecycle: Option<Lifecycle>,
@@ -66,7 +69,7 @@ impl Task {
 
     /// Whether exit code 0 is this task's success. Any other task should keep running, and any exit is a failure.
     pub fn is_finite(&self, job_type: super::JobType) -> bool {
-        self.lifecycle.map_or(job_type == super::JobType::Batch, |lifecycle| !lifecycle.sidecar)
+        self.lifecycle.map_or(job_type.is_finite(), |lifecycle| !lifecycle.sidecar)
     }
 }
 

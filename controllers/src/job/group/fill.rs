@@ -1,95 +1,217 @@
-//! Creates allocations for a group's empty slots.
+//! Creates allocations for a group's empty slots, and its canaries.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use drover_schemas::names::{GROUP_LABEL, OUTCOME_FINALIZER};
-use drover_schemas::protocol::Write;
-use drover_schemas::{Allocation, AllocationSpec, Desired, Time, short_hash};
+use drover_schemas::protocol::{Verb, Write};
+use drover_schemas::{Allocation, AllocationSpec, Duration, IndexSet, Preemption, Time, short_hash};
+use serde_json::json;
 
-use super::{GroupPlanner, Slot};
-use crate::job::history;
-use crate::job::placement::{Placement, Placer};
-use crate::view::Usages;
+use super::GroupPlanner;
+use super::ledger::Ledger;
+use super::slots::Slot;
+use crate::Plan;
+use crate::events::Note;
+use crate::job::placement::{Placement, Placer, Siblings};
+use crate::job::rollout::{Edition, Stage};
+use crate::job::{Cause, Context};
+use crate::view::{AllocationRecord, Usages};
 
 /// Placement slows down to the pace at which agents acknowledge, so that none misses its deadline in a queue.
 const MOST_UNACKNOWLEDGED: usize = 2000;
+/// How long a preempted allocation may wait for its group's disruption budget.
+const YIELD_WITHIN: Duration = Duration::seconds(30);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Holder,
+    Successor,
+    Canary,
+}
 
 /// Why slots are still empty.
 #[derive(Default)]
 pub(super) struct Vacancies {
     pub unplaced: u32,
-    pub obstacles: String,
+    pub cause: Option<Cause>,
+    pub ruled_out: BTreeMap<String, u32>,
     pub next_retry: Option<Time>,
 }
 
-impl GroupPlanner<'_> {
-    pub(super) fn fill(&mut self, booked: &mut Usages) -> Vacancies {
-        let mut vacancies = Vacancies::default();
-        let mut due = Vec::new();
-        for (index, _) in (0..).zip(&self.slots).filter(|(_, slot)| matches!(slot, Slot::Empty)) {
-            match history::retry_of(&self.history, index) {
-                _ if history::is_settled(&self.history, index) || self.deferred.contains(&index) => {}
-                Some(retry) if !self.plan.has_passed(retry.retry_at, self.context.now) => {
-                    vacancies.next_retry = Some(vacancies.next_retry.unwrap_or(retry.retry_at).min(retry.retry_at));
-                }
-                retry => due.push((index, retry.map(|retry| &*retry.node))),
-            }
+impl<'a> GroupPlanner<'a> {
+    pub(super) fn fill(&mut self, hold: Option<&Cause>, booked: &mut Usages) -> Vacancies {
+        let is_taken = |slot: &Slot<'_>| {
+            let is_promoted = slot.canary.is_some() && self.stage == Stage::Rolling;
+            slot.holder.or(slot.vacating).or(slot.returning).is_some() || is_promoted
+        };
+        let taken = self.slots.iter().filter(|(_, slot)| is_taken(slot)).map(|(index, _)| *index).collect();
+        let (due, next_retry) = due(self.wanted.without(&taken), &self.ledger, self.context, self.plan);
+        let live = self.allocations.iter().filter(|allocation| allocation.is_live()).count();
+        let limit = self.group.parallelism.unwrap_or(u32::MAX);
+        let count = due.len().min(limit.saturating_sub(live.try_into().unwrap_or(u32::MAX)));
+        let mut vacancies = match hold.filter(|_| !due.is_empty()) {
+            Some(hold) => Vacancies { cause: Some(hold.clone()), ..Vacancies::default() },
+            None => self.place(&due, count, Role::Holder, booked),
+        };
+        if count < due.len() {
+            vacancies.cause.get_or_insert_with(|| {
+                ("Parallelism", format!("further slots wait, since at most {limit} run at once"))
+            });
         }
-        if due.is_empty() {
-            return vacancies;
-        }
+        Vacancies { next_retry, ..vacancies }
+    }
 
-        let live = || self.allocations.iter().filter(|allocation| allocation.is_live());
-        let allowance = MOST_UNACKNOWLEDGED.saturating_sub(live().filter(|it| !it.status.acknowledged).count());
-        let mut siblings: HashMap<&str, u32> = HashMap::new();
-        live().for_each(|allocation| *siblings.entry(&allocation.spec.node_name).or_default() += 1);
-        let mut placer = Placer::new(self.context.view, self.context.key, &self.template, &siblings, booked);
-        for (done, (index, avoid)) in due.iter().enumerate().take(allowance) {
-            if self.plan.is_full() {
-                break;
-            }
-            let name = self.allocation_name(*index);
-            let Some(placement) = placer.place(&name, *avoid) else {
-                self.plan.waits_for_room = true;
-                vacancies.unplaced = u32::try_from(due.len() - done).unwrap_or(u32::MAX);
-                vacancies.obstacles = placer.obstacles();
-                break;
+    pub(super) fn fill_canaries(&mut self, booked: &mut Usages) -> Vacancies {
+        if self.stage != Stage::Trial {
+            return Vacancies::default();
+        }
+        // Also one that is only now being stopped, since that write may fail.
+        let taken =
+            self.allocations.iter().filter(|it| it.spec.canary && it.should_run()).map(|it| it.spec.index).collect();
+        let (due, next_retry) = due(self.on_trial.without(&taken), &self.canary_ledger, self.context, self.plan);
+        Vacancies { next_retry, ..self.place(&due, due.len(), Role::Canary, booked) }
+    }
+
+    /// Places the first `count` of the slots that are `due`.
+    fn place(&mut self, due: &IndexSet, count: u32, role: Role, booked: &mut Usages) -> Vacancies {
+        if count == 0 {
+            return Vacancies::default();
+        }
+        if self.context.is_outranked {
+            self.plan.interest.room = true;
+            return Vacancies {
+                cause: Some(("Outranked", "jobs of higher priority are being placed".into())),
+                ..Vacancies::default()
             };
-            self.plan.push(self.creation(name, *index, placement));
         }
-        vacancies
+        let unacknowledged = self.allocations.iter().filter(|it| it.is_live() && !it.status.acknowledged).count();
+        let (mut placer, mut unplaced, mut placed) = (self.placer(role, booked), 0, 0);
+        // The room that a replacement has left goes to its own slot, which the budget is waiting for.
+        let others = due.without(&self.displaced());
+        for index in due.without(&others).iter().chain(others.iter()) {
+            if placed == count {
+                break;
+            }
+            if self.plan.is_full() || unacknowledged + self.created.len() >= MOST_UNACKNOWLEDGED {
+                self.plan.interest.backlog = Some(self.context.job.spec().priority());
+                break;
+            }
+            let own_node = self.roster.node_of(index).and_then(|name| self.context.view.nodes.get(name));
+            own_node.into_iter().for_each(|node| placer.consider(node));
+            if self.create(&mut placer, index, role) {
+                placed += 1;
+            } else if self.job_type.is_per_node() {
+                unplaced += 1;
+            } else {
+                unplaced = count - placed;
+                break;
+            }
+        }
+        if unplaced == 0 { Vacancies::default() } else { self.without_room(placer, unplaced.min(count), role) }
     }
 
-    /// Follows from the state alone, so that a repeated create collides instead of doubling.
-    fn allocation_name(&self, index: u32) -> String {
-        let (job, group) = (&self.context.job.handle, &self.template.group.name);
-        format!("{}-{group}-{index}-{:.8}", job.name, short_hash(&(&job.uid, group, index, self.next_serial())))
+    fn without_room(&mut self, mut placer: Placer<'_>, unplaced: u32, role: Role) -> Vacancies {
+        let (Context { job, now, .. }, template) = (self.context, self.edition(role).template);
+        placer.ruled_out.await_change(template, self.plan);
+        let (promised, victims) = if job.spec().preempt { placer.preempt(unplaced) } else { Default::default() };
+        for victim in victims {
+            let name = format!("{}/{}", job.handle.namespace, job.handle.name);
+            let preemption =
+                Preemption { job: name, priority: job.spec().priority(), deadline: now.time + YIELD_WITHIN };
+            self.plan.offer_telling(|| {
+                let message = format!(
+                    "{}/{} makes room on node {}",
+                    victim.handle.namespace, victim.handle.name, victim.spec.node_name
+                );
+                let patch = json!({"spec": {"preemption": preemption}});
+                (victim.handle.write(Verb::Patch, patch), Note::normal(&job.handle, "Preempting", message))
+            });
+        }
+        let cause = match promised == unplaced {
+            true => ("Preempting", "allocations that are to go are making room".into()),
+            false => ("Unplaced", placer.ruled_out.message(template)),
+        };
+        Vacancies { unplaced, cause: Some(cause), ruled_out: placer.ruled_out.counts(template), next_retry: None }
     }
 
-    fn next_serial(&self) -> u64 {
-        self.context.serial.saturating_add(1)
+    fn edition(&self, role: Role) -> Edition<'a> {
+        if role == Role::Canary { self.course.newest } else { self.course.target }
     }
 
-    fn creation(&self, name: String, index: u32, Placement { node, ports }: Placement) -> Write {
-        let group = self.template.group.clone();
-        let mut metadata = self.context.child_metadata(name);
+    /// For a system or sysbatch job it knows no node yet.
+    pub(super) fn placer<'b>(&self, role: Role, booked: &'b mut Usages) -> Placer<'b>
+    where
+        'a: 'b,
+    {
+        let template = self.edition(role).template;
+        let stays = |it: &AllocationRecord| {
+            it.should_run() && it.template().process_hash == template.process_hash && self.eviction(it).is_none()
+        };
+        let stored = self
+            .allocations
+            .iter()
+            .filter(|it| it.is_live() || it.is_missing())
+            .map(|it| (&*it.spec.node_name, stays(it)));
+        let created = self.created.iter().map(|(node, other)| (*node, other.process_hash == template.process_hash));
+        let mut siblings: HashMap<&str, Siblings> = HashMap::new();
+        for (node, stays) in stored.chain(created).filter(|_| !self.job_type.is_per_node()) {
+            let Siblings { staying, all } = siblings.entry(node).or_default();
+            (*staying, *all) = (*staying + u32::from(stays), *all + 1);
+        }
+        let mut placer = Placer::new(self.context, template, siblings, booked);
+        self.context
+            .view
+            .nodes
+            .values()
+            .take_while(|_| !self.job_type.is_per_node())
+            .for_each(|node| placer.consider(node));
+        placer
+    }
+
+    /// Returns whether there was room.
+    pub(super) fn create(&mut self, placer: &mut Placer<'_>, index: u32, role: Role) -> bool {
+        let (Edition { template, version }, context) = (self.edition(role), self.context);
+        let (job, group, serial) = (&context.job.handle, &template.group, context.serial.saturating_add(1));
+        let own_node = self.roster.node_of(index);
+        // The name follows from the state alone, so that a repeated create collides instead of doubling.
+        let slot = own_node.map_or_else(|| index.to_string(), String::from);
+        let hash = short_hash(&(&job.uid, &group.name, &slot, serial, role == Role::Canary));
+        let name = format!("{}-{}-{slot}-{hash:.8}", job.name, group.name);
+        let retry = if role == Role::Canary { &self.canary_ledger } else { &self.ledger }.retry_of(index);
+        let Some(Placement { node, ports }) = placer.place(&name, retry.map(|retry| &*retry.node)) else {
+            return false;
+        };
+
+        self.created.extend(context.view.nodes.get_key_value(&node).map(|(node, _)| (&**node, template)));
+        let mut metadata = context.child_metadata(name);
         metadata.labels.get_or_insert_default().insert(GROUP_LABEL.into(), group.name.clone());
         metadata.finalizers = Some(vec![OUTCOME_FINALIZER.into()]);
-        let (serial, job_type, job_version) = (self.next_serial(), self.job_type, self.context.version);
-        let done_tasks =
-            history::retry_of(&self.history, index).map(|retry| retry.done_tasks.clone()).unwrap_or_default();
         let spec = AllocationSpec {
             node_name: node,
-            index,
+            index: if own_node.is_some() { 0 } else { index },
             serial,
-            desired: Desired::Run,
-            restart_requests: 0,
-            job_type,
-            job_version,
+            canary: role == Role::Canary,
+            surge: role == Role::Successor,
+            job_type: self.job_type,
+            job_version: version,
             ports,
-            done_tasks,
-            group,
+            done_tasks: retry.map(|retry| retry.done_tasks.clone()).unwrap_or_default(),
+            group: group.clone(),
+            ..AllocationSpec::default()
         };
-        Write::create(&Allocation::new(metadata, spec))
+        self.plan.push(Write::create(&Allocation::new(metadata, spec)));
+        true
     }
+}
+
+/// Those of the empty slots that their history lets be filled now, and when the first of those that back off may be.
+fn due(empty: IndexSet, ledger: &Ledger<'_>, context: &Context<'_>, plan: &mut Plan) -> (IndexSet, Option<Time>) {
+    let history = &ledger.history;
+    let open = empty
+        .without(&history.completed)
+        .without(&history.exhausted)
+        .without(&ledger.deferred.iter().copied().collect());
+    let resting = history.retries.iter().filter(|retry| open.contains(retry.index));
+    let resting: Vec<_> = resting.filter(|retry| !plan.has_passed(retry.retry_at, context.now)).collect();
+    (open.without(&resting.iter().map(|retry| retry.index).collect()), resting.iter().map(|retry| retry.retry_at).min())
 }

@@ -1,10 +1,12 @@
 //! Counts a group's slots, and names what holds it back.
 
-use drover_schemas::{AllocationPhase, AllocationStatus, GroupStatus, reason};
+use drover_schemas::{AllocationPhase, GroupStatus, IndexSet, SlotHistory, reason};
 
+use super::GroupPlanner;
 use super::fill::Vacancies;
-use super::{GroupPlanner, Slot};
-use crate::job::history;
+use super::ledger::Ledger;
+use super::slots::Slot;
+use crate::job::Cause;
 use crate::view::AllocationRecord;
 
 /// One failure can be a bad node. A version that fails twice in one slot is at fault itself.
@@ -15,67 +17,151 @@ pub(in crate::job) struct GroupReport {
     /// Slots with an allocation of the present spec.
     pub placed: u32,
     pub unhealthy: u32,
+    /// How many canaries are healthy, and how many there should be.
+    pub canaries: (u32, u32),
     /// Why the present spec is taken to be broken.
     pub broken: Option<String>,
-    /// Allocations that may still have processes.
+    /// Allocations that the job waits for, to become healthy or to end.
     pub live: u32,
 }
 
-impl GroupPlanner<'_> {
-    pub(super) fn report(self, desired: u32, vacancies: Vacancies) -> GroupReport {
-        let count = |matches: &dyn Fn(u32) -> bool| (0..desired).map(|index| u32::from(matches(index))).sum::<u32>();
-        let current = |index: u32| match self.slots.get(index as usize) {
-            Some(Slot::Current(allocation)) => Some(*allocation),
-            _ => None,
-        };
-        let history = &self.history;
-        let is_healthy = |index: u32| current(index).is_some_and(|allocation| self.is_healthy(allocation));
-        let failures = |index: u32| match history::retry_of(history, index) {
-            _ if is_healthy(index) => 0,
-            _ if history.exhausted.contains(index) => u32::MAX,
-            retry => retry.map_or(0, |retry| retry.attempts),
-        };
-        let is_late = |index: u32| current(index).is_some_and(|allocation| allocation.status.healthy == Some(false));
-        let broken = (0..self.wanted()).find_map(|index| match current(index) {
-            _ if failures(index) >= FAILURES_OF_A_BAD_VERSION => Some(history.last_failure.clone()),
-            Some(late) if is_late(index) => {
-                Some(format!("{} was not healthy by its healthyDeadline", late.handle.name))
-            }
-            _ => None,
-        });
+fn count<T>(items: impl Iterator<Item = T>) -> u32 {
+    items.count().try_into().unwrap_or(u32::MAX)
+}
 
-        let failed = count(&|index| history.exhausted.contains(index));
-        // Every allocation waits for a moment as it starts, which is not worth a write of the job.
-        let is_held = |status: &AllocationStatus| {
-            status.phase == AllocationPhase::Pending && status.acknowledged && status.reason != reason::STARTING
+impl<'a> GroupPlanner<'a> {
+    fn wanted_slots(&self) -> impl Iterator<Item = (u32, &Slot<'a>)> {
+        self.slots.iter().map(|(index, slot)| (*index, slot)).filter(|(index, _)| self.wanted.contains(*index))
+    }
+
+    /// The slot's allocation of the newest version, in whatever role.
+    fn newest_in(&self, slot: &Slot<'a>) -> Option<&'a AllocationRecord> {
+        [slot.holder, slot.successor, slot.canary].into_iter().flatten().find(|it| self.is_newest(it))
+    }
+
+    fn ledger_of_newest(&self) -> Option<&Ledger<'a>> {
+        let is_target = self.course.target.template.behaves_as(self.course.newest.template);
+        if self.course.canaries > 0 { Some(&self.canary_ledger) } else { is_target.then_some(&self.ledger) }
+    }
+
+    /// The slots in which the newest version has failed this often, and is not healthy now.
+    fn failing(&self, attempts: u32) -> impl Iterator<Item = u32> {
+        let failed = self.ledger_of_newest().into_iter().flat_map(move |Ledger { history, .. }| {
+            let retried = history.retries.iter().filter(move |retry| retry.attempts >= attempts);
+            retried.map(|retry| retry.index).chain(history.exhausted.iter())
+        });
+        let has_recovered = |index: &u32| {
+            self.slots.get(index).and_then(|slot| self.newest_in(slot)).is_some_and(AllocationRecord::is_healthy)
         };
-        let waiting = (0..self.wanted()).filter_map(current).find(|allocation| is_held(&allocation.status));
-        let (reason, message) = match (vacancies.next_retry, waiting) {
-            _ if vacancies.unplaced > 0 => ("Unplaced".into(), vacancies.obstacles),
-            (Some(at), _) => ("BackingOff".into(), format!("{}; the next attempt is at {at}", history.last_failure)),
-            _ if failed > 0 => ("Failed".into(), format!("{}; no attempt is left", history.last_failure)),
-            (_, Some(it)) => (it.status.reason.clone(), format!("{}: {}", it.handle.name, it.status.message)),
-            _ => Default::default(),
+        failed
+            .take_while(|_| !self.job_type.is_finite())
+            .filter(move |index| self.wanted.contains(*index) && !has_recovered(index))
+    }
+
+    fn late(&self) -> impl Iterator<Item = (u32, &'a AllocationRecord)> {
+        let newest = self.wanted_slots().filter_map(|(index, slot)| Some((index, self.newest_in(slot)?)));
+        newest.filter(|(_, allocation)| allocation.health() == Some(false))
+    }
+
+    pub(super) fn broken(&self) -> Option<String> {
+        let failure = self.failing(FAILURES_OF_A_BAD_VERSION).next().and(self.ledger_of_newest());
+        failure.map(|ledger| ledger.history.last_failure.clone()).or_else(|| {
+            let (_, AllocationRecord { handle, status, .. }) = self.late().next()?;
+            let why = if status.message.is_empty() { String::new() } else { format!(": {}", status.message) };
+            Some(format!("{} was not healthy by its healthyDeadline{why}", handle.name))
+        })
+    }
+
+    pub(super) fn report(self, vacancies: Vacancies, trial: Vacancies, blocked: Option<Cause>) -> GroupReport {
+        let (desired, history) = (&self.roster.desired, &self.ledger.history);
+        let is_sound = |allocation: &AllocationRecord| self.is_newest(allocation) && allocation.is_healthy();
+        let held: IndexSet =
+            self.slots.iter().filter(|(_, slot)| slot.holder.is_some()).map(|(index, _)| *index).collect();
+        let among_desired = |slots: &IndexSet| desired.len() - desired.without(slots).len();
+        let failed = among_desired(&history.exhausted.without(&held));
+        let (reason, message) = self.hindrance([&vacancies, &trial], failed, blocked).unwrap_or_default();
+        // A job is no less ready for a parked allocation, or for one that is handing over to its like.
+        let is_aside = |allocation: &AllocationRecord| {
+            let index = self.roster.index_of(allocation);
+            let holder = self.slots.get(&index).and_then(|slot| slot.holder);
+            holder.is_some_and(|holder| match holder.handle.uid == allocation.handle.uid {
+                true => self.roster.parked.contains(index),
+                false => is_sound(holder) && self.is_newest(allocation) && !self.job_type.is_finite(),
+            })
         };
-        let among_allocations =
-            |matches: fn(&AllocationRecord) -> bool| self.allocations.iter().map(|it| u32::from(matches(it))).sum();
-        GroupReport {
-            placed: count(&|index| current(index).is_some()),
-            unhealthy: count(&|index| failures(index) > 0 || is_late(index)),
-            broken,
-            live: among_allocations(AllocationRecord::is_live),
+        let canaries = self.wanted_slots().filter_map(|(_, slot)| slot.canary);
+        let has_no_node = self.job_type.is_per_node() && desired.is_empty();
+        let target = self.course.target.template;
+        let mut report = GroupReport {
+            placed: count(self.wanted_slots().filter_map(|(_, slot)| self.newest_in(slot))),
+            unhealthy: self.failing(1).chain(self.late().map(|(index, _)| index)).collect::<IndexSet>().len(),
+            canaries: (count(canaries.filter(|it| is_sound(it) && self.is_serving(it))), self.course.canaries),
+            broken: self.broken(),
+            live: count(self.allocations.iter().filter(|it| it.is_live() && !is_aside(it))),
             status: GroupStatus {
-                name: self.template.group.name.clone(),
-                desired,
-                running: among_allocations(|allocation| allocation.status.phase == AllocationPhase::Running),
-                healthy: count(&is_healthy),
-                complete: count(&|index| history.completed.contains(index)),
+                name: self.group.name.clone(),
+                desired: desired.len(),
+                running: count(self.allocations.iter().filter(|it| it.status.phase == AllocationPhase::Running)),
+                healthy: count(self.wanted_slots().filter(|(_, slot)| slot.holder.is_some_and(is_sound))),
+                complete: among_desired(&history.completed),
                 failed,
-                unplaced: vacancies.unplaced,
+                unplaced: vacancies.unplaced + trial.unplaced,
                 reason,
                 message,
-                history: history.clone(),
+                ruled_out: match () {
+                    () if has_no_node => self.roster.ruled_out.counts(target),
+                    () if vacancies.unplaced > 0 => vacancies.ruled_out,
+                    () => trial.ruled_out,
+                },
+                slots: self.roster.uneven_slots(),
+                history: SlotHistory::default(),
+                canary_history: if self.course.canaries > 0 {
+                    self.canary_ledger.history
+                } else {
+                    SlotHistory::default()
+                },
             },
-        }
+        };
+        report.status.history = self.roster.named(self.ledger.history, &self.stored.history, self.context);
+        report
+    }
+
+    fn hindrance(&self, vacancies: [&Vacancies; 2], failed: u32, blocked: Option<Cause>) -> Option<(String, String)> {
+        let target = self.course.target.template;
+        let has_no_node =
+            self.job_type.is_per_node() && self.roster.desired.is_empty() && !self.context.job.spec().stop;
+        let backing_off = vacancies.iter().zip([&self.ledger, &self.canary_ledger]).find_map(|(vacancies, ledger)| {
+            Some((
+                "BackingOff",
+                format!("{}; the next attempt is at {}", ledger.history.last_failure, vacancies.next_retry?),
+            ))
+        });
+        let causes = [
+            has_no_node.then(|| ("NoEligibleNode", self.roster.ruled_out.message(target))),
+            vacancies.iter().find_map(|vacancies| vacancies.cause.clone()),
+            backing_off,
+            (failed > 0).then(|| ("Failed", format!("{}; no attempt is left", self.ledger.history.last_failure))),
+            blocked,
+        ];
+        let own = causes.into_iter().flatten().next().map(|(reason, message)| (reason.to_owned(), message));
+        own.or_else(|| self.wanted_slots().find_map(|(_, slot)| wait_of(slot)))
+    }
+}
+
+fn wait_of(slot: &Slot<'_>) -> Option<(String, String)> {
+    // Every allocation waits for a moment as it starts, which is not worth a write of the job.
+    let is_held = |AllocationRecord { status, .. }: &&AllocationRecord| match status.phase {
+        AllocationPhase::Pending => status.acknowledged && status.reason != reason::STARTING,
+        _ => status.reason == reason::CHECK_FAILING,
+    };
+    let of_node = |reason: &str, it: &AllocationRecord, what: &str| {
+        (reason.to_owned(), format!("waiting for node {} to {what} {}", it.spec.node_name, it.handle.name))
+    };
+    let held = [slot.holder, slot.successor, slot.canary].into_iter().flatten().find(is_held);
+    match (held, slot.holder, slot.returning, slot.vacating) {
+        (Some(it), ..) => Some((it.status.reason.clone(), format!("{}: {}", it.handle.name, it.status.message))),
+        (_, None, Some(it), _) => Some(of_node("Reconnecting", it, "report on")),
+        (_, None, _, Some(it)) => Some(of_node("Stopping", it, "stop")),
+        _ => None,
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use bollard::models::{ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountType, PortBinding};
-use drover_schemas::{CONTAINER_LABEL_PREFIX, MountKind, Text};
+use drover_schemas::{CONTAINER_LABEL_PREFIX, Cpu, MountKind, Text};
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::linkat;
 
@@ -30,7 +30,6 @@ const USUAL_CAPABILITIES: [&str; 14] = [
     "SETUID",
     "SYS_CHROOT",
 ];
-const PERIOD_MICROS: i64 = 100_000;
 
 /// What containers may have only with the operator's consent.
 #[derive(Clone, Copy, Default)]
@@ -87,7 +86,7 @@ pub(super) fn describe(
     // Docker's own copy of the log only has to bridge an agent's absence.
     let log_limits =
         [("max-size", task.logs.max_file_size().0.to_string()), ("max-file", task.logs.max_files().to_string())];
-    let (bytes, millicores) = (task.resources.memory.0.cast_signed(), task.resources.cpu.0.cast_signed());
+    let (bytes, cpu) = (task.resources.memory.0.cast_signed(), task.resources.cpu);
     let words = |texts: &[Text]| texts.iter().map(|text| text.0.clone()).collect::<Vec<String>>();
     let command = [words(config.command.as_slice()), words(&config.args)].concat();
     Ok(ContainerCreateBody {
@@ -103,9 +102,9 @@ pub(super) fn describe(
         host_config: Some(HostConfig {
             memory: Some(bytes),
             memory_swap: Some(bytes),
-            cpu_shares: Some((millicores * 1024 / 1000).clamp(2, 262_144)),
-            cpu_period: Some(PERIOD_MICROS),
-            cpu_quota: Some(millicores * PERIOD_MICROS / 1000),
+            cpu_shares: Some(cpu.shares().cast_signed()),
+            cpu_period: Some(Cpu::PERIOD.cast_signed()),
+            cpu_quota: Some(cpu.quota().cast_signed()),
             pids_limit: Some(config.pids_limit().into()),
             log_config: Some(HostConfigLogConfig {
                 typ: Some("json-file".into()),

@@ -1,12 +1,15 @@
 //! The command line.
 
-use std::net::SocketAddr;
+mod daemons;
+mod steering;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use drover_client::ServerUrl;
-use drover_schemas::{Cpu, Driver, Duration, Memory, names};
+use drover_schemas::{Duration, names};
 
+pub(crate) use self::daemons::*;
+pub(crate) use self::steering::*;
 use crate::connect::Target;
 
 /// Runs services and batch jobs on a fleet of Linux machines.
@@ -60,74 +63,20 @@ pub(crate) enum Command {
     Scale(ScaleArgs),
     /// Stop a job until it is applied again, or have one allocation replaced
     Stop(SubjectArgs),
+    /// Follow, steer or undo the rollout of a job's version
+    #[command(subcommand)]
+    Rollout(RolloutCommand),
+    /// Cordon, drain or label nodes
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Launch a parameterized job
+    #[command(
+        after_help = "Example:\n  drover dispatch greet --meta name=Ada --payload letter.txt --idempotency-key letter-1 --wait"
+    )]
+    Dispatch(DispatchArgs),
     /// Delete objects, and wait until they and their processes are gone
     #[command(after_help = "Examples:\n  drover delete job web\n  drover delete -f web.yaml")]
     Delete(DeleteArgs),
-}
-
-#[derive(Args)]
-pub(crate) struct StoreArgs {
-    /// The address to listen on. Port 0 takes a free one
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7646", value_parser = listen_address)]
-    pub listen: SocketAddr,
-    /// Keep the cluster in this etcd instead of the embedded store
-    #[arg(long, value_name = "URLS", value_delimiter = ',')]
-    pub etcd: Vec<String>,
-    /// The cluster's key [default: cluster-key in the data folder]
-    #[arg(long, value_name = "FILE")]
-    pub key_file: Option<PathBuf>,
-    /// How long a node may be silent before it is not ready
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = node_timeout)]
-    pub node_timeout: Duration,
-    /// How long finished allocations, and their logs, are kept
-    #[arg(long, value_name = "DURATION", default_value = "1h")]
-    pub gc_after: Duration,
-}
-
-#[derive(Args)]
-pub(crate) struct NodeArgs {
-    /// The node's name [default: the host's]
-    #[arg(long, value_parser = checked(names::node_name))]
-    pub name: Option<String>,
-    /// A label for the node, set when it first joins
-    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
-    pub labels: Vec<(String, String)>,
-    /// The CPU to offer, such as 4 or 1500m [default: 95% of the host's]
-    #[arg(long)]
-    pub cpu: Option<Cpu>,
-    /// The memory to offer, such as 8Gi [default: 95% of the host's]
-    #[arg(long)]
-    pub memory: Option<Memory>,
-    /// The value of the label drover.dev/datacenter
-    #[arg(long, default_value = "dc1", value_parser = checked(names::label_value))]
-    pub datacenter: String,
-    /// The node's address, or the interface that has it [default: that of the default route]
-    #[arg(long, value_name = "ADDR|INTERFACE")]
-    pub advertise: Option<String>,
-    /// Make the tasks' cgroups beneath this one, such as /drover [default: beneath the agent's own]
-    #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
-    pub cgroup_parent: Option<PathBuf>,
-    /// Allow privileged containers, and capabilities beyond Docker's default set
-    #[arg(long)]
-    pub allow_privileged: bool,
-    /// Allow containers to mount the host's paths and Docker's volumes
-    #[arg(long)]
-    pub allow_host_paths: bool,
-    /// How long to keep the folders and logs of finished allocations, and unused images
-    #[arg(long, value_name = "DURATION", default_value = "24h")]
-    pub keep_for: Duration,
-    /// How many finished allocations keep their folders and logs
-    #[arg(long, value_name = "COUNT", default_value = "1000")]
-    pub keep_allocs: usize,
-    /// How many unused images to keep, of those that the agent has pulled
-    #[arg(long, value_name = "COUNT", default_value = "20")]
-    pub keep_images: usize,
-    /// With less free disk, the node takes no new work and keeps less [default: 5% of the disk, up to 5Gi]
-    #[arg(long, value_name = "AMOUNT")]
-    pub min_free_disk: Option<Memory>,
-    /// Read /proc and /sys below this folder, to rehearse an odd host
-    #[arg(long, hide = true)]
-    pub host_root: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -152,50 +101,6 @@ pub(crate) struct ExecArgs {
     interactive: bool,
     #[arg(required = true, trailing_var_arg = true)]
     pub command: Vec<String>,
-}
-
-#[derive(Args)]
-pub(crate) struct DevArgs {
-    /// Where to keep its data [default: ~/.local/state/drover/dev]
-    #[arg(long, value_name = "DIR")]
-    pub data_dir: Option<PathBuf>,
-    /// A manifest, or a folder of them, to apply once it is up
-    #[arg(short = 'f', long = "filename", value_name = "FILE")]
-    pub files: Vec<PathBuf>,
-    #[command(flatten)]
-    pub store: StoreArgs,
-    #[command(flatten)]
-    pub node: NodeArgs,
-}
-
-#[derive(Args)]
-pub(crate) struct ServerArgs {
-    /// Where to keep its data. It writes kubeconfig and join-token there
-    #[arg(long, value_name = "DIR")]
-    pub data_dir: PathBuf,
-    /// The URLs by which clients reach it, for its certificate and its kubeconfig
-    #[arg(long, value_name = "URLS", value_delimiter = ',')]
-    pub advertise: Vec<ServerUrl>,
-    #[command(flatten)]
-    pub store: StoreArgs,
-}
-
-#[derive(Args)]
-pub(crate) struct AgentArgs {
-    /// Where to keep its state, and its tasks' folders and logs
-    #[arg(long, value_name = "DIR")]
-    pub data_dir: PathBuf,
-    /// The servers to dial
-    #[arg(long = "server", value_name = "URLS", value_delimiter = ',', required = true)]
-    pub servers: Vec<ServerUrl>,
-    /// A copy of join-token from a server's data folder
-    #[arg(long, value_name = "FILE")]
-    pub token_file: PathBuf,
-    /// The drivers to offer. raw_exec gives jobs the agent's own rights, so it is off unless it is named here
-    #[arg(long, value_delimiter = ',', value_parser = driver, default_value = "exec,docker")]
-    pub drivers: Vec<Driver>,
-    #[command(flatten)]
-    pub node: NodeArgs,
 }
 
 #[derive(Args)]
@@ -323,31 +228,11 @@ pub(crate) fn checked(rule: names::NameRule) -> impl Fn(&str) -> Result<String, 
     move |text| rule(text).map(|()| text.to_owned())
 }
 
-fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let spelled = text.strip_prefix("localhost:").map_or_else(|| text.to_owned(), |port| format!("127.0.0.1:{port}"));
-    spelled.parse().map_err(|_| "give an IP address and a port, such as 0.0.0.0:7646 or [::]:7646".into())
-}
-
-fn node_timeout(text: &str) -> Result<Duration, String> {
-    let timeout: Duration = text.parse()?;
-    if timeout >= Duration::seconds(1) { Ok(timeout) } else { Err("it must be at least 1s".into()) }
-}
-
-fn label(text: &str) -> Result<(String, String), String> {
+pub(crate) fn label(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     names::label_key(key).and_then(|()| names::label_value(value))?;
     if key.starts_with(names::FACT_PREFIX) {
         return Err(format!("labels under {} are the agent's own facts", names::FACT_PREFIX));
     }
     Ok((key.to_owned(), value.to_owned()))
-}
-
-fn driver(text: &str) -> Result<Driver, String> {
-    let known = Driver::ALL.map(Driver::name).join(", ");
-    Driver::ALL.into_iter().find(|driver| driver.name() == text).ok_or_else(|| format!("the drivers are: {known}"))
-}
-
-fn cgroup_path(text: &str) -> Result<PathBuf, String> {
-    let is_plain = text.starts_with('/') && !text.split('/').any(|part| part == "..") && !text.starts_with("/sys/");
-    if is_plain { Ok(text.into()) } else { Err("give it as /proc/self/cgroup does, such as /drover".into()) }
 }

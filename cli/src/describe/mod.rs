@@ -1,21 +1,23 @@
 //! `drover describe`: an object for people, with what belongs to it.
 
+mod page;
+
 use anyhow::Result;
 use drover_client::Client;
 use drover_schemas::protocol::Usage;
 use drover_schemas::table::{age, pairs, text};
-use drover_schemas::{Allocation, Conditions, Cpu, Deployment, Job, Kind, Memory, Node, Time, printable, yaml};
+use drover_schemas::{
+    Allocation, Cpu, Deployment, Event, Job, JobSpec, Kind, Memory, Node, ScheduleStatus, Time, names, yaml,
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use self::page::{LISTED, Page, ago};
 use crate::args::Selection;
 use crate::connect::Target;
 use crate::objects::Scope;
 use crate::output;
-use crate::table::{Columns, Layout};
-
-/// The most rows of a list within a description.
-const LISTED: usize = 50;
+use crate::table::Layout;
 
 pub(crate) async fn run(target: &Target, selection: Selection) -> Result<()> {
     selection.scopes("")?;
@@ -31,55 +33,6 @@ pub(crate) async fn run(target: &Target, selection: Selection) -> Result<()> {
         crate::get::note_nothing(&scopes);
     }
     output::write(pages.join("\n\n").as_bytes())
-}
-
-#[derive(Default)]
-struct Page(String);
-
-impl Page {
-    /// An empty value is left out.
-    fn field(&mut self, name: &str, value: impl ToString) {
-        let value = printable(&value.to_string());
-        if !value.is_empty() {
-            self.0 += &format!("{:14}{value}\n", format!("{name}:"));
-        }
-    }
-
-    fn section(&mut self, title: &str, body: &str) {
-        self.0 += &format!("\n{}:\n", printable(title));
-        body.lines().for_each(|line| self.0 += &format!("  {}\n", printable(line)));
-    }
-
-    fn table<const N: usize>(&mut self, title: &str, header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-        let rows: Vec<Vec<String>> = [header.map(String::from)].into_iter().chain(rows).map(Vec::from).collect();
-        if rows.len() > 1 {
-            self.section(title, &Columns::default().render(&rows));
-        }
-    }
-
-    fn objects(&mut self, title: &str, layout: Layout, objects: &[Value]) {
-        let more = objects.len().checked_sub(LISTED + 1).map(|count| format!("and {} more\n", count + 1));
-        if !objects.is_empty() {
-            self.section(title, &(layout.render(&objects[..objects.len().min(LISTED)]) + &more.unwrap_or_default()));
-        }
-    }
-
-    fn conditions(&mut self, conditions: &Conditions) {
-        let rows = conditions.0.iter().map(|it| {
-            [
-                it.kind.clone(),
-                format!("{:?}", it.status),
-                ago(it.last_transition_time),
-                it.reason.clone(),
-                it.message.clone(),
-            ]
-        });
-        self.table("Conditions", ["TYPE", "STATUS", "SINCE", "REASON", "MESSAGE"], rows);
-    }
-}
-
-fn ago(time: Time) -> String {
-    format!("{} ago", Time::now().since(time).rounded())
 }
 
 async fn describe(client: &Client, kind: &'static Kind, mut object: Value) -> Result<Page> {
@@ -125,6 +78,10 @@ async fn job(page: &mut Page, Job { spec, status, .. }: Job, client: &Client, sc
     page.field("Phase", format!("{:?}", status.phase));
     page.field("Version", status.version);
     page.field("Constraints", spec.constraints.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "));
+    page.field("Stable", status.stable_version.map(|version| format!("version {version}")).unwrap_or_default());
+    page.field("Priority", spec.priority());
+    page.field("After", spec.after.join(", "));
+    launching(page, &spec, status.schedule);
     page.conditions(&status.conditions);
     let counts = status.groups.iter().map(|it| {
         let [a, b, c, d, e, f] =
@@ -165,15 +122,73 @@ async fn job(page: &mut Page, Job { spec, status, .. }: Job, client: &Client, sc
     deployments.sort_by_key(|deployment| std::cmp::Reverse(deployment["spec"]["version"].as_u64()));
     page.objects("Deployments", layout(Kind::of::<Deployment>()), &deployments[..deployments.len().min(3)]);
     let children = scope.children(Kind::of::<Allocation>());
-    page.objects("Allocations", layout(children.kind), &allocations(client, &children).await?);
+    let allocations = allocations(client, &children).await?;
+    page.objects("Allocations", layout(children.kind), &allocations);
+    let labels = format!("{}={}", names::PARENT_LABEL, scope.name.as_deref().unwrap_or_default());
+    let mut runs: Vec<Value> = Scope { labels, ..scope.children(scope.kind) }.fetch(client).await?;
+    runs.sort_by_cached_key(|run| std::cmp::Reverse(text(&run["metadata"]["creationTimestamp"])));
+    page.objects("Launched jobs", Layout { wide: false, ..layout(scope.kind) }, &runs);
+
+    let failed = allocations.iter().filter(|it| it["status"]["phase"] == "Failed").flat_map(Allocation::deserialize);
+    let mut groups = std::collections::HashSet::new();
+    for last in failed.filter(|it| !it.status.was_given_up() && groups.insert(it.spec.group.name.clone())) {
+        last_output(page, &last);
+    }
+    events(page, client, &scope.children(Kind::of::<Event>())).await
+}
+
+fn launching(page: &mut Page, spec: &JobSpec, schedule: Option<ScheduleStatus>) {
+    if let Some(periodic) = &spec.periodic {
+        page.field("Schedule", format!("{} ({})", periodic.cron, periodic.time_zone.as_deref().unwrap_or("UTC")));
+        let next = schedule.and_then(|schedule| schedule.next);
+        page.field(
+            "Next run",
+            next.map(|time| format!("{time}, in {}", time.since(Time::now()).rounded())).unwrap_or_default(),
+        );
+    }
+    if let Some(parameterized) = &spec.parameterized {
+        page.field("Payload", text(&json!(parameterized.payload)));
+        page.field("Needs meta", parameterized.meta_required.join(", "));
+        page.field("Takes meta", parameterized.meta_optional.join(", "));
+    }
+    page.field("Meta", spec.dispatch.as_ref().map(|dispatch| pairs(&json!(dispatch.meta))).unwrap_or_default());
+}
+
+fn last_output(page: &mut Page, allocation: &Allocation) {
+    let name = allocation.metadata.name.as_deref().unwrap_or_default();
+    for task in allocation.status.tasks.iter().filter(|task| !task.last_output.is_empty()) {
+        page.section(&format!("Last output of task {} in {name}", task.name), &task.last_output);
+    }
+}
+
+/// The latest last.
+async fn events(page: &mut Page, client: &Client, scope: &Scope) -> Result<()> {
+    let mut events: Vec<Event> = scope.fetch(client).await?;
+    let last_seen = |event: &Event| {
+        event.last_timestamp.as_ref().or(event.metadata.creation_timestamp.as_ref()).map(|time| Time::from(time.0))
+    };
+    events.sort_by_key(|event| {
+        (last_seen(event), drover_schemas::protocol::version_number(&event.metadata.resource_version))
+    });
+    let rows = events.drain(events.len().saturating_sub(LISTED)..).map(|event| {
+        let (when, count) = (last_seen(&event).map(ago), Some(event.count.unwrap_or(1).to_string()));
+        [when, count, event.type_, event.reason, event.message].map(Option::unwrap_or_default)
+    });
+    page.table("Events", ["LAST", "COUNT", "TYPE", "REASON", "MESSAGE"], rows);
     Ok(())
 }
 
-async fn allocation(page: &mut Page, Allocation { spec, status, .. }: Allocation, client: &Client, scope: &Scope) {
+async fn allocation(page: &mut Page, allocation: Allocation, client: &Client, scope: &Scope) {
+    let Allocation { spec, status, .. } = &allocation;
     page.field("Node", &spec.node_name);
     page.field("Version", spec.job_version);
     page.field("Ports", pairs(&json!(spec.ports)));
     page.field("Desired", format!("{:?}", spec.desired));
+    page.field(
+        "Role",
+        [(spec.canary, "canary"), (spec.surge, "surge")].iter().find(|role| role.0).map_or("", |role| role.1),
+    );
+    page.field("Preempted by", spec.preemption.as_ref().map_or("", |preemption| &preemption.job));
     page.field("Phase", format!("{:?}", status.phase));
     page.field("Healthy", text(&json!(status.healthy)));
     page.field("Reason", &status.reason);
@@ -198,10 +213,14 @@ async fn allocation(page: &mut Page, Allocation { spec, status, .. }: Allocation
         ["NAME", "STATE", "PID", "CPU", "MEMORY", "RESTARTS", "EXIT CODE"],
         futures::future::join_all(rows).await,
     );
+    let checks =
+        status.checks.iter().map(|it| [it.name.clone(), it.passing.to_string(), ago(it.since), it.message.clone()]);
+    page.table("Checks", ["NAME", "PASSING", "SINCE", "MESSAGE"], checks);
     for task in &status.tasks {
         let events = task.events.iter().map(|event| [ago(event.time), event.kind.clone(), event.message.clone()]);
         page.table(&format!("Events of task {}", task.name), ["WHEN", "TYPE", "MESSAGE"], events);
     }
+    last_output(page, &allocation);
 }
 
 async fn node(page: &mut Page, Node { metadata, spec, status, .. }: Node, client: &Client) -> Result<()> {
@@ -223,11 +242,16 @@ async fn node(page: &mut Page, Node { metadata, spec, status, .. }: Node, client
         if status.host.landlock == 0 { "missing".into() } else { format!("version {}", status.host.landlock) },
     );
     page.field("Cordoned", spec.unschedulable);
+    page.field(
+        "Drain",
+        spec.drain.map(|drain| format!("with its deadline at {}", drain.ends_at())).unwrap_or_default(),
+    );
     page.field("CPU", format!("{} of {} reserved", Cpu(cpu), status.capacity.cpu));
     page.field("Memory", format!("{} of {} reserved", Memory(memory), status.capacity.memory));
     page.conditions(&status.conditions);
     let drivers = status.drivers.iter().map(|(name, it)| [name.clone(), it.healthy.to_string(), it.message.clone()]);
     page.table("Drivers", ["NAME", "HEALTHY", "MESSAGE"], drivers);
     page.objects("Allocations", Layout { kind: scope.kind, wide: false, with_namespace: true }, &allocations);
-    Ok(())
+    let fields = format!("involvedObject.uid={}", metadata.uid.unwrap_or_default());
+    events(page, client, &Scope { fields, ..Scope::all(Kind::of::<Event>(), Some(names::DEFAULT_NAMESPACE)) }).await
 }

@@ -1,0 +1,54 @@
+//! `POST jobs/NAME/dispatch`: launches a parameterized job. It is one create, so a repeated key collides.
+
+use axum::Json;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use drover_schemas::{Dispatch, Job};
+use http::StatusCode;
+use http::request::Parts;
+use serde_json::{Value, json};
+
+use super::query::Query;
+use super::route::Target;
+use super::{Api, body, write};
+use crate::auth::Identity;
+use crate::error::ApiError;
+use crate::mutation::{Action, Intent};
+
+/// Answers with the launched job: 201 if it is new, and 200 if an earlier request had the same idempotency key.
+pub(super) async fn serve(
+    api: &Api,
+    identity: &Identity,
+    Target { kind, namespace, name }: &Target,
+    query: &Query,
+    head: &Parts,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let bytes = body::bytes(body, body::MAX_BYTES).await?;
+    let request: Dispatch = if bytes.is_empty() { Dispatch::default() } else { body::json(&bytes)? };
+    let read = |name: &str| -> Result<Job, ApiError> {
+        let object = api.storage.cache.get(kind, namespace, name).ok_or_else(|| ApiError::not_found(kind, name))?;
+        object.parse().map_err(ApiError::internal)
+    };
+    api.storage.catch_up().await?;
+    let launched = read(name)?.dispatched(&request, &uuid::Uuid::new_v4().to_string());
+    let launched = launched.map_err(|problems| ApiError::not_dispatchable(kind, name, &problems))?;
+    let launched_name = launched.metadata.name.clone().unwrap_or_default();
+    let intent = Intent::new(kind, namespace, &launched_name, Action::Create(json!(launched)));
+    let (code, job): (_, Value) = match write::perform(api, identity, &intent, write::options(query, head)?).await {
+        Ok(written) => (StatusCode::CREATED, written.object),
+        Err(error) if error.code == StatusCode::CONFLICT && request.idempotency_key.is_some() => {
+            let earlier = read(&launched_name)?;
+            if earlier.spec.dispatch != launched.spec.dispatch {
+                return Err(ApiError::conflict(
+                    kind,
+                    &launched_name,
+                    "has this idempotency key, with other metadata or another payload",
+                ));
+            }
+            (StatusCode::OK, json!(earlier))
+        }
+        Err(error) => return Err(error),
+    };
+    Ok((code, Json(job)).into_response())
+}

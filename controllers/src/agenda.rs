@@ -1,0 +1,218 @@
+//! What a leader has to plan, and when: its view, the keys that are due, their timers and their back-off. No I/O.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use drover_schemas::JobSpec;
+use drover_schemas::protocol::{Write, WriteResult, version_number};
+
+use crate::events::{Note, Recorder};
+use crate::{Config, Key, Now, Observed, Round, View};
+
+const PLANS_AT_ONCE: usize = 4096;
+/// Deadlines are stored as times of day, so a long sleep is cut short in case the clock is set meanwhile.
+const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// It takes turns: [`Agenda::plan`], send the batch, [`Agenda::account`] for it. Changes can be observed at any time.
+pub struct Agenda {
+    config: Config,
+    view: View,
+    /// False while the view is being listed.
+    is_whole: bool,
+    must_reach: u64,
+    due: DueKeys,
+    timers: Timers,
+    failures: HashMap<Key, u32>,
+    recorder: Recorder,
+}
+
+/// The writes of one round.
+#[derive(Default)]
+pub struct Batch {
+    pub writes: Vec<Write>,
+    /// In the order of the writes. Those of Events come last, and have no part.
+    parts: Vec<Part>,
+}
+
+struct Part {
+    key: Key,
+    writes: usize,
+    notes: Vec<(usize, Note)>,
+}
+
+/// By priority, then first in, first out, and each key once.
+#[derive(Default)]
+struct DueKeys {
+    order: BTreeMap<(Reverse<u32>, u64), Key>,
+    members: HashSet<Key>,
+    arrivals: u64,
+}
+
+impl DueKeys {
+    fn push(&mut self, key: Key, view: &View) {
+        let priority = match &key {
+            Key::Job(job) => view.priority(job),
+            Key::Nodes => u32::MAX,
+            Key::Node(_) | Key::Object(_) => JobSpec::USUAL_PRIORITY,
+        };
+        if self.members.insert(key.clone()) {
+            self.arrivals += 1;
+            self.order.insert((Reverse(priority), self.arrivals), key);
+        }
+    }
+
+    fn pop(&mut self) -> Option<Key> {
+        self.order.pop_first().and_then(|(_, key)| self.members.take(&key))
+    }
+}
+
+/// One for each key.
+#[derive(Default)]
+struct Timers {
+    order: BTreeSet<(Instant, Key)>,
+    by_key: HashMap<Key, Instant>,
+}
+
+impl Timers {
+    /// The earliest request wins.
+    fn set(&mut self, key: &Key, at: Instant) {
+        let at = self.clear(key).map_or(at, |earlier| earlier.min(at));
+        self.by_key.insert(key.clone(), at);
+        self.order.insert((at, key.clone()));
+    }
+
+    fn clear(&mut self, key: &Key) -> Option<Instant> {
+        let (key, at) = self.by_key.remove_entry(key)?;
+        self.order.remove(&(at, key));
+        Some(at)
+    }
+
+    fn pop(&mut self, now: Instant) -> Option<Key> {
+        let (_, key) = self.order.first().filter(|(at, _)| *at <= now)?.clone();
+        self.clear(&key).map(|_| key)
+    }
+}
+
+impl Agenda {
+    pub fn new(config: Config) -> Self {
+        let (view, must_reach, due, timers, failures, recorder) = Default::default();
+        Self { config, view, is_whole: false, must_reach, due, timers, failures, recorder }
+    }
+
+    /// Forgets the view. Nothing is planned until [`Agenda::end_list`].
+    pub fn begin_list(&mut self) {
+        (self.view, self.is_whole) = (View::default(), false);
+    }
+
+    pub fn end_list(&mut self) {
+        self.is_whole = true;
+    }
+
+    pub fn observe(&mut self, object: &Observed, exists: bool, now: Instant) {
+        let mut keys = Vec::new();
+        self.view.apply(object, exists, now, &mut |key| keys.push(key));
+        self.make_due(keys);
+    }
+
+    /// Nothing is planned until the view has this version.
+    pub fn await_version(&mut self, version: u64) {
+        self.must_reach = self.must_reach.max(version);
+    }
+
+    /// When there is next something to plan, if no change comes. `None` also while the view is behind.
+    pub fn next_turn(&self, now: Instant) -> Option<Instant> {
+        let timer = self.timers.order.first().map(|(at, _)| *at);
+        let turns = [(!self.due.order.is_empty()).then_some(now), timer, self.recorder.next_turn()];
+        turns.into_iter().flatten().min().filter(|_| self.is_whole && self.view.version() >= self.must_reach)
+    }
+
+    pub fn can_plan(&self, now: Instant) -> bool {
+        self.next_turn(now).is_some_and(|turn| turn <= now)
+    }
+
+    pub fn plan(&mut self, now: Now) -> Batch {
+        let mut batch = Batch::default();
+        if !self.can_plan(now.instant) {
+            return batch;
+        }
+        while let Some(key) = self.timers.pop(now.instant) {
+            self.due.push(key, &self.view);
+        }
+        let (mut round, mut plans) = (Round::new(&self.view, &self.config, now), Vec::new());
+        while !round.is_full()
+            && plans.len() < PLANS_AT_ONCE
+            && let Some(key) = self.due.pop()
+        {
+            plans.push((round.plan(&key), key));
+        }
+        let had_backlogs = self.view.interests.backlogs().clone();
+        for (plan, key) in plans {
+            if let Key::Job(job) = &key {
+                self.view.interests.replace(job, plan.interest);
+            }
+            self.timers.clear(&key);
+            if let Some(wait) = plan.wake_after {
+                self.timers.set(&key, now.instant + wait.min(LONGEST_SLEEP));
+            }
+            if plan.writes.is_empty() {
+                self.recover(&key);
+            } else {
+                batch.parts.push(Part { key, writes: plan.writes.len(), notes: plan.notes });
+                batch.writes.extend(plan.writes);
+            }
+        }
+        // A backlog can begin and end between two plans of a job that it held back, so any change counts.
+        if had_backlogs != *self.view.interests.backlogs() {
+            self.offer_room();
+        }
+        batch.writes.extend(self.recorder.take(&self.view, now));
+        batch
+    }
+
+    /// `results` is `None` where the outcomes are unknown. A key whose writes fail backs off alone.
+    pub fn account(&mut self, batch: Batch, results: Option<&[WriteResult]>, now: Now) {
+        let mut results = results.unwrap_or_default();
+        self.await_version(results.iter().filter_map(|it| version_number(&it.resource_version)).max().unwrap_or(0));
+        for Part { key, writes, notes } in batch.parts {
+            let own = results.split_off(..writes).unwrap_or_default();
+            for (_, note) in notes.into_iter().filter(|(at, _)| own.get(*at).is_some_and(WriteResult::succeeded)) {
+                self.recorder.record(note, &self.view, now);
+            }
+            if !own.is_empty() && own.iter().all(WriteResult::succeeded) {
+                self.recover(&key);
+                continue;
+            }
+            let refusal = own.iter().find(|result| (400..500).contains(&result.code) && !result.is_outdated());
+            if let Some(refusal) = refusal {
+                tracing::warn!("a write of the controllers was refused: {}", refusal.message);
+            }
+            self.view.note_refusal(&key, refusal.map(|refusal| refusal.message.clone()));
+            let failures = self.failures.entry(key.clone()).or_default();
+            let wait = FIRST_RETRY.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_RETRY);
+            *failures = failures.saturating_add(1);
+            self.timers.set(&key, now.instant + wait);
+        }
+    }
+
+    fn recover(&mut self, key: &Key) {
+        if self.failures.remove(key).is_some() {
+            self.view.note_refusal(key, None);
+            self.due.push(key.clone(), &self.view);
+            // Others may have been turned away because of a booking that was made in vain.
+            self.offer_room();
+        }
+    }
+
+    fn offer_room(&mut self) {
+        let mut keys = Vec::new();
+        self.view.interests.room_was_freed(&mut |key| keys.push(key));
+        self.make_due(keys);
+    }
+
+    fn make_due(&mut self, keys: Vec<Key>) {
+        keys.into_iter().for_each(|key| self.due.push(key, &self.view));
+    }
+}

@@ -1,0 +1,69 @@
+//! Removes what a job no longer needs: finished allocations, and old versions with their Deployments.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use drover_schemas::protocol::Verb;
+use drover_schemas::{AllocationPhase, Duration};
+
+use super::{Context, rollout};
+use crate::Plan;
+use crate::view::{AllocationRecord, Handle};
+
+/// How many finished allocations one slot and one group keep, however young they are.
+const KEPT_PER_SLOT: usize = 5;
+const KEPT_PER_GROUP: usize = 1000;
+const KEPT_VERSIONS: u32 = 10;
+/// A withdrawn allocation is all that shows that its node lags, and all that the agent can answer.
+const LAG_REMEMBERED_FOR: Duration = Duration::minutes(60);
+
+pub(super) fn plan(context: &Context<'_>, plan: &mut Plan) {
+    for (group, allocations) in &context.allocations {
+        let is_in_spec = context.job.spec().groups.iter().any(|it| it.name == *group);
+        collect_allocations(context, allocations, is_in_spec, plan);
+    }
+    collect_versions(context, plan);
+}
+
+fn collect_allocations(context: &Context<'_>, allocations: &[&AllocationRecord], keeps_failure: bool, plan: &mut Plan) {
+    let is_released = |it: &&AllocationRecord| !(it.is_live() || it.may_return() || it.is_held() || it.handle.deleting);
+    let mut latest_first: Vec<&AllocationRecord> = allocations.iter().copied().filter(is_released).collect();
+    latest_first.sort_by_key(|allocation| Reverse((allocation.status.finished_at, allocation.spec.serial)));
+    let has_failed = |it: &&AllocationRecord| it.status.phase == AllocationPhase::Failed && !it.status.was_given_up();
+    let last_failure = latest_first.iter().position(has_failed).filter(|_| keeps_failure);
+    let mut ranks: HashMap<(u32, &str), usize> = HashMap::new();
+    for (position, allocation) in latest_first.into_iter().enumerate() {
+        let rank = ranks.entry(allocation.spec.slot()).and_modify(|rank| *rank += 1).or_default();
+        let kept_for = match () {
+            () if Some(position) == last_failure => continue,
+            () if allocation.shows_lag() => context.config.gc_after.max(LAG_REMEMBERED_FOR),
+            () if *rank >= KEPT_PER_SLOT || position >= KEPT_PER_GROUP => Duration::ZERO,
+            () => context.config.gc_after,
+        };
+        if plan.has_passed(allocation.status.finished_at.unwrap_or_default() + kept_for, context.now) {
+            plan.offer(|| allocation.handle.swap(Verb::Delete, ()));
+        }
+    }
+}
+
+/// Those stay that the job could still go back to: to fill a slot, to revert, or for `drover rollout undo`.
+fn collect_versions(context: &Context<'_>, plan: &mut Plan) {
+    let Context { family, version: current, .. } = *context;
+    let previous = || family.versions.values().filter(|kept| kept.version < current).max_by_key(|kept| kept.version);
+    let needed = [rollout::last_stable(context).or_else(previous), rollout::last_promoted(context)];
+    let mut collect = |object: &Handle, version: u32| {
+        if version >= current || object.deleting || needed.iter().flatten().any(|needed| needed.version == version) {
+            return;
+        }
+        let superseded_at =
+            family.versions.values().filter(|it| it.version > version).map(|it| it.handle.created).min();
+        if current - version >= KEPT_VERSIONS
+            || superseded_at.is_some_and(|time| plan.has_passed(time + context.config.gc_after, context.now))
+        {
+            plan.offer(|| object.write(Verb::Delete, ()));
+        }
+    };
+    family.versions.values().for_each(|kept| collect(&kept.handle, kept.version));
+    let ended = family.deployments.values().filter(|deployment| deployment.status.phase.is_final());
+    ended.for_each(|deployment| collect(&deployment.handle, deployment.spec.version));
+}

@@ -1,0 +1,90 @@
+//! Whether a node can take one allocation of a group, and what rules it out if not.
+
+use drover_schemas::{Condition, Driver};
+
+use crate::View;
+use crate::view::{NodeRecord, Template, Usage};
+
+/// The first thing that rules a node out.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::job) enum Obstacle {
+    NotReady,
+    Draining,
+    Cordoned,
+    /// By its position in the group's list.
+    Constraint(usize),
+    Driver(Driver),
+    DiskPressure,
+    Lagging,
+    DistinctHosts,
+    Promised,
+    Cpu,
+    Memory,
+    Port(u16),
+    DynamicPorts,
+}
+
+impl Obstacle {
+    /// Whether it could end with another job's allocation.
+    pub(super) fn is_lack_of_room(self) -> bool {
+        self >= Self::Promised
+    }
+
+    /// Whether the node is one that the group is meant for, only not at present.
+    pub fn is_passing(self) -> bool {
+        self >= Self::DiskPressure
+    }
+
+    pub fn describe(self, Template { group, resources, .. }: &Template) -> String {
+        match self {
+            Self::NotReady => "not being ready".into(),
+            Self::Draining => "a drain".into(),
+            Self::Cordoned => "a cordon".into(),
+            Self::Constraint(position) => format!("the constraint {:.200}", group.constraints[position].to_string()),
+            Self::Driver(driver) => format!("the driver {}", driver.name()),
+            Self::DiskPressure => "a nearly full disk".into(),
+            Self::Lagging => "a lagging agent".into(),
+            Self::DistinctHosts => "distinctHosts".into(),
+            Self::Promised => "a preemption by another job".into(),
+            Self::Cpu => format!("cpu (needs {})", resources.cpu),
+            Self::Memory => format!("memory (needs {})", resources.memory),
+            Self::Port(port) => format!("port {port} (in use)"),
+            Self::DynamicPorts => "a lack of free ports".into(),
+        }
+    }
+}
+
+/// Whether the node could take the group if it were empty enough.
+pub(in crate::job) fn suitability(view: &View, node: &NodeRecord, template: &Template) -> Result<(), Obstacle> {
+    let refuse = |applies: bool, obstacle: Obstacle| if applies { Err(obstacle) } else { Ok(()) };
+    refuse(!node.status.is_ready() || node.handle.deleting, Obstacle::NotReady)?;
+    refuse(node.is_closed(), if node.spec.drain.is_some() { Obstacle::Draining } else { Obstacle::Cordoned })?;
+    template.broken_constraint(&node.labels).map_or(Ok(()), |position| Err(Obstacle::Constraint(position)))?;
+    for driver in template.group.tasks.iter().map(|task| task.driver) {
+        refuse(!node.status.drivers.get(driver.name()).is_some_and(|status| status.healthy), Obstacle::Driver(driver))?;
+    }
+    refuse(node.status.conditions.holds(Condition::DISK_PRESSURE), Obstacle::DiskPressure)?;
+    refuse(view.is_lagging(&node.handle.name), Obstacle::Lagging)
+}
+
+/// What is reserved on a node: in the view, and by the present round.
+pub(super) type Reserved<'a> = [Option<&'a Usage>; 2];
+
+pub(super) fn has_port(reserved: Reserved<'_>, port: u16) -> bool {
+    reserved.into_iter().flatten().any(|usage| usage.has_port(port))
+}
+
+/// The thousandths of its CPU and of its memory that would be left, added up.
+pub(super) fn room_left(node: &NodeRecord, reserved: Reserved<'_>, template: &Template) -> Result<i64, Obstacle> {
+    let share_left = |capacity: u64, needed: u64, used: fn(&Usage) -> u64| {
+        let left = reserved.into_iter().flatten().map(used).chain([needed]).try_fold(capacity, u64::checked_sub)?;
+        i64::try_from(u128::from(left) * 1000 / u128::from(capacity.max(1))).ok()
+    };
+    let (capacity, needs) = (node.status.capacity, template.resources);
+    let cpu = share_left(capacity.cpu.0, needs.cpu.0, |usage| usage.millicores).ok_or(Obstacle::Cpu)?;
+    let memory = share_left(capacity.memory.0, needs.memory.0, |usage| usage.bytes).ok_or(Obstacle::Memory)?;
+    match template.group.ports.iter().filter_map(|port| port.fixed).find(|port| has_port(reserved, *port)) {
+        Some(port) => Err(Obstacle::Port(port)),
+        None => Ok(cpu + memory),
+    }
+}

@@ -1,0 +1,227 @@
+//! Chooses nodes for the slots of one group.
+//!
+//! The nodes are ranked once, from the totals that the view keeps for each, and a placement takes the best and puts it
+//! back. The best has the highest score from affinities and spreads. Then it has the fewest allocations of this group,
+//! so that one machine's loss costs least. Then the least room left, so that whole machines stay free for large work,
+//! or the most if the group asks for that.
+
+mod fit;
+mod preempt;
+mod spread;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
+use std::ops::Range;
+
+use drover_schemas::{JobType, SchedulerAlgorithm, short_hash};
+
+use self::fit::Reserved;
+pub(super) use self::fit::{Obstacle, suitability};
+use self::preempt::Prospect;
+use self::spread::{Class, Distribution, SCALE};
+use super::Context;
+use crate::Plan;
+use crate::view::{AllocationRecord, Claim, NodeRecord, Template, Usages};
+
+/// Below Linux's ephemeral range, from which outgoing connections take their ports.
+const DYNAMIC_PORTS: Range<u16> = 20_000..32_000;
+
+pub(super) struct Placement {
+    pub node: String,
+    pub ports: BTreeMap<String, u16>,
+}
+
+/// The allocations of the group on one node.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Siblings {
+    /// Those that are not about to be replaced.
+    pub staying: u32,
+    pub all: u32,
+}
+
+/// The best is the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Candidate<'a> {
+    score: Reverse<i64>,
+    siblings: Siblings,
+    room: i64,
+    name: &'a str,
+}
+
+/// How many nodes each cause rules out.
+#[derive(Default)]
+pub(super) struct RuledOut(BTreeMap<Obstacle, u32>);
+
+impl RuledOut {
+    pub fn add(&mut self, obstacle: Obstacle) {
+        *self.0.entry(obstacle).or_default() += 1;
+    }
+
+    pub fn counts(&self, template: &Template) -> BTreeMap<String, u32> {
+        self.0.iter().map(|(obstacle, nodes)| (obstacle.describe(template), *nodes)).collect()
+    }
+
+    pub fn message(&self, template: &Template) -> String {
+        let describe =
+            |(obstacle, nodes): (&Obstacle, &u32)| format!("{} rules out {nodes}", obstacle.describe(template));
+        let causes = self.0.iter().map(describe).collect::<Vec<_>>().join(", ");
+        match self.0.values().sum() {
+            0 => "no node has joined the cluster".into(),
+            1u32 => format!("the only node does not fit: {causes}"),
+            total => format!("none of {total} nodes fits: {causes}"),
+        }
+    }
+
+    /// Has the job planned again when something changes that could help.
+    pub fn await_change(&self, template: &Template, plan: &mut Plan) {
+        plan.interest.nodes = true;
+        plan.interest.labels.extend(template.constrained_labels());
+        plan.interest.room |= self.0.keys().any(|obstacle| obstacle.is_lack_of_room());
+    }
+}
+
+pub(super) struct Placer<'a> {
+    context: &'a Context<'a>,
+    template: &'a Template,
+    booked: &'a mut Usages,
+    siblings: HashMap<&'a str, Siblings>,
+    distribution: Distribution<'a>,
+    /// Scored without the spreads, whose part is the same within a class.
+    classes: BTreeMap<Class<'a>, BTreeSet<Candidate<'a>>>,
+    /// The nodes that lack only the room.
+    cramped: Vec<&'a NodeRecord>,
+    pub ruled_out: RuledOut,
+}
+
+impl<'a> Placer<'a> {
+    /// It knows no node until it is told to `consider` one.
+    pub fn new(
+        context: &'a Context<'a>,
+        template: &'a Template,
+        siblings: HashMap<&'a str, Siblings>,
+        booked: &'a mut Usages,
+    ) -> Self {
+        let mut distribution = Distribution::new(&template.group.spreads);
+        for (name, copies) in siblings.iter().filter(|_| !template.group.spreads.is_empty()) {
+            if let Some(node) = context.view.nodes.get(*name) {
+                distribution.add(&distribution.class_of(node), copies.staying);
+            }
+        }
+        let (classes, cramped, ruled_out) = Default::default();
+        Self { context, template, booked, siblings, distribution, classes, cramped, ruled_out }
+    }
+
+    pub fn consider(&mut self, node: &'a NodeRecord) {
+        let name = &*node.handle.name;
+        let siblings = self.siblings.get(name).copied().unwrap_or_default();
+        match self.room_left(node, siblings) {
+            Ok(room) => {
+                let is_packing = self.template.group.scheduler_algorithm == SchedulerAlgorithm::Binpack;
+                let score = Reverse(SCALE * self.template.affinity(&node.labels));
+                let candidate = Candidate { score, siblings, room: if is_packing { room } else { -room }, name };
+                self.classes.entry(self.distribution.class_of(node)).or_default().insert(candidate);
+            }
+            Err(obstacle) => {
+                self.cramped
+                    .extend(matches!(obstacle, Obstacle::Cpu | Obstacle::Memory | Obstacle::Port(_)).then_some(node));
+                self.ruled_out.add(obstacle);
+            }
+        }
+    }
+
+    /// Books a node: `avoid` only if no other will do.
+    pub fn place(&mut self, allocation: &str, avoid: Option<&str>) -> Option<Placement> {
+        let (Context { view, key, job, .. }, resources) = (self.context, self.template.resources);
+        loop {
+            let (class, best) = self.best(avoid).or_else(|| self.best(None))?;
+            self.classes.get_mut(&class)?.remove(&best);
+            let Some(ports) = self.choose_ports(best.name, allocation) else {
+                self.ruled_out.add(Obstacle::DynamicPorts);
+                continue;
+            };
+            let (node, is_system) = (best.name, job.spec().job_type == JobType::System);
+            self.booked.reserve(Claim {
+                job: key,
+                allocation,
+                node,
+                resources,
+                ports: &ports,
+                is_system,
+                promised_to: None,
+            });
+            self.siblings.insert(node, Siblings { staying: best.siblings.staying + 1, all: best.siblings.all + 1 });
+            self.distribution.add(&class, 1);
+            if !job.spec().job_type.is_per_node() {
+                self.consider(view.nodes.get(node)?);
+            }
+            return Some(Placement { node: node.to_owned(), ports });
+        }
+    }
+
+    /// For slots that have found no node: how many of them can have room, and whose room has yet to be asked for.
+    pub fn preempt(&mut self, slots: u32) -> (u32, Vec<&'a AllocationRecord>) {
+        let (view, spec, template) = (self.context.view, self.context.job.spec(), self.template);
+        let prospect = |node: &&'a NodeRecord| {
+            Prospect::new(view, node, self.reserved(&node.handle.name), template, spec.priority())
+        };
+        let mut prospects: Vec<Prospect<'a>> = self.cramped.iter().map(prospect).collect();
+        let offer = |at: usize, it: &Prospect<'_>, taken: u32| Some(Reverse((it.cost(template)?, taken, at)));
+        let mut offers: BinaryHeap<_> = prospects.iter().enumerate().filter_map(|(at, it)| offer(at, it, 0)).collect();
+        let (mut served, mut victims) = (0, Vec::new());
+        while served < slots
+            && let Some(Reverse((_, taken, at))) = offers.pop()
+        {
+            served += 1;
+            let chosen = prospects[at].take(template);
+            if !chosen.is_empty() {
+                self.booked.promise(&prospects[at].node.handle.name, spec.priority());
+            }
+            victims.extend(chosen);
+            if !template.group.distinct_hosts && !spec.job_type.is_per_node() {
+                offers.extend(offer(at, &prospects[at], taken + 1));
+            }
+        }
+        (served, victims)
+    }
+
+    fn best(&self, avoid: Option<&str>) -> Option<(Class<'a>, Candidate<'a>)> {
+        let heads = self.classes.iter().filter_map(|(class, candidates)| {
+            Some((class, *candidates.iter().find(|candidate| Some(candidate.name) != avoid)?))
+        });
+        let in_full = |(class, head): &(&Class<'a>, Candidate<'a>)| Candidate {
+            score: Reverse(head.score.0 + self.distribution.score(class)),
+            ..*head
+        };
+        heads.min_by_key(in_full).map(|(class, head)| (class.clone(), head))
+    }
+
+    fn room_left(&self, node: &NodeRecord, siblings: Siblings) -> Result<i64, Obstacle> {
+        let Context { view, key, job, .. } = self.context;
+        suitability(view, node, self.template)?;
+        let reserved = self.reserved(&node.handle.name);
+        let has_relative =
+            || job.spec().distinct_hosts && reserved.into_iter().flatten().any(|usage| usage.has_job(key));
+        if self.template.group.distinct_hosts && (siblings.all > 0 || has_relative()) {
+            return Err(Obstacle::DistinctHosts);
+        }
+        if reserved.into_iter().flatten().any(|usage| usage.is_promised_above(job.spec().priority())) {
+            return Err(Obstacle::Promised);
+        }
+        fit::room_left(node, reserved, self.template)
+    }
+
+    fn reserved(&self, node: &str) -> Reserved<'_> {
+        [self.context.view.usages.get(node), self.booked.get(node)]
+    }
+
+    /// Starts from a point that follows from the allocation's name, so that a retry meets other ports.
+    fn choose_ports(&self, node: &str, allocation: &str) -> Option<BTreeMap<String, u16>> {
+        let (wanted, reserved) = (&self.template.group.ports, self.reserved(node));
+        let seed = || usize::from_str_radix(&short_hash(&allocation)[..6], 16).unwrap_or(0);
+        let start = if wanted.is_empty() { 0 } else { seed() % DYNAMIC_PORTS.len() };
+        let is_free =
+            |number: &u16| !fit::has_port(reserved, *number) && wanted.iter().all(|port| port.fixed != Some(*number));
+        let mut free = DYNAMIC_PORTS.skip(start).chain(DYNAMIC_PORTS.take(start)).filter(is_free);
+        wanted.iter().map(|port| Some((port.name.clone(), port.fixed.or_else(|| free.next())?))).collect()
+    }
+}

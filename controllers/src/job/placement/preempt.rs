@@ -1,0 +1,103 @@
+//! Finds the least that jobs of lower priority must give up for one more allocation to fit on a node.
+//!
+//! Room that is already being vacated is counted first, so planning again while it is preempts nothing more.
+
+use std::cmp::Reverse;
+
+use drover_schemas::Resources;
+
+use super::fit::Reserved;
+use crate::View;
+use crate::view::{AllocationRecord, NodeRecord, Template};
+
+/// A node that suits the group but for its room.
+pub(super) struct Prospect<'a> {
+    pub node: &'a NodeRecord,
+    /// The millicores and bytes that are free, once all that is leaving has left.
+    free: [i128; 2],
+    /// With their priorities: the lowest first, and of one priority the largest.
+    candidates: Vec<(u32, &'a AllocationRecord)>,
+    /// Each of the group's static ports that is taken, and stays so.
+    taken_ports: Vec<u16>,
+}
+
+/// The highest priority that suffers, and then how many allocations do.
+pub(super) type Cost = (u32, usize);
+
+fn amounts(resources: Resources) -> [i128; 2] {
+    [resources.cpu.0.into(), resources.memory.0.into()]
+}
+
+fn shifted([cpu, memory]: [i128; 2], by: Resources, sign: i128) -> [i128; 2] {
+    let [more_cpu, more_memory] = amounts(by);
+    [cpu + sign * more_cpu, memory + sign * more_memory]
+}
+
+fn holds(allocation: &AllocationRecord, port: u16) -> bool {
+    allocation.spec.ports.values().any(|held| *held == port)
+}
+
+impl<'a> Prospect<'a> {
+    pub fn new(
+        view: &'a View,
+        node: &'a NodeRecord,
+        reserved: Reserved<'_>,
+        template: &Template,
+        priority: u32,
+    ) -> Self {
+        let mut free = [i128::from(node.status.capacity.cpu.0), i128::from(node.status.capacity.memory.0)];
+        for usage in reserved.into_iter().flatten() {
+            free = [free[0] - i128::from(usage.millicores), free[1] - i128::from(usage.bytes)];
+        }
+        let fixed = template.group.ports.iter().filter_map(|port| port.fixed);
+        let mut taken_ports: Vec<u16> = fixed.filter(|port| super::fit::has_port(reserved, *port)).collect();
+        let mut candidates = Vec::new();
+        for (job, tenant) in view.tenants(&node.handle.name) {
+            if tenant.was_stopped() || tenant.spec.preemption.is_some() {
+                free = shifted(free, tenant.template().resources, 1);
+                taken_ports.retain(|port| !holds(tenant, *port));
+            } else if tenant.is_live() && view.priority(job) < priority {
+                candidates.push((view.priority(job), tenant));
+            }
+        }
+        candidates.sort_by_key(|(priority, it)| (*priority, Reverse(amounts(it.template().resources))));
+        Self { node, free, candidates, taken_ports }
+    }
+
+    /// `None` if even all the candidates would not make the room.
+    pub fn cost(&self, template: &Template) -> Option<Cost> {
+        let chosen = self.choose(template)?;
+        Some((chosen.iter().map(|at| self.candidates[*at].0).max().unwrap_or(0), chosen.len()))
+    }
+
+    /// Takes the room for one allocation, and returns whose it was.
+    pub fn take(&mut self, template: &Template) -> Vec<&'a AllocationRecord> {
+        let chosen = self.choose(template).unwrap_or_default();
+        let victims: Vec<&AllocationRecord> = chosen.into_iter().rev().map(|at| self.candidates.remove(at).1).collect();
+        let freed = victims.iter().fold(self.free, |free, victim| shifted(free, victim.template().resources, 1));
+        self.free = shifted(freed, template.resources, -1);
+        self.taken_ports = template.group.ports.iter().filter_map(|port| port.fixed).collect();
+        victims
+    }
+
+    /// Rising positions among the candidates. It starts from all, and spares each that it can, the most precious first.
+    fn choose(&self, template: &Template) -> Option<Vec<usize>> {
+        let is_enough = |free: [i128; 2]| shifted(free, template.resources, -1).iter().all(|left| *left >= 0);
+        let all = || self.candidates.iter().map(|(_, candidate)| *candidate);
+        let mut free = all().fold(self.free, |free, candidate| shifted(free, candidate.template().resources, 1));
+        if !is_enough(free) || !self.taken_ports.iter().all(|port| all().any(|candidate| holds(candidate, *port))) {
+            return None;
+        }
+        let mut chosen = Vec::new();
+        for (at, candidate) in all().enumerate().rev() {
+            let without = shifted(free, candidate.template().resources, -1);
+            if is_enough(without) && !self.taken_ports.iter().any(|port| holds(candidate, *port)) {
+                free = without;
+            } else {
+                chosen.push(at);
+            }
+        }
+        chosen.reverse();
+        Some(chosen)
+    }
+}

@@ -1,0 +1,4 @@
+//! The planners of nodes.
+
+pub(crate) mod silence;
+pub(crate) mod upkeep;

@@ -1,0 +1,98 @@
+//! Judges whether an allocation is healthy: its lasting tasks run and its checks pass, and have for long enough.
+
+use drover_schemas::{AllocationSpec, CheckStatus, Time};
+use serde::{Deserialize, Serialize};
+
+use super::{Machine, World};
+
+/// What a check has found.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Finding {
+    /// The one for which the check was started.
+    pub epoch: Epoch,
+    pub check: String,
+    /// `None` if it passed.
+    pub failure: Option<String>,
+    /// The task to restart, once the check has failed as often as its `checkRestart` allows.
+    pub restarts: Option<String>,
+}
+
+/// A span in which the same checks test the same processes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Epoch {
+    checks: String,
+    runs: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Checks {
+    pub hash: String,
+    /// `None` while there is nothing to test.
+    epoch: Option<Epoch>,
+    pub results: Vec<CheckStatus>,
+}
+
+impl Machine {
+    /// The checks are to run for as long as this stays the same.
+    pub fn check_epoch(&self) -> Option<&Epoch> {
+        self.checks.epoch.as_ref()
+    }
+
+    pub(super) fn take_finding(&mut self, Finding { epoch, check, failure, restarts }: Finding, now: Time) {
+        if self.checks.epoch != Some(epoch) {
+            return;
+        }
+        if let Some(task) = self.tasks.iter_mut().find(|task| Some(&task.name) == restarts.as_ref()) {
+            task.fail_check(format!("check {check}: {}", failure.as_deref().unwrap_or_default()), now);
+        }
+        // Only a change is kept, since each is a write to the disk and to the server.
+        let results = &mut self.checks.results;
+        if !results.iter().any(|known| known.name == check && known.passing == failure.is_none()) {
+            results.retain(|known| known.name != check);
+            results.push(CheckStatus {
+                name: check,
+                passing: failure.is_none(),
+                since: now,
+                message: failure.unwrap_or_default(),
+            });
+            results.sort_by(|a, b| a.name.cmp(&b.name));
+        }
+    }
+
+    /// New checks have yet to find it healthy, and new processes have yet to be tested.
+    pub(super) fn follow_checks(&mut self, World { spec, now, .. }: World<'_>) {
+        let hash = spec.group.checks_hash();
+        if hash != self.checks.hash {
+            (self.healthy, self.healthy_by) = (None, Some(now + spec.group.update.healthy_deadline()));
+        }
+        let lasting = self.pairs(spec).filter(|(_, task)| !task.is_finite(spec.job_type));
+        let runs: Option<Vec<u32>> = lasting.map(|(machine, _)| machine.steady_run()).collect();
+        let epoch =
+            runs.filter(|_| !hash.is_empty() && self.ending.is_none()).map(|runs| Epoch { checks: hash.clone(), runs });
+        if epoch != self.checks.epoch {
+            self.checks.results.clear();
+        }
+        (self.checks.hash, self.checks.epoch) = (hash, epoch);
+    }
+
+    /// When it counts as healthy, if all goes on as it is.
+    pub(super) fn healthy_from(&self, spec: &AllocationSpec) -> Option<Time> {
+        let lasting = self.pairs(spec).filter(|(_, task)| !task.is_finite(spec.job_type));
+        let passing = self.checks.results.iter().filter(|check| check.passing).map(|check| Some(check.since));
+        let checks =
+            passing.chain(std::iter::repeat(None)).take(spec.group.services.iter().map(|it| it.checks.len()).sum());
+        let since: Option<Vec<Time>> = lasting.map(|(machine, _)| machine.running_since()).chain(checks).collect();
+        Some(since?.into_iter().max()? + spec.group.update.min_healthy_time())
+    }
+
+    pub(super) fn judge_health(&mut self, World { spec, now, .. }: World<'_>) {
+        if spec.job_type.is_finite() || self.ending.is_some() {
+            (self.healthy, self.healthy_by) = (None, None);
+        } else if self.healthy_from(spec).is_some_and(|from| now >= from || self.healthy == Some(true)) {
+            (self.healthy, self.healthy_by) = (Some(true), None);
+        } else {
+            self.healthy = self.healthy_by.is_some_and(|deadline| now >= deadline).then_some(false);
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What a runner looks after besides its processes: its checks, its contact with the server, and its last words.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use drover_schemas::{AllocationPhase, AllocationStatus, Check, TaskState};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout};
+
+use super::Runner;
+use crate::checks::{Checker, Probe};
+use crate::driver::NOT_RUNNING;
+use crate::lifecycle::Input;
+use crate::logs;
+
+/// A disk that hangs does not keep a failure from being reported.
+const READ_WITHIN: Duration = Duration::from_secs(2);
+const MOST_QUOTED_TASKS: usize = 3;
+
+impl Runner {
+    pub(super) fn keep_checking(&mut self, findings: &mpsc::UnboundedSender<Input>) {
+        let (allocation, machine) = (&self.record.allocation, &self.record.machine);
+        if self.checker.as_ref().map(|checker| &checker.epoch) == machine.check_epoch() {
+            return;
+        }
+        let probe = |check: &Check| {
+            let run = machine.runs(&allocation.spec).find(|run| Some(&run.task.name) == check.task.as_ref());
+            let run = run.ok_or(NOT_RUNNING)?;
+            Probe::new(&self.host, allocation, check, run.task, self.id_of(&run))
+        };
+        let checks = allocation.spec.group.checks().map(|check| (check.clone(), probe(&check)));
+        self.checker = machine.check_epoch().map(|epoch| Checker::start(&self.host, epoch.clone(), checks, findings));
+    }
+
+    /// When `stopOnClientAfter` runs out, unless a server is heard before.
+    pub(super) fn cut_off_at(&self) -> Option<Instant> {
+        let patience = self.record.allocation.spec.group.disconnect.stop_on_client_after?;
+        Some(*self.host.heard_at.lock() + patience.into())
+    }
+
+    /// The status of the machine, with the end of the output of what has failed.
+    pub(super) async fn status(&mut self) -> AllocationStatus {
+        let mut status = self.record.machine.status(&self.record.allocation.spec);
+        if status.phase == AllocationPhase::Failed && self.last_output.is_none() {
+            let has_culprit = status.tasks.iter().any(|task| task.state == TaskState::Failed);
+            let suspects = status.tasks.iter().filter(|task| task.state == TaskState::Failed || !has_culprit);
+            let (runs, mut outputs) = (self.host.dir.runs(&self.uid), BTreeMap::new());
+            for task in suspects.take(MOST_QUOTED_TASKS) {
+                outputs.insert(
+                    task.name.clone(),
+                    timeout(READ_WITHIN, logs::last_lines(&runs, &task.name)).await.unwrap_or_default(),
+                );
+            }
+            self.last_output = Some(outputs);
+        }
+        for task in &mut status.tasks {
+            task.last_output =
+                self.last_output.as_ref().and_then(|all| all.get(&task.name)).cloned().unwrap_or_default();
+        }
+        status
+    }
+}

@@ -4,7 +4,7 @@
 #
 #   drover apply -f manifests/rolling-update.yaml --wait
 #   sed 's/VERSION: 1.0/VERSION: 1.10/' manifests/rolling-update.yaml | drover apply -f - --wait
-#   drover get deployments
+#   drover rollout history rolling
 apiVersion: drover.dev/v1
 kind: Job
 metadata:
@@ -15,9 +15,15 @@ spec:
       count: 3
       ports:
         - name: http
+      services:
+        - name: rolling
+          port: http
+          checks:
+            - {type: http, path: /, interval: 2s}
       update:
         maxParallel: 1       # the next one goes only when this one's successor is healthy
-        minHealthyTime: 2s   # which it is after running this long
+        minHealthyTime: 2s   # which it is once its check has passed for this long
+        autoRevert: true     # a version that fails is taken back
       tasks:
         - name: server
           driver: raw_exec
@@ -31,4 +37,4 @@ spec:
                 exec python3 -u -m http.server "$DROVER_PORT_http" --bind 127.0.0.1
           env:
             VERSION: 1.0
-          resources: {cpu: 100m, memory: 64Mi}
+          resources: {cpu: 50m, memory: 64Mi}

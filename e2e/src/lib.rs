@@ -9,6 +9,7 @@ mod daemon;
 pub mod docker;
 mod etcd;
 mod journal;
+mod pages;
 pub mod processes;
 mod proxy;
 mod relay;
@@ -23,6 +24,7 @@ pub use cluster::{Cluster, Ran, Sandbox, Store};
 pub use daemon::Daemon;
 pub use etcd::Etcd;
 pub use journal::Journal;
+pub use pages::page;
 pub use proxy::Proxy;
 pub use relay::Relay;
 

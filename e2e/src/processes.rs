@@ -28,6 +28,11 @@ pub fn launched_in(dir: &Path) -> Vec<u32> {
     files.filter(|file| file.extension().is_some_and(|ending| ending == "launched")).filter_map(main_process).collect()
 }
 
+/// One of the variables that a process was started with.
+pub fn variable(pid: u32, name: &str) -> Option<String> {
+    Process::new(pid.cast_signed()).ok()?.environ().ok()?.remove(OsStr::new(name))?.into_string().ok()
+}
+
 /// A zombie is not alive.
 pub fn is_alive(pid: u32) -> bool {
     Process::new(pid.cast_signed()).and_then(|process| process.stat()).is_ok_and(|stat| stat.state != 'Z')

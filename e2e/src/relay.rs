@@ -17,13 +17,19 @@ pub struct Relay {
 
 impl Relay {
     pub fn to(url: &str) -> Self {
-        let target: SocketAddr =
-            url.rsplit('/').next().and_then(|text| text.parse().ok()).expect("a URL with an address");
+        Self::in_turn(&[url])
+    }
+
+    /// Each connection goes to the next of `urls`, as through a load balancer.
+    pub fn in_turn(urls: &[impl AsRef<str>]) -> Self {
+        let address =
+            |url: &str| url.rsplit('/').next().and_then(|text| text.parse().ok()).expect("a URL with an address");
+        let mut targets = urls.iter().map(|url| address(url.as_ref())).collect::<Vec<SocketAddr>>().into_iter().cycle();
         let listener = RUNTIME.block_on(TcpListener::bind((own_address(), 0))).expect("a free port");
         let (address, (silent, silence)) = (listener.local_addr().expect("it is bound"), watch::channel(false));
         let task = RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
+            while let (Ok((client, _)), Some(target)) = (listener.accept().await, targets.next()) {
                 connections.spawn(carry(client, target, silence.clone()));
             }
         });

@@ -227,3 +227,81 @@ fn every_field_has_a_type_and_a_description() {
     }
     KINDS.iter().for_each(|kind| check(kind.schema(), kind.name));
 }
+
+#[test]
+fn what_cannot_be_scheduled_or_contradicts_itself_is_refused_with_its_field_and_cause() {
+    let of_job = |fields: &str| CLEAN.replace("spec:\n", &format!("spec:\n  {}\n", fields.replace("; ", "\n  ")));
+    let of_group = |fields: &str| CLEAN.replace("count: 2", &fields.replace("; ", "\n      "));
+    let periodic = |fields: &str| of_job(&format!("type: batch; periodic: {{{fields}}}"));
+    let constraint = |rest: &str| of_job(&format!("constraints: [{{key: k, operator: {rest}}}]"));
+    let check =
+        |fields: &str| of_group(&format!("ports: [{{name: p}}]; services: [{{name: s, checks: [{{{fields}}}]}}]"));
+    let cases = [
+        (periodic("cron: '61 * * * *'"), "periodic.cron: \"61 * * * *\" is not a cron line"),
+        (periodic("cron: '* * *'"), "periodic.cron: \"* * *\" is not a cron line"),
+        (periodic("cron: '0 0 30 2 *'"), "periodic.cron: \"0 0 30 2 *\" names no day that exists"),
+        (periodic("cron: '@daily', timeZone: Europe/Belin"), "periodic.timeZone: \"Europe/Belin\" is not a time zone"),
+        (of_job("periodic: {cron: '@daily'}"), "spec.periodic: only a job of type batch or sysbatch"),
+        (
+            constraint("Matches, values: ['(a']"),
+            "constraints[0].values: not a valid regular expression: unclosed group",
+        ),
+        (constraint("Matches, values: ['(a{999}){999}']"), "constraints[0].values: not a valid regular expression"),
+        (constraint("Gt, values: [many]"), "values: \"many\" is not a number"),
+        (constraint("Lt, values: [1, 2]"), "values: Lt takes one number"),
+        (constraint("Version, values: ['~> 1.2']"), "values: \"~> 1.2\" is not a range"),
+        (
+            of_job("spreads: [{key: k, targets: [{value: a, percent: 70}, {value: b, percent: 40}]}]"),
+            "targets: the percentages add up to 110",
+        ),
+        (of_job("after: [web]"), "after[0]: a job cannot wait for itself"),
+        (of_job("type: system"), "groups[0].count: a system or sysbatch job runs each group once on every node"),
+        (of_group("update: {maxParallel: 0}"), "update.maxParallel: with 0 and no maxSurge"),
+        (of_group("update: {autoPromote: true}"), "update.autoPromote: there is no canary to promote"),
+        (
+            of_group("update: {canary: 1}").replace("spec:", "spec:\n  type: system"),
+            "update.canary: a system job has one allocation",
+        ),
+        (of_group("parallelism: 2"), "parallelism: only a batch or sysbatch job"),
+        (of_group("disconnect: {stopOnClientAfter: 1s}"), "stopOnClientAfter: must be at least 5s"),
+        (check("type: http"), "checks[0].port: name one here or on the service"),
+        (check("type: tcp, port: q"), "checks[0].port: the group has no port named \"q\""),
+        (check("type: http, port: p, path: 'a b'"), "checks[0].path: must start with /"),
+        (
+            check("type: http, port: p, header: {a: \"b\\r\\nc: d\"}"),
+            "checks[0].header: has a name or a value that HTTP",
+        ),
+        (check("type: script"), "checks[0].command: required field is missing"),
+        (
+            CLEAN.replace("driver:", "dispatchPayload: {file: a}\n          driver:"),
+            "dispatchPayload: only a parameterized job",
+        ),
+        (
+            of_job("type: batch; parameterized: {}")
+                .replace("driver:", "dispatchPayload: {file: ../a}\n          driver:"),
+            "dispatchPayload.file: \"../a\" is not a plain file name",
+        ),
+    ];
+    for (text, expected) in cases {
+        let found = findings(&text);
+        assert!(found.contains(expected) && found.lines().count() == 1, "expected {expected}\nfound    {found}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_cron_line_is_refused_or_goes_forward_and_back(
+        fields in prop::collection::vec(prop::sample::select(vec![
+            "*", "*", "*", "*", "*", "0", "1", "5", "7", "31", "255", "70000", "*/0", "*/7", "1-", "5-1", "1,", "L", "LW", "5L", "15W", "1#5", "#", "?", "MON-SUN", "+1", "/3", "@daily",
+        ]), 4..8),
+    ) {
+        let periodic: drover_schemas::Periodic = serde_json::from_value(serde_json::json!({"cron": fields.join(" "), "timeZone": "America/Santiago"})).unwrap();
+        let now: Time = "2030-04-07T02:59:59.5Z".parse().unwrap();
+        if let Ok(schedule) = periodic.schedule() {
+            let times: Vec<Time> = schedule.after(now).into_iter().chain(schedule.back_from(now).take(3)).collect();
+            prop_assert!(times.is_sorted_by(|a, b| a > b), "{times:?}");
+        }
+    }
+}

@@ -48,7 +48,11 @@ pub fn is_at_rest(world: &mut World) -> Result<(), String> {
         return Ok(());
     }
     let changes: Vec<_> = jobs.iter().zip(world.all("Job")).filter(|(old, new)| old != new).collect();
-    Err(format!("it went on to write {:.200?}, and these jobs changed: {}", world.last_write.as_ref().map(|it| &it.name), json!(changes)))
+    Err(format!(
+        "it went on to write {:.200?}, and these jobs changed: {}",
+        world.last_write.as_ref().map(|it| &it.name),
+        json!(changes)
+    ))
 }
 
 #[test]

@@ -219,7 +219,10 @@ fn a_rollout_whose_room_is_taken_by_another_job_gives_up_no_more_than_its_budget
     let mut world = World::with_nodes(&["x"]).collecting_after("0s");
     let filling = |command| job("j", "service", json!({"count": 4, "tasks": tasks(command, "250m")}));
     world.apply(filling("a"));
-    world.converge().apply(with_spec(job("queue", "batch", json!({"count": 9, "tasks": tasks("q", "250m")})), json!({"priority": 60})));
+    world.converge().apply(with_spec(
+        job("queue", "batch", json!({"count": 9, "tasks": tasks("q", "250m")})),
+        json!({"priority": 60}),
+    ));
     world.converge().apply(filling("b"));
     assert_eq!(world.converge().pass("1h").converge().picture(), "1a 2a 3a 0q");
 }

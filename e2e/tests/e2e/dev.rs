@@ -1,9 +1,6 @@
 //! `drover dev`, and the examples in `manifests/`.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
-use drover_e2e::{Api, Daemon, Ran, Sandbox, eventually, processes, repository, until};
+use drover_e2e::{Api, Daemon, Ran, Sandbox, eventually, page, processes, repository, until};
 use nix::sys::signal::Signal;
 
 use crate::manifests::*;
@@ -19,12 +16,7 @@ fn dev(sandbox: &Sandbox, flags: &[&str]) -> (Daemon, Api) {
 }
 
 fn pages(api: &Api, job: &str) -> Vec<String> {
-    let fetch = |port: u16| {
-        let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
-        stream.write_all(b"GET / HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut answer)).ok()?;
-        Some(answer.strip_prefix("HTTP/1.0 200")?.split_once("\r\n\r\n")?.1.to_owned())
-    };
-    api.running(job).iter().map(|it| eventually("it answers HTTP", || fetch(it.spec.ports["http"]))).collect()
+    api.running(job).iter().map(|it| eventually("it answers HTTP", || page(it.spec.ports["http"]))).collect()
 }
 
 #[test]
@@ -33,7 +25,9 @@ fn every_example_runs() {
     // It offers what the host has, so that the examples are known to fit on a small one.
     let (dev, api) = dev(&sandbox, &["-f", examples.to_str().unwrap()]);
     assert!(!dev.output().contains("error"), "{}", dev.output());
-    assert_eq!(api.items("jobs").len(), examples.read_dir().unwrap().count());
+    let files = examples.read_dir().unwrap().map(|entry| std::fs::read_to_string(entry.unwrap().path()).unwrap());
+    let jobs: usize = files.map(|text| text.matches("\nkind: Job\n").count()).sum();
+    assert_eq!(api.items("jobs?labelSelector=!drover.dev/parent").len(), jobs);
 
     let web = pages(&api, "web");
     assert!(web[0].contains("Directory listing") && web[1].starts_with("Hello from web-frontend-0-"), "{web:?}");
@@ -44,11 +38,31 @@ fn every_example_runs() {
     );
     assert!(sandbox.run(&["logs", "sums"]).succeeds().contains("the sum of 3001 to 4000 is 3500500"));
 
-    assert_eq!(pages(&api, "rolling"), ["version 1.0\n"; 3]);
-    let changed =
-        std::fs::read_to_string(examples.join("rolling-update.yaml")).unwrap().replace("VERSION: 1.0", "VERSION: 1.10");
-    Ran::of(&mut sandbox.command(&["apply", "-f", "-", "--wait"]), changed.as_bytes()).succeeds();
-    assert_eq!(pages(&api, "rolling"), ["version 1.10\n"; 3]);
+    assert!(sandbox.run(&["logs", "inventory"]).succeeds().contains(" runs Linux "));
+    assert!(sandbox.run(&["logs", "report"]).succeeds().contains("all parts"));
+    assert!(sandbox.run(&["describe", "job", "clock"]).succeeds().contains("Next run:"));
+    let dispatch = ["dispatch", "greet", "--meta", "name=world", "--payload", "-", "--wait"];
+    let launched = Ran::of(&mut sandbox.command(&dispatch), b"How are you?\n").succeeds();
+    assert_eq!(sandbox.run(&["logs", launched.split(' ').next().unwrap()]).succeeds(), "Hello, world.\nHow are you?\n");
+
+    let styles = [
+        ("rolling-update", "rolling", 3),
+        ("surge", "surge", 2),
+        ("blue-green", "blue-green", 2),
+        ("canary", "canary", 2),
+    ];
+    for (file, job, count) in styles {
+        assert_eq!(pages(&api, job), vec!["version 1.0\n"; count]);
+        let text = std::fs::read_to_string(examples.join(format!("{file}.yaml"))).unwrap();
+        Ran::of(&mut sandbox.command(&["apply", "-f", "-"]), text.replace("VERSION: 1.0", "VERSION: 1.10").as_bytes())
+            .succeeds();
+    }
+    assert!(sandbox.run(&["rollout", "status", "canary"]).succeeds().contains("drover rollout promote canary"));
+    sandbox.run(&["rollout", "promote", "canary", "--wait"]).succeeds();
+    for (_, job, count) in styles {
+        api.await_job(job, "is ready", |job| job.status.conditions.holds("Ready"));
+        assert_eq!(pages(&api, job), vec!["version 1.10\n"; count]);
+    }
 }
 
 #[test]

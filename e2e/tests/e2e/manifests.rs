@@ -27,6 +27,16 @@ pub fn service(name: &str, count: u32, script: &str) -> Value {
     job(name, "service", count, &[task("main", script)]).with_group(json!({"update": {"minHealthyTime": "200ms"}}))
 }
 
+/// It answers `GET /` with `version`, once it has taken a moment to start.
+pub fn http_service(name: &str, count: u32, version: &str) -> Value {
+    let script = "echo $V > index.html; sleep 0.3; exec python3 -m http.server $DROVER_PORT_http --bind 127.0.0.1";
+    let services =
+        json!([{"name": name, "port": "http", "checks": [{"type": "http", "interval": "200ms", "timeout": "30s"}]}]);
+    service(name, count, script)
+        .with_group(json!({"ports": [{"name": "http"}], "services": services}))
+        .with_task(json!({"env": {"V": version}}))
+}
+
 pub fn batch(name: &str, count: u32, script: &str) -> Value {
     job(name, "batch", count, &[task("main", script)])
 }

@@ -1,6 +1,6 @@
 //! Starting a server, and several servers on one etcd.
 
-use drover_e2e::{Api, Cluster, Ran, Relay, Sandbox, Store, own_address};
+use drover_e2e::{Api, Cluster, Etcd, Ran, Relay, Sandbox, Store, own_address, until};
 use nix::sys::signal::Signal;
 
 use crate::manifests::*;
@@ -108,4 +108,80 @@ fn an_agent_leaves_a_server_that_is_cut_off_from_etcd() {
     let stale = Api::from_kubeconfig(&cluster.sandbox.path("second/kubeconfig"));
     let path = "allocations?watch=true&sendInitialEvents=true&resourceVersion=0&timeoutSeconds=1";
     assert_eq!(stale.refusal(http::Method::GET, path, &serde_json::Value::Null).0, 503);
+}
+
+#[test]
+fn three_servers_that_start_at_once_all_serve_logs_and_exec_and_outlive_their_leader() {
+    let (sandbox, etcd) = (Sandbox::create(), Etcd::start());
+    std::fs::write(sandbox.path("key"), "5e".repeat(32)).unwrap();
+    let addresses = [(); 3].map(|()| format!("{}:17646", own_address()));
+    let balancer = Relay::in_turn(&addresses);
+    let url = format!("https://{}", balancer.address);
+    let mut servers = [0, 1, 2].map(|at| {
+        let (name, listen) = (format!("server{at}"), &addresses[at]);
+        sandbox.daemon(
+            &name,
+            &[
+                "server",
+                "--data-dir",
+                &name,
+                "--listen",
+                listen,
+                "--advertise",
+                &url,
+                "--etcd",
+                &etcd.url,
+                "--key-file",
+                "key",
+            ],
+        )
+    });
+    servers.iter_mut().for_each(|server| server.await_output("listening on"));
+    let _agents = ["a", "b"].map(|name| {
+        let args = [
+            "agent",
+            "--data-dir",
+            name,
+            "--name",
+            name,
+            "--server",
+            &url,
+            "--token-file",
+            "server1/join-token",
+            "--drivers",
+            "raw_exec",
+        ];
+        let mut agent = sandbox.daemon(name, &args);
+        agent.await_output("is ready");
+        agent
+    });
+    let run = |args: &[&str], input: &str| {
+        Ran::of(sandbox.command(&["--kubeconfig", "server2/kubeconfig"]).args(args), input.as_bytes())
+    };
+    let web = service("web", 2, &format!("echo from $DROVER_NODE; {STAY}"));
+    run(&["apply", "-f", "-", "--wait"], &web.to_string().replace("$SANDBOX", "/")).succeeds();
+    let api = Api::from_kubeconfig(&sandbox.path("server0/kubeconfig"));
+    let pids = api.pids("web");
+    // Each command is a new connection, and so has the next server.
+    for _ in 0..3 {
+        until("both have written", || run(&["logs", "web"], "").succeeds().lines().count() == 2);
+    }
+    for _ in 0..3 {
+        let ran = run(&["exec", "web", "--", "sh", "-c", "tr a-z A-Z; exit 7"], "through any server");
+        assert_eq!((ran.code, &*ran.stdout), (Some(7), "THROUGH ANY SERVER"), "{ran:?}");
+    }
+
+    let leader =
+        api.get("/apis/coordination.k8s.io/v1/namespaces/drover-system/leases/controllers")["spec"]["holderIdentity"]
+            .take();
+    let id = leader.as_str().unwrap().split('/').next().unwrap();
+    let at = (0..3)
+        .find(|at| std::fs::read_to_string(sandbox.path(&format!("server{at}/server.json"))).unwrap().contains(id))
+        .unwrap();
+    servers[at].kill();
+    let survivor =
+        Api::new(drover_client::Access { servers: vec![addresses[(at + 1) % 3].parse().unwrap()], ..api.access });
+    survivor.call(http::Method::PATCH, "jobs/web/scale", &serde_json::json!({"spec": {"replicas": 3}}));
+    survivor.await_job("web", "has grown", |job| job.status.groups[0].healthy == 3);
+    assert_eq!((&survivor.pids("web")[..2], survivor.allocations("web").len()), (&pids[..], 3));
 }

@@ -81,7 +81,7 @@ fn a_silent_nodes_allocations_run_elsewhere(store: Store) {
     cluster.agent("b").signal(Signal::SIGSTOP);
     let lost = cluster.api.await_allocation("web", "is lost", |it| it.status.phase == AllocationPhase::Lost);
     assert_eq!((&*lost.spec.node_name, cluster.api.node("b").status.is_ready()), ("b", false));
-    until("both run on a", || cluster.api.running("web").iter().filter(|it| it.spec.node_name == "a").count() == 2);
+    cluster.api.await_job("web", "is healthy on a", |job| job.status.groups[0].healthy == 2 && job.status.serial > 1);
     assert_eq!(cluster.api.pids("web")[0], on_a);
 
     cluster.agent("b").signal(Signal::SIGCONT);
@@ -100,7 +100,8 @@ fn a_broken_version_fails_its_rollout_and_spares_the_rest() {
 
     let broken = good.clone().with_task(json!({"config": {"command": "no-such-program"}}));
     cluster.try_apply(&broken, &["--wait"]).fails_with("command \"no-such-program\" not found");
-    assert_eq!(cluster.api.pids("web"), pids[1..]);
+    until("the good version has the slot back", || cluster.api.pids("web").len() == 3);
+    assert_eq!(cluster.api.pids("web")[1..], pids[1..]);
     assert_eq!(cluster.api.get("deployments/web-v2")["status"]["phase"], "Failed");
 
     cluster.apply_and_wait(&good);

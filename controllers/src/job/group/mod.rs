@@ -98,7 +98,9 @@ pub(super) fn plan(
     let blocked = planner.replace(vacancies.unplaced, booked);
     // Last, so that in a full plan tidying up waits and work does not.
     let displaced = planner.displaced();
-    for allocation in released.into_iter().filter(|it| !(it.spec.displaced && displaced.contains(planner.roster.index_of(it)))) {
+    for allocation in
+        released.into_iter().filter(|it| !(it.spec.displaced && displaced.contains(planner.roster.index_of(it))))
+    {
         ending::release(allocation, planner.plan);
     }
     planner.report(vacancies, trial, blocked)

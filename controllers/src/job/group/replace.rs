@@ -11,9 +11,9 @@ use super::GroupPlanner;
 use super::fill::Role;
 use super::slots::update_in_place;
 use crate::events::Note;
+use crate::job::Cause;
 use crate::job::placement::{Placer, suitability};
 use crate::job::rollout::Stage;
-use crate::job::Cause;
 use crate::view::{AllocationRecord, Usages};
 
 /// The most pressing first.
@@ -66,7 +66,9 @@ impl<'a> GroupPlanner<'a> {
         let (job, name, node) = (&self.context.job.handle, &allocation.handle.name, &allocation.spec.node_name);
         // A preempted one is meant to find no room, and a batch job has no budget.
         let displaced = allocation.spec.preemption.is_none() && !self.job_type.is_finite();
-        let stop = || allocation.handle.write(Verb::Patch, json!({"spec": {"desired": Desired::Stop, "displaced": displaced}}));
+        let stop = || {
+            allocation.handle.write(Verb::Patch, json!({"spec": {"desired": Desired::Stop, "displaced": displaced}}))
+        };
         let note = match &allocation.spec.preemption {
             Some(it) => Note::warning(job, "Preempted", format!("{name} makes room on node {node} for job {}", it.job)),
             None if self.node_of(allocation).is_some_and(|node| node.spec.drain.is_some()) => {
@@ -80,7 +82,9 @@ impl<'a> GroupPlanner<'a> {
     /// The slots that a replacement has emptied. The allocation that shows it is held until they are filled.
     pub(super) fn displaced(&self) -> IndexSet {
         let stopped = self.allocations.iter().filter(|it| it.spec.displaced && !it.is_live() && it.is_held());
-        let is_empty = |index: &u32| self.wanted.contains(*index) && self.slots.get(index).is_none_or(|slot| slot.holder.is_none());
+        let is_empty = |index: &u32| {
+            self.wanted.contains(*index) && self.slots.get(index).is_none_or(|slot| slot.holder.is_none())
+        };
         stopped.map(|allocation| self.roster.index_of(allocation)).filter(is_empty).collect()
     }
 
@@ -156,10 +160,17 @@ impl<'a> GroupPlanner<'a> {
             surging += u32::from(is_promoted || slot.successor.or(slot.vacating).is_some());
             changing -= u32::from(is_serving || motive.is_some());
             let leaves_room = motive.is_some() && self.leaves_room_for_successor(holder);
-            candidates.extend(motive.map(|motive| Candidate { index: *index, holder, motive, is_serving, leaves_room }));
+            candidates.extend(motive.map(|motive| Candidate {
+                index: *index,
+                holder,
+                motive,
+                is_serving,
+                leaves_room,
+            }));
         }
         // The sick go first: a sound one is stopped only when all of those fit in the budget too.
-        candidates.sort_by_key(|it| (it.is_serving, !self.is_reachable(it.holder), it.motive, !it.leaves_room, it.index));
+        candidates
+            .sort_by_key(|it| (it.is_serving, !self.is_reachable(it.holder), it.motive, !it.leaves_room, it.index));
         (candidates, changing, surging)
     }
 

@@ -12,7 +12,10 @@ use crate::{Config, View, collector, job, node};
 
 /// How much one plan may write, so that a large job takes turns with the others. Its own writes bring it back.
 const PLAN_WEIGHT: usize = 400;
-/// A round takes no further plan beyond this, which keeps it within one request.
+/// Besides that, how many finished objects it may release or delete. Each creation leads to one of each, so a job that
+/// never stops placing still keeps up.
+const TIDYING_PER_PLAN: usize = 2 * PLAN_WEIGHT;
+/// A round takes no further plan beyond this.
 const ROUND_WEIGHT: usize = 500;
 /// A write weighs one, and one more for each of these in its body.
 const BYTES_PER_WEIGHT: usize = 8 << 10;
@@ -57,12 +60,13 @@ pub struct Plan {
     /// Each with the position of the write whose success makes it true.
     pub(crate) notes: Vec<(usize, Note)>,
     weight: usize,
+    tidying: usize,
 }
 
 impl Plan {
     /// One that takes no offer, for counting without acting.
     pub(crate) fn full() -> Self {
-        Self { weight: PLAN_WEIGHT, ..Self::default() }
+        Self { weight: PLAN_WEIGHT, tidying: TIDYING_PER_PLAN, ..Self::default() }
     }
 
     pub(crate) fn push(&mut self, write: Write) {
@@ -74,6 +78,14 @@ impl Plan {
     pub(crate) fn offer(&mut self, write: impl FnOnce() -> Write) {
         if !self.is_full() {
             self.push(write());
+        }
+    }
+
+    /// As `offer`, for releasing or deleting what has finished.
+    pub(crate) fn tidy(&mut self, write: impl FnOnce() -> Write) {
+        if self.tidying < TIDYING_PER_PLAN {
+            self.tidying += 1;
+            self.writes.push(write());
         }
     }
 
@@ -149,7 +161,7 @@ impl<'a> Round<'a> {
             Key::Node(name) => node::upkeep::plan(self.view, name, self.config, self.now),
             Key::Object(uid) => collector::plan(self.view, uid, self.config, self.now),
         };
-        self.weight += plan.weight;
+        self.weight += plan.weight + plan.tidying;
         plan
     }
 

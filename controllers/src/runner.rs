@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::time::Instant;
 
 use drover_client::{Client, Error};
-use drover_schemas::protocol::{DEPOSED, WriteResult};
+use drover_schemas::protocol::{DEPOSED, MAX_WRITES_PER_REQUEST, WriteResult};
 use futures::future::{BoxFuture, OptionFuture};
 use futures::{FutureExt, StreamExt};
 use kube::Api;
@@ -52,7 +52,14 @@ pub(crate) async fn lead(client: &Client, config: &Config, leadership: &Leadersh
 }
 
 async fn send(client: &Client, leadership: &Leadership, batch: Batch) -> Sent {
-    let results = client.write_all(&batch.writes, Some(leadership.term())).await;
+    let results = async {
+        let mut results = Vec::new();
+        for writes in batch.writes.chunks(MAX_WRITES_PER_REQUEST) {
+            results.extend(client.write_all(writes, Some(leadership.term())).await?);
+        }
+        Ok::<_, Error>(results)
+    }
+    .await;
     let results = results.inspect_err(|error| tracing::warn!("the controllers cannot write: {error}")).ok();
     let term = match &results {
         Some(results) if results.iter().any(|result| result.reason == DEPOSED) => None,

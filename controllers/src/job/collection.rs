@@ -41,7 +41,7 @@ fn collect_allocations(context: &Context<'_>, allocations: &[&AllocationRecord],
             () => context.config.gc_after,
         };
         if plan.has_passed(allocation.status.finished_at.unwrap_or_default() + kept_for, context.now) {
-            plan.offer(|| allocation.handle.swap(Verb::Delete, ()));
+            plan.tidy(|| allocation.handle.swap(Verb::Delete, ()));
         }
     }
 }
@@ -60,7 +60,7 @@ fn collect_versions(context: &Context<'_>, plan: &mut Plan) {
         if current - version >= KEPT_VERSIONS
             || superseded_at.is_some_and(|time| plan.has_passed(time + context.config.gc_after, context.now))
         {
-            plan.offer(|| object.write(Verb::Delete, ()));
+            plan.tidy(|| object.write(Verb::Delete, ()));
         }
     };
     family.versions.values().for_each(|kept| collect(&kept.handle, kept.version));

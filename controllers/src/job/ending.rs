@@ -69,6 +69,6 @@ fn time_to_stop_itself(group: &Group) -> Duration {
 /// Lets a finished allocation be deleted. The caller has made sure that nothing more is to be learned from it.
 pub(super) fn release(allocation: &AllocationRecord, plan: &mut Plan) {
     if !allocation.is_live() && !allocation.may_return() && allocation.is_held() {
-        plan.offer(|| allocation.handle.release(OUTCOME_FINALIZER));
+        plan.tidy(|| allocation.handle.release(OUTCOME_FINALIZER));
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn release_children(view: &View, family: &Family, plan: &mut Plan) {
             .filter(|parent| handle.is_owned_by(&parent.handle))
             .is_none_or(|parent| parent.status.schedule.as_ref().map(|schedule| schedule.through) >= child.instant());
         if is_remembered && handle.has_finalizer(LAUNCH_FINALIZER) {
-            plan.offer(|| handle.release(LAUNCH_FINALIZER));
+            plan.tidy(|| handle.release(LAUNCH_FINALIZER));
         }
     }
 }
@@ -165,7 +165,7 @@ fn collect(context: &Context<'_>, mut runs: Vec<Child<'_>>, plan: &mut Plan) {
             _ => Duration::ZERO,
         };
         if plan.has_passed(run.finished_at() + kept_for, context.now) {
-            plan.offer(|| run.job.handle.swap(Verb::Delete, ()));
+            plan.tidy(|| run.job.handle.swap(Verb::Delete, ()));
         }
     }
 }

@@ -96,7 +96,6 @@ pub(super) fn plan(
     let vacancies = planner.fill(hold, booked);
     let trial = planner.fill_canaries(booked);
     let blocked = planner.replace(vacancies.unplaced, booked);
-    // Last, so that in a full plan tidying up waits and work does not.
     let displaced = planner.displaced();
     for allocation in
         released.into_iter().filter(|it| !(it.spec.displaced && displaced.contains(planner.roster.index_of(it))))

@@ -54,6 +54,10 @@ impl ApiError {
         Self::missing(format!("{} {name:?} not found", kind.singular())).about(kind, name)
     }
 
+    pub fn misdirected() -> Self {
+        Self::new(StatusCode::MISDIRECTED_REQUEST, "Misdirected", "this request is for another server")
+    }
+
     pub fn method_not_allowed(method: impl Display) -> Self {
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", format!("{method} is not supported on this path"))
     }

@@ -16,7 +16,7 @@ use drover_schemas::{Kind, Lease};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
 use http::request::Parts;
-use http::{HeaderValue, Method};
+use http::{HeaderValue, Method, StatusCode};
 use parking_lot::Mutex;
 
 use crate::cache::{Cache, Filter};
@@ -35,6 +35,7 @@ pub(crate) struct Peers {
 }
 
 pub(crate) struct Peer {
+    key: (String, String),
     name: HeaderValue,
     client: Client,
 }
@@ -51,7 +52,12 @@ impl Peers {
                 Client::request(Method::GET, &format!("/apis/drover.dev/v1/nodes/{node}/heartbeat"), None::<&()>)
                     .ok()?;
             request.headers_mut().insert(ADDRESSEE_HEADER, peer.name.clone());
-            tokio::time::timeout(ASK_WITHIN, peer.client.send(request)).await.ok()?.ok().map(|_| peer)
+            let answer = tokio::time::timeout(ASK_WITHIN, peer.client.send(request)).await.ok()?;
+            // Through a load balancer, a new connection may lead to the right one.
+            if answer.as_ref().is_err_and(|error| error.code() == Some(StatusCode::MISDIRECTED_REQUEST.as_u16())) {
+                self.clients.lock().remove(&peer.key);
+            }
+            answer.ok().map(|_| peer)
         };
         let asked: FuturesUnordered<_> = self.others(own_name, cache).into_iter().map(ask).collect();
         asked.filter_map(std::future::ready).next().await
@@ -77,7 +83,9 @@ impl Peers {
         *clients = current;
         clients
             .iter()
-            .filter_map(|((name, _), client)| Some(Peer { name: name.parse().ok()?, client: client.clone() }))
+            .filter_map(|(key, client)| {
+                Some(Peer { key: key.clone(), name: key.0.parse().ok()?, client: client.clone() })
+            })
             .collect()
     }
 }

@@ -75,10 +75,11 @@ pub(crate) async fn run(target: &Target, args: LogsArgs) -> Result<()> {
 
 fn latest_of_each_slot(allocations: &[Allocation]) -> Vec<&Allocation> {
     let mut started: Vec<&Allocation> = allocations.iter().filter(|it| it.status.acknowledged).collect();
-    started.sort_by_key(|allocation| allocation.spec.serial);
+    // One that was taken back, or whose successor was dropped, is not the newest.
+    started.sort_by_key(|allocation| (allocation.should_run(), allocation.status.succeeded, allocation.spec.serial));
     let by_slot: BTreeMap<_, _> = started
         .into_iter()
-        .map(|it| ((&it.spec.group.name, it.spec.slot(), it.spec.canary && it.should_run()), it))
+        .map(|it| ((&it.spec.group.name, it.spec.slot(), (it.spec.canary || it.spec.surge) && it.should_run()), it))
         .collect();
     by_slot.into_values().collect()
 }

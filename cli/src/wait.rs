@@ -63,7 +63,12 @@ async fn follow(client: &Client, applied: &Job, timeout: Option<Duration>, progr
             Event::InitDone if is_listed => {}
             Event::InitDone | Event::Delete(_) => break Err("has been deleted".into()),
             Event::InitApply(object) | Event::Apply(object) => {
-                (latest, is_listed) = (typed(&object)?, true);
+                let before = std::mem::replace(&mut latest, typed(&object)?);
+                is_listed = true;
+                // A batch job that is larger than the cluster has unplaced slots for as long as it makes progress.
+                if settled(&latest) > settled(&before) {
+                    place_by.clear();
+                }
                 if is_observed(applied, &latest) {
                     progress.show(&latest);
                     // A system job with no node to run on has no slot to count.
@@ -89,6 +94,10 @@ async fn follow(client: &Client, applied: &Job, timeout: Option<Duration>, progr
     let state = verdict.map_err(|cause| anyhow!("{} {cause}", scope.title()))?;
     progress.note(&format!("{} is {state}", scope.title()));
     Ok(())
+}
+
+fn settled(job: &Job) -> u64 {
+    job.status.groups.iter().map(|group| u64::from(group.complete) + u64::from(group.failed)).sum()
 }
 
 pub(crate) fn is_observed(applied: &Job, latest: &Job) -> bool {

@@ -100,7 +100,7 @@ impl Agent {
         };
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));
         let address = found.profile.status.host.addresses.first().and_then(|address| address.parse().ok());
-        let heard_at = tokio::time::Instant::now().into();
+        let heard_at = None.into();
         let host = Arc::new(Host { dir, drivers, boot: found.boot, inherited, reporter, mode, address, heard_at });
 
         found.profile.complaints.append(&mut restored.complaints);

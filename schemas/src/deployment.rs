@@ -111,10 +111,16 @@ pub struct GroupProgress {
 }
 
 impl Deployment {
+    /// The reason of one that has failed for being late.
+    pub const PROGRESS_DEADLINE: &str = "ProgressDeadline";
+
     /// Why it cannot be paused, resumed or cancelled, if it cannot.
     pub fn why_not_steerable(&self) -> Option<String> {
-        let DeploymentStatus { phase, .. } = self.status;
-        let ended = phase.is_final().then(|| format!("it has ended as {phase:?}"));
+        let DeploymentStatus { phase, reason, stable, .. } = &self.status;
+        // One that was only late goes on once it can.
+        let goes_on =
+            reason == Self::PROGRESS_DEADLINE && !stable && (self.status.promoted || self.status.canaries().1 == 0);
+        let ended = (phase.is_final() && !goes_on).then(|| format!("it has ended as {phase:?}"));
         ended.or_else(|| self.spec.cancelled.then(|| "it has been cancelled".into()))
     }
 

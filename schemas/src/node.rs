@@ -145,6 +145,9 @@ impl Rules for Node {
         let earlier = stored.and_then(|stored| stored.spec.drain.as_ref());
         if let Some(drain) = &mut self.spec.drain {
             let same = earlier.filter(|earlier| earlier.deadline() == drain.deadline());
+            // The agent never changes a drain, so whoever has done so has made it their own.
+            drain.by_agent &=
+                earlier.is_none() || same.is_some_and(|it| it.ignore_system_jobs == drain.ignore_system_jobs);
             drain.started_at = same.and_then(|earlier| earlier.started_at).or(Some(now));
         }
         // What the controllers said of one drain must not pass for the outcome of another.

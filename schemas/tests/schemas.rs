@@ -241,6 +241,11 @@ fn what_cannot_be_scheduled_or_contradicts_itself_is_refused_with_its_field_and_
         (periodic("cron: '* * *'"), "periodic.cron: \"* * *\" is not a cron line"),
         (periodic("cron: '0 0 30 2 *'"), "periodic.cron: \"0 0 30 2 *\" names no day that exists"),
         (periodic("cron: '@daily', timeZone: Europe/Belin"), "periodic.timeZone: \"Europe/Belin\" is not a time zone"),
+        (periodic("cron: '0 0 0 1 1 * 2020'"), "periodic.cron: \"0 0 0 1 1 * 2020\" is not a cron line"),
+        (
+            of_job("type: batch; parameterized: {payload: required}"),
+            "parameterized.payload: no task has dispatchPayload",
+        ),
         (of_job("periodic: {cron: '@daily'}"), "spec.periodic: only a job of type batch or sysbatch"),
         (
             constraint("Matches, values: ['(a']"),
@@ -263,7 +268,7 @@ fn what_cannot_be_scheduled_or_contradicts_itself_is_refused_with_its_field_and_
             "update.canary: a system job has one allocation",
         ),
         (of_group("parallelism: 2"), "parallelism: only a batch or sysbatch job"),
-        (of_group("disconnect: {stopOnClientAfter: 1s}"), "stopOnClientAfter: must be at least 5s"),
+        (of_group("disconnect: {stopOnClientAfter: 1s}"), "stopOnClientAfter: must be at least 10s"),
         (check("type: http"), "checks[0].port: name one here or on the service"),
         (check("type: tcp, port: q"), "checks[0].port: the group has no port named \"q\""),
         (check("type: http, port: p, path: 'a b'"), "checks[0].path: must start with /"),

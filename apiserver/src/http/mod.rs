@@ -62,7 +62,7 @@ async fn handle(api: &Api, identity: Option<Identity>, request: Request) -> Resu
     let (route, query) = (route?, Query::parse(&head.uri)?);
     authorize::request(&identity, &head.method, &route, &query)?;
     if head.headers.get(ADDRESSEE_HEADER).is_some_and(|name| *name != api.heartbeats.lease_name) {
-        return Err(ApiError::missing("this request is for another server"));
+        return Err(ApiError::misdirected());
     }
     match (head.method.clone(), route) {
         (Method::GET, Route::Discovery(document)) => Ok(discovery::serve(document)),

@@ -32,7 +32,8 @@ pub(super) async fn join(api: &Api, body: Body) -> Result<Response, ApiError> {
 pub(super) async fn heartbeat(api: &Api, node: &str) -> Result<Response, ApiError> {
     let ready = api.heartbeats.hear(node);
     api.storage.check_in_touch()?;
-    let hold = if ready { api.heartbeats.interval() } else { Duration::ZERO };
+    // An agent that has only just got through learns so at once, since `stopOnClientAfter` may be running out.
+    let hold = if ready && api.calls.holds(node) { api.heartbeats.interval() } else { Duration::ZERO };
     Ok(Json(HeartbeatReply { ready, calls: api.calls.collect(node, hold).await }).into_response())
 }
 

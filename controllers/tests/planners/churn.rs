@@ -264,3 +264,34 @@ fn play_within_budget(mut random: Rng) {
 fn no_mix_of_updates_and_drains_takes_a_service_below_its_budget() {
     for_each_seed(60, play_within_budget);
 }
+
+#[test]
+fn a_job_on_nearly_all_of_two_thousand_nodes_converges_while_their_labels_change() {
+    let (mut world, mut random) = (World::with_nodes(&[]), Rng::with_seed(1));
+    let nodes: Vec<String> = (0..2000).map(|number| format!("n{number}")).collect();
+    nodes.iter().for_each(|node| world.add_node(node, json!({"pool": "on"})));
+    let version = |count: u32, command: &str| {
+        let group = json!({"count": count, "constraints": is_in("pool", &["on"]), "distinctHosts": true, "update": {"maxParallel": 400}, "tasks": tasks(command, "100m")});
+        job("web", "service", group)
+    };
+    world.apply(version(1950, "first"));
+    world.converge();
+    for step in 0..9 {
+        for node in random.choose_multiple(&nodes, 30) {
+            world.label(node, json!({"pool": random.choice(["on", "on", "off"]), "load": step.to_string()}));
+        }
+        match step % 3 {
+            0 => world.apply(version(random.u32(1900..2000), &format!("v{step}"))),
+            1 => world.apply(version(random.u32(1900..2000), &format!("v{}", step - 1))),
+            _ => world.steer("web", json!({"cancelled": true})).unwrap(),
+        }
+        check_safety(world.obey_all());
+    }
+    world.apply(version(1850, "last"));
+    let live = world.converge().live();
+    assert!(world.holds("web", "Ready") && live.iter().all(|it| command(it) == "last"));
+    let hosts: HashSet<&String> = live.iter().map(|it| &it.spec.node_name).collect();
+    assert_eq!((live.len(), hosts.len()), (1850, 1850));
+    assert!(hosts.iter().all(|node| world.get("Node", node).unwrap()["metadata"]["labels"]["pool"] == "on"));
+    is_at_rest(&mut world).unwrap();
+}

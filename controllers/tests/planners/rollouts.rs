@@ -226,3 +226,15 @@ fn a_rollout_whose_room_is_taken_by_another_job_gives_up_no_more_than_its_budget
     world.converge().apply(filling("b"));
     assert_eq!(world.converge().pass("1h").converge().picture(), "1a 2a 3a 0q");
 }
+
+#[test]
+fn a_rollout_that_was_only_late_can_still_be_cancelled() {
+    let mut world = updating(json!({}));
+    let slow = first(world.obey_all(), "b");
+    assert_eq!(
+        world.report(&slow, json!({"phase": "Running"})).settle().pass("10m").settle().reason("j"),
+        "RolloutFailed"
+    );
+    world.steer("j", json!({"cancelled": true})).unwrap();
+    assert_eq!(world.converge().picture(), "0b 1a 2a");
+}

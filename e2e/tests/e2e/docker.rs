@@ -276,3 +276,29 @@ fn a_container_whose_files_are_all_lost_does_not_get_a_twin() {
         .await_allocation("j", "runs again", |it| it.status.tasks[0].pid.is_some() && it.status.tasks[0].pid != pid);
     assert_eq!(bench.image.as_ref().unwrap().containers().len(), 1);
 }
+
+#[test]
+fn checks_see_past_dockers_proxy_and_a_hung_script_is_not_started_again() {
+    let Some(bench) = Bench::of("docker", &[]) else { return };
+    let cluster = &bench.cluster;
+    let serve = "until [ -e /local/go ]; do sleep 0.1; done; exec nc -ll -p 80 -e cat";
+    let script = "echo begun >> /local/tests; until [ -e /local/end ]; do sleep 0.1; done";
+    let checks = json!([
+        {"name": "a", "type": "tcp", "interval": "100ms"},
+        {"name": "b", "type": "script", "command": "sh", "args": ["-c", script], "interval": "100ms", "timeout": "2s"},
+    ]);
+    let group =
+        json!({"ports": [{"name": "web", "to": 80}], "services": [{"name": "s", "port": "web", "checks": checks}]});
+    cluster.apply(&with_config(&bench, service("web", 1, serve), json!({"ports": ["web"]})).with_group(group));
+    let await_passing = |expected: [bool; 2]| {
+        cluster.api.await_allocation("web", "has its checks so", |it| {
+            it.status.checks.iter().map(|check| check.passing).eq(expected)
+        })
+    };
+    let inside = |script: &str| cluster.run(&["exec", "web", "--", "sh", "-c", script]).succeeds();
+    await_passing([false, false]);
+    inside("touch /local/go");
+    await_passing([true, false]);
+    assert_eq!(inside("sleep 3; cat /local/tests; touch /local/end"), "begun\n", "that is longer than its timeout");
+    cluster.api.await_job("web", "is healthy", |job| job.status.groups[0].healthy == 1);
+}

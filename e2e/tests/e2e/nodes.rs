@@ -53,7 +53,7 @@ fn a_cut_off_agent_stops_its_copy_before_the_replacement_starts() {
     let (mut cluster, relay) = partitionable();
     let script = r#"trap 'echo "down $DROVER_NODE" >> $JOURNAL; exit' TERM; echo "up $DROVER_NODE" >> $JOURNAL; sleep 600 & wait"#;
     let careful = service("careful", 1, script)
-        .with_group(json!({"disconnect": {"stopOnClientAfter": "8s"}}))
+        .with_group(json!({"disconnect": {"stopOnClientAfter": "10s"}}))
         .with_task(json!({"killTimeout": "1s"}));
     cluster.apply_and_wait(&json!([careful, service("usual", 1, STAY)]));
     let usual = cluster.api.pids("usual")[0];

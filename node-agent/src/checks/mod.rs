@@ -2,16 +2,19 @@
 
 mod probe;
 
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Duration;
 
 use drover_schemas::Check;
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use self::probe::Probe;
-use crate::lifecycle::{Epoch, Finding, Input};
+use crate::lifecycle::{Epoch, Finding, Input, Verdict};
 use crate::runner::Host;
 
 /// Until a check first passes it is tried sooner, so that a start does not cost a whole interval.
@@ -25,44 +28,64 @@ pub(crate) struct Checker {
 }
 
 impl Checker {
-    pub fn start(
-        host: &Arc<Host>,
-        epoch: Epoch,
-        checks: impl Iterator<Item = (Check, Result<Probe, String>)>,
-        findings: &mpsc::UnboundedSender<Input>,
-    ) -> Self {
-        let repeats = checks.map(|(check, probe)| repeat(host.clone(), epoch.clone(), check, probe, findings.clone()));
-        Self { _checks: repeats.collect(), epoch }
+    pub fn start(epoch: Epoch, checks: impl Iterator<Item = Repeat>) -> Self {
+        Self { epoch, _checks: checks.map(Repeat::run).collect() }
     }
 }
 
-async fn repeat(
-    host: Arc<Host>,
-    epoch: Epoch,
-    check: Check,
-    probe: Result<Probe, String>,
-    findings: mpsc::UnboundedSender<Input>,
-) {
-    let (began, interval) = (Instant::now(), Duration::from(check.interval()));
-    let (mut pause, mut was_passing, mut failures) = (FIRST_PAUSE, None, 0u32);
-    loop {
-        let test = async { probe.as_ref().map_err(String::clone)?.run(&host).await };
-        let outcome = timeout(check.timeout().into(), test).await;
-        let failure = outcome.unwrap_or_else(|_| Err(format!("no answer within {}", check.timeout()))).err();
-        // Failures within the first interval are the task starting up.
-        if failure.is_some() && was_passing.is_none() && began.elapsed() < interval {
-            sleep(pause.min(interval.saturating_sub(began.elapsed()))).await;
-            pause = pause.mul_f32(1.5);
-            continue;
+/// One check, with all that repeating it takes.
+pub(crate) struct Repeat {
+    pub host: Arc<Host>,
+    pub epoch: Epoch,
+    pub check: Check,
+    pub probe: Result<Probe, String>,
+    /// False if an earlier agent has had a result of it in this epoch.
+    pub is_new: bool,
+    pub steady_after: Duration,
+    pub findings: mpsc::UnboundedSender<Input>,
+}
+
+impl Repeat {
+    async fn run(self) {
+        let (check, began, interval) = (&self.check, Instant::now(), Duration::from(self.check.interval()));
+        let (mut first_pause, mut failures, mut passing_since) = (self.is_new.then_some(FIRST_PAUSE), 0u32, None);
+        let (mut told, mut test) = (None, None);
+        loop {
+            let failure = self.test(&mut test).await.err();
+            // Failures within the first interval are the task starting up.
+            if let Some(pause) = first_pause.take().filter(|_| failure.is_some() && began.elapsed() < interval) {
+                sleep(pause.min(interval.saturating_sub(began.elapsed()))).await;
+                first_pause = Some(pause.mul_f32(1.5));
+                continue;
+            }
+            let policy =
+                check.check_restart.filter(|policy| failure.is_some() && began.elapsed() >= policy.grace().into());
+            failures = if policy.is_some() { failures.saturating_add(1) } else { 0 };
+            let restarts = policy.filter(|policy| failures >= policy.limit).and(check.task.clone());
+            passing_since = failure.is_none().then(|| passing_since.unwrap_or_else(Instant::now));
+            let until_steady = passing_since.map(|since: Instant| self.steady_after.saturating_sub(since.elapsed()));
+            let until_steady = until_steady.filter(|left| !left.is_zero());
+            let is_urgent = restarts.is_some();
+            let verdict = match failure {
+                Some(message) => Verdict::Failing { message: format!("{message:.LONGEST_MESSAGE$}"), restarts },
+                None if until_steady.is_some() => Verdict::Passing,
+                None => Verdict::Steady,
+            };
+            if told.replace(discriminant(&verdict)) != told || is_urgent {
+                let (epoch, check) = (self.epoch.clone(), check.name.clone().unwrap_or_default());
+                let _ = self.findings.send(Input::Checked(Finding { epoch, check, verdict }));
+            }
+            sleep(until_steady.map_or(interval, |left| left.min(interval))).await;
         }
-        let policy = check.check_restart.filter(|policy| failure.is_some() && began.elapsed() >= policy.grace().into());
-        failures = if policy.is_some() { failures.saturating_add(1) } else { 0 };
-        let restarts = policy.filter(|policy| failures >= policy.limit).and(check.task.clone());
-        if was_passing.replace(failure.is_none()) != Some(failure.is_none()) || restarts.is_some() {
-            let failure = failure.map(|message| format!("{message:.LONGEST_MESSAGE$}"));
-            let check = check.name.clone().unwrap_or_default();
-            let _ = findings.send(Input::Checked(Finding { epoch: epoch.clone(), check, failure, restarts }));
-        }
-        sleep(interval).await;
+    }
+
+    /// A test that has timed out and cannot be ended stays in `going`, and is waited for again in place of a new one.
+    async fn test<'a>(&'a self, going: &mut Option<BoxFuture<'a, Result<(), String>>>) -> Result<(), String> {
+        let (probe, limit) = (self.probe.as_ref().map_err(String::clone)?, self.check.timeout());
+        let is_late = going.is_some();
+        let mut test = going.take().unwrap_or_else(|| probe.run(&self.host).boxed());
+        let outcome = timeout(limit.into(), &mut test).await;
+        *going = (outcome.is_err() && probe.outlives_its_caller()).then_some(test);
+        outcome.ok().filter(|_| !is_late).unwrap_or_else(|| Err(format!("no answer within {limit}")))
     }
 }

@@ -61,6 +61,11 @@ impl Probe {
         })
     }
 
+    /// Docker has no way to end a command in a container.
+    pub(super) fn outlives_its_caller(&self) -> bool {
+        matches!(self, Self::Script { spec, .. } if spec.task.driver == Driver::Docker)
+    }
+
     /// It has no deadline of its own. Dropping it gives the test up.
     pub(super) async fn run(&self, host: &Host) -> Result<(), String> {
         match self {

@@ -1,6 +1,8 @@
 //! Judges whether an allocation is healthy: its lasting tasks run and its checks pass, and have for long enough.
 
-use drover_schemas::{AllocationSpec, CheckStatus, Time};
+use std::collections::BTreeSet;
+
+use drover_schemas::{AllocationSpec, Check, CheckStatus, Time};
 use serde::{Deserialize, Serialize};
 
 use super::{Machine, World};
@@ -11,10 +13,19 @@ pub(crate) struct Finding {
     /// The one for which the check was started.
     pub epoch: Epoch,
     pub check: String,
-    /// `None` if it passed.
-    pub failure: Option<String>,
-    /// The task to restart, once the check has failed as often as its `checkRestart` allows.
-    pub restarts: Option<String>,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Verdict {
+    Passing,
+    /// It has passed a test `minHealthyTime` after the first, and all in between.
+    Steady,
+    /// With the task to restart, once the check has failed as often as its `checkRestart` allows.
+    Failing {
+        message: String,
+        restarts: Option<String>,
+    },
 }
 
 /// A span in which the same checks test the same processes.
@@ -31,6 +42,8 @@ pub(super) struct Checks {
     /// `None` while there is nothing to test.
     epoch: Option<Epoch>,
     pub results: Vec<CheckStatus>,
+    /// The names of those that are steady.
+    steady: BTreeSet<String>,
 }
 
 impl Machine {
@@ -39,12 +52,22 @@ impl Machine {
         self.checks.epoch.as_ref()
     }
 
-    pub(super) fn take_finding(&mut self, Finding { epoch, check, failure, restarts }: Finding, now: Time) {
+    pub fn has_result(&self, check: &Check) -> bool {
+        self.checks.results.iter().any(|known| Some(&known.name) == check.name.as_ref())
+    }
+
+    pub(super) fn take_finding(&mut self, Finding { epoch, check, verdict }: Finding, now: Time) {
         if self.checks.epoch != Some(epoch) {
             return;
         }
-        if let Some(task) = self.tasks.iter_mut().find(|task| Some(&task.name) == restarts.as_ref()) {
-            task.fail_check(format!("check {check}: {}", failure.as_deref().unwrap_or_default()), now);
+        self.checks.steady.extend((verdict == Verdict::Steady).then(|| check.clone()));
+        let mut failure = None;
+        if let Verdict::Failing { message, restarts } = verdict {
+            self.checks.steady.remove(&check);
+            if let Some(task) = self.tasks.iter_mut().find(|task| Some(&task.name) == restarts.as_ref()) {
+                task.fail_check(format!("check {check}: {message}"), now);
+            }
+            failure = Some(message);
         }
         // Only a change is kept, since each is a write to the disk and to the server.
         let results = &mut self.checks.results;
@@ -71,7 +94,7 @@ impl Machine {
         let epoch =
             runs.filter(|_| !hash.is_empty() && self.ending.is_none()).map(|runs| Epoch { checks: hash.clone(), runs });
         if epoch != self.checks.epoch {
-            self.checks.results.clear();
+            self.checks = Checks::default();
         }
         (self.checks.hash, self.checks.epoch) = (hash, epoch);
     }
@@ -79,11 +102,10 @@ impl Machine {
     /// When it counts as healthy, if all goes on as it is.
     pub(super) fn healthy_from(&self, spec: &AllocationSpec) -> Option<Time> {
         let lasting = self.pairs(spec).filter(|(_, task)| !task.is_finite(spec.job_type));
-        let passing = self.checks.results.iter().filter(|check| check.passing).map(|check| Some(check.since));
-        let checks =
-            passing.chain(std::iter::repeat(None)).take(spec.group.services.iter().map(|it| it.checks.len()).sum());
-        let since: Option<Vec<Time>> = lasting.map(|(machine, _)| machine.running_since()).chain(checks).collect();
-        Some(since?.into_iter().max()? + spec.group.update.min_healthy_time())
+        let starts: Option<Vec<Time>> = lasting.map(|(machine, _)| machine.running_since()).collect();
+        let checks: usize = spec.group.services.iter().map(|service| service.checks.len()).sum();
+        Some(starts?.into_iter().max()? + spec.group.update.min_healthy_time())
+            .filter(|_| self.checks.steady.len() == checks)
     }
 
     pub(super) fn judge_health(&mut self, World { spec, now, .. }: World<'_>) {

@@ -15,7 +15,7 @@ use drover_schemas::{AllocationSpec, AllocationStatus, Hook, Task, TaskState, Ti
 use serde::{Deserialize, Serialize};
 
 use self::health::Checks;
-pub(crate) use self::health::{Epoch, Finding};
+pub(crate) use self::health::{Epoch, Finding, Verdict};
 use self::task::{Phase, StopCause, TaskMachine};
 use crate::driver::{Order, Outcome, Progress};
 
@@ -28,6 +28,8 @@ pub(crate) enum Input {
     Stop(String),
     /// As `Stop`, without delays, grace or poststop tasks.
     Kill,
+    /// Its `stopOnClientAfter` has run out.
+    CutOff,
     Progress {
         task: String,
         run: u32,
@@ -147,6 +149,16 @@ impl Machine {
             Input::Prepared(Ok(())) => self.prepared = true,
             Input::Prepared(Err(failure)) => self.end(Ending::Failed(failure)),
             Input::Stop(why) => self.end(Ending::Stopped { since: now, why }),
+            Input::CutOff => {
+                let why = "its agent reached no server within stopOnClientAfter".to_owned();
+                // What is merely stopped would be placed again.
+                let may_run_again = world.spec.group.disconnect.replace();
+                self.end(if may_run_again {
+                    Ending::Stopped { since: now, why }
+                } else {
+                    Ending::Failed(unknown_outcome(why))
+                });
+            }
             Input::Kill => {
                 self.killing = true;
                 self.end(Ending::Stopped { since: now, why: "it was killed".into() });

@@ -349,3 +349,48 @@ fn a_service_that_has_lost_all_its_files_gets_new_folders_before_it_runs_again()
     assert!(story.machine.needs_preparing());
     assert_eq!(story.step(Input::Prepared(Ok(()))).runs(), "main");
 }
+
+fn checked(update: Value) -> Story {
+    let services = json!([{"name": "s", "checks": [{"name": "c", "type": "script", "command": "test"}]}]);
+    let mut story = lone(JobType::Service, json!({"services": services, "update": update}), json!({}));
+    story.start("main");
+    story
+}
+
+impl Story {
+    fn finding(&self, verdict: Verdict) -> Input {
+        Input::Checked(Finding { epoch: self.machine.check_epoch().unwrap().clone(), check: "s/c".into(), verdict })
+    }
+
+    fn find(&mut self, verdict: Verdict) -> Option<bool> {
+        self.step(self.finding(verdict)).status().healthy
+    }
+}
+
+#[test]
+fn one_passing_test_is_not_health_and_one_failing_test_ends_it() {
+    let mut story = checked(json!({}));
+    story.find(Verdict::Passing);
+    assert_eq!(story.wait("1m").status().healthy, None);
+    assert_eq!([Verdict::Steady, Verdict::Passing].map(|verdict| story.find(verdict)), [Some(true); 2]);
+    assert_eq!(story.find(Verdict::Failing { message: "no".into(), restarts: None }), None);
+    assert_eq!((story.status().message, story.find(Verdict::Passing)), ("check s/c: no".into(), None));
+}
+
+#[test]
+fn new_checks_start_afresh_with_their_own_deadline_and_take_no_finding_of_the_old() {
+    let mut story = checked(json!({"healthyDeadline": "1m"}));
+    assert_eq!(story.wait("10s").find(Verdict::Steady), Some(true));
+    let stale = story.wait("1h").finding(Verdict::Steady);
+    story.spec.group.services[0].checks[0].command = Some("other".into());
+    assert_eq!(story.step(stale).wait("59s").status().healthy, None);
+    assert_eq!((story.wait("1s").status().healthy, story.runs()), (Some(false), "main".into()));
+}
+
+#[test]
+fn work_that_is_stopped_for_being_cut_off_runs_again_only_if_its_group_allows() {
+    for (replace, expected) in [(true, reason::STOPPED), (false, reason::OUTCOME_UNKNOWN)] {
+        let mut story = lone(JobType::Batch, json!({"disconnect": {"replace": replace}}), json!({}));
+        assert_eq!(story.start("main").step(Input::CutOff).exit("main", 143).status().reason, expected);
+    }
+}

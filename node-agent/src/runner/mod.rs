@@ -42,8 +42,8 @@ pub(crate) struct Host {
     pub mode: watch::Sender<Mode>,
     /// The one that the node advertises.
     pub address: Option<std::net::IpAddr>,
-    /// When a server last answered, or else when the agent started.
-    pub heard_at: parking_lot::Mutex<Instant>,
+    /// When a server last answered a heartbeat.
+    pub heard_at: parking_lot::Mutex<Option<Instant>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +61,12 @@ pub(crate) enum Assignment {
     Unheard,
     Present(Arc<Allocation>),
     Gone,
+}
+
+impl Assignment {
+    fn is_lost(&self) -> bool {
+        matches!(self, Self::Present(allocation) if allocation.status.phase == AllocationPhase::Lost)
+    }
 }
 
 /// What a runner shows to the rest of the agent.
@@ -99,6 +105,7 @@ pub(crate) struct Runner {
     effects: FuturesUnordered<BoxFuture<'static, Input>>,
     report: Report,
     checker: Option<Checker>,
+    began: Instant,
     /// By task, once the allocation has failed.
     last_output: Option<BTreeMap<String, String>>,
 }
@@ -149,7 +156,21 @@ impl Runner {
     fn new(host: Arc<Host>, record: Record) -> Self {
         let uid = record.allocation.metadata.uid.clone().unwrap_or_default();
         let (saved, saving, save_error, orders, preparing, effects, report, checker, last_output) = Default::default();
-        Self { host, uid, record, saved, saving, save_error, orders, preparing, effects, report, checker, last_output }
+        Self {
+            host,
+            uid,
+            record,
+            saved,
+            saving,
+            save_error,
+            orders,
+            preparing,
+            effects,
+            report,
+            checker,
+            last_output,
+            began: Instant::now(),
+        }
     }
 
     /// Returns once the allocation is gone from the server and none of its processes is left.
@@ -168,8 +189,10 @@ impl Runner {
             }
             let is_unconfirmed = matches!(assigned, Assignment::Unheard) && Instant::now() < confirm_by;
             // While it is lost its slot may be another's, and only its poststop tasks are launched.
-            let is_lost = matches!(&assigned, Assignment::Present(it) if it.status.phase == AllocationPhase::Lost);
-            self.act(is_saved && !is_unconfirmed && (!is_lost || self.record.machine.is_ending()), &progress);
+            self.act(
+                is_saved && !is_unconfirmed && (!assigned.is_lost() || self.record.machine.is_ending()),
+                &progress,
+            );
             self.keep_checking(&progress);
             let is_young = Instant::now() < quiet_until;
             let status = self.status().await;
@@ -221,7 +244,7 @@ impl Runner {
             Assignment::Unheard => {}
         }
         if self.cut_off_at().is_some_and(|time| time <= Instant::now()) {
-            inputs.push(Input::Stop("its agent reached no server within stopOnClientAfter".into()));
+            inputs.push(Input::CutOff);
         }
         match mode {
             Mode::Working => {}
@@ -327,7 +350,9 @@ impl Runner {
         }
         // Most steps of a start take a moment, and each report is a durable write.
         let is_passing = status.phase == AllocationPhase::Pending && !is_acknowledgement && is_young;
-        if let (Assignment::Present(seen), false) = (assigned, is_passing) {
+        // A lost one that is on its way out must not pass for one that the controllers could take back.
+        let is_fading = assigned.is_lost() && machine.is_ending() && !machine.is_over();
+        if let (Assignment::Present(seen), false) = (assigned, is_passing || is_fading) {
             self.report.offer(&self.host.reporter, seen, &status, is_acknowledgement);
         }
         status

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use drover_schemas::{AllocationPhase, AllocationStatus, Check, TaskState};
+use drover_schemas::{AllocationPhase, AllocationStatus, Check, SHORTEST_CUT_OFF, TaskState};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
 use super::Runner;
-use crate::checks::{Checker, Probe};
+use crate::checks::{Checker, Probe, Repeat};
 use crate::driver::NOT_RUNNING;
-use crate::lifecycle::Input;
+use crate::lifecycle::{Epoch, Input};
 use crate::logs;
 
 /// A disk that hangs does not keep a failure from being reported.
@@ -28,14 +28,32 @@ impl Runner {
             let run = run.ok_or(NOT_RUNNING)?;
             Probe::new(&self.host, allocation, check, run.task, self.id_of(&run))
         };
-        let checks = allocation.spec.group.checks().map(|check| (check.clone(), probe(&check)));
-        self.checker = machine.check_epoch().map(|epoch| Checker::start(&self.host, epoch.clone(), checks, findings));
+        let repeats = |epoch: &Epoch| {
+            let repeat = |check: Check| Repeat {
+                host: self.host.clone(),
+                epoch: epoch.clone(),
+                probe: probe(&check),
+                is_new: !machine.has_result(&check),
+                steady_after: allocation.spec.group.update.min_healthy_time().into(),
+                findings: findings.clone(),
+                check,
+            };
+            Checker::start(epoch.clone(), allocation.spec.group.checks().map(repeat))
+        };
+        self.checker = machine.check_epoch().map(repeats);
     }
 
     /// When `stopOnClientAfter` runs out, unless a server is heard before.
     pub(super) fn cut_off_at(&self) -> Option<Instant> {
         let patience = self.record.allocation.spec.group.disconnect.stop_on_client_after?;
-        Some(*self.host.heard_at.lock() + patience.into())
+        // An agent that has just started cannot tell for how long it has been cut off.
+        let heard_at = *self.host.heard_at.lock();
+        Some(
+            heard_at
+                .map(|heard_at| heard_at + patience.into())
+                .unwrap_or(self.began)
+                .max(self.began + SHORTEST_CUT_OFF.into()),
+        )
     }
 
     /// The status of the machine, with the end of the output of what has failed.

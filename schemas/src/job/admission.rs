@@ -74,6 +74,8 @@ impl JobSpec {
             |broken: bool, path: &FieldPath, cause: &str| problems.extend(broken.then(|| path.problem(cause)));
         refuse(!self.job_type.is_finite(), &field, "only a job of type batch or sysbatch can have it");
         refuse(self.periodic.is_some() && self.parameterized.is_some(), &field, "the job cannot also be parameterized");
+        let needs_payload = self.parameterized.as_ref().is_some_and(|it| it.payload == PayloadRule::Required);
+        refuse(needs_payload && !self.delivers_payload(), &field.field("payload"), super::dispatch::NO_RECEIVER);
         refuse(self.dispatch.is_some(), &path.field("dispatch"), "only a job that runs itself can have it");
         refuse(
             self.restarted_at.is_some(),

@@ -14,6 +14,7 @@ use crate::{FieldPath, Job, JobSpec, Problem, Text, names, short_hash};
 pub const LARGEST_PAYLOAD: usize = 64 << 10;
 const LARGEST_META: usize = 32 << 10;
 const LONGEST_KEY: usize = 256;
+pub(super) const NO_RECEIVER: &str = "no task has dispatchPayload, so none would get it";
 /// Before a key of the metadata, in the name of its variable.
 pub const META_PREFIX: &str = "DROVER_META_";
 
@@ -126,6 +127,12 @@ impl Dispatch {
     }
 }
 
+impl JobSpec {
+    pub(super) fn delivers_payload(&self) -> bool {
+        self.groups.iter().flat_map(|group| &group.tasks).any(|task| task.dispatch_payload.is_some())
+    }
+}
+
 impl Job {
     /// The job that `request` launches. Without an idempotency key, its name follows from `nonce`.
     pub fn dispatched(&self, request: &Dispatch, nonce: &str) -> Result<Self, Vec<Problem>> {
@@ -138,6 +145,9 @@ impl Job {
         }
         let mut problems = Vec::new();
         rules.check_request(request, &mut problems);
+        if request.payload.is_some() && problems.is_empty() && !self.spec.delivers_payload() {
+            problems.push(FieldPath::of("payload").problem(NO_RECEIVER));
+        }
         if !problems.is_empty() {
             return Err(problems);
         }

@@ -25,6 +25,7 @@ pub use self::hash::short_hash;
 pub use self::periodic::*;
 pub use self::policy::*;
 pub use self::preference::*;
+pub use self::rules::SHORTEST_CUT_OFF;
 pub use self::status::*;
 pub use self::task::*;
 use crate::resource::{Rules, constructor, is_default, resource};

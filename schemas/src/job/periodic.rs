@@ -1,7 +1,7 @@
 //! Jobs that launch a copy of themselves on a schedule.
 
 use croner::Cron;
-use croner::parser::CronParser;
+use croner::parser::{CronParser, Year};
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 use jiff::{Timestamp, Zoned};
 use schemars::JsonSchema;
@@ -57,7 +57,12 @@ impl Periodic {
         let zone =
             zone.ok_or_else(|| problem("timeZone", format!("{name:?} is not a time zone such as Europe/Berlin")))?;
         let cron = match self.cron.is_ascii() && self.cron.len() <= LONGEST_CRON_LINE {
-            true => CronParser::builder().sloppy_ranges(true).build().parse(&self.cron).map_err(|it| it.to_string()),
+            true => CronParser::builder()
+                .sloppy_ranges(true)
+                .year(Year::Disallowed)
+                .build()
+                .parse(&self.cron)
+                .map_err(|it| it.to_string()),
             false => Err(format!("it can have up to {LONGEST_CRON_LINE} ASCII characters")),
         };
         let cron = cron.map_err(|cause| problem("cron", format!("{:?} is not a cron line: {cause}", self.cron)))?;

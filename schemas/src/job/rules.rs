@@ -31,7 +31,7 @@ const LEAST_CPU: Cpu = Cpu(10);
 const LEAST_MEMORY: Memory = Memory(6 << 20);
 const SHORTEST_RESCHEDULE_DELAY: Duration = Duration::millis(100);
 /// Longer than an agent takes to notice a dead connection and replace it.
-const SHORTEST_CUT_OFF: Duration = Duration::seconds(5);
+pub const SHORTEST_CUT_OFF: Duration = Duration::seconds(10);
 
 impl Group {
     pub(crate) fn check(&self, job_type: JobType, path: &FieldPath, problems: &mut Vec<Problem>) {

@@ -60,7 +60,7 @@ impl<'a> Course<'a> {
         let stage = match deployment {
             Some(it) if it.status.is_stable() => Stage::Rolling,
             Some(it) if is_rejected(it, has_canaries) => Stage::Halted,
-            Some(it) if it.spec.paused && !it.status.phase.is_final() => Stage::Paused,
+            Some(it) if it.spec.paused && it.status.phase != DeploymentPhase::Successful => Stage::Paused,
             _ if has_canaries => Stage::Trial,
             _ => Stage::Rolling,
         };
@@ -86,7 +86,7 @@ fn is_rejected(deployment: &DeploymentRecord, has_canaries: bool) -> bool {
     match deployment.status.phase {
         DeploymentPhase::Running | DeploymentPhase::Paused => deployment.spec.cancelled,
         DeploymentPhase::Cancelled => true,
-        DeploymentPhase::Failed => deployment.status.reason == UNHEALTHY || has_canaries,
+        DeploymentPhase::Failed => deployment.status.reason == UNHEALTHY || has_canaries || deployment.spec.cancelled,
         DeploymentPhase::Successful => false,
     }
 }

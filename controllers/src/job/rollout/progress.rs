@@ -1,6 +1,6 @@
 //! The next status of a Deployment that is under way: its counts, its deadlines and its verdict.
 
-use drover_schemas::{DeploymentPhase, DeploymentStatus, Group, GroupProgress};
+use drover_schemas::{Deployment, DeploymentPhase, DeploymentStatus, Group, GroupProgress};
 
 use super::{Course, Stage, UNHEALTHY, ended};
 use crate::Plan;
@@ -84,7 +84,7 @@ fn measure(
 fn lateness(group: &Group, report: &GroupReport) -> Cause {
     let held_by = if report.status.message.is_empty() { String::new() } else { format!(": {}", report.status.message) };
     (
-        "ProgressDeadline",
+        Deployment::PROGRESS_DEADLINE,
         format!("group {} made no progress for {}{held_by}", group.name, group.update.progress_deadline()),
     )
 }

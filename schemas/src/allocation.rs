@@ -147,6 +147,9 @@ pub struct AllocationStatus {
     /// True once its tasks have run and its checks passed for `minHealthyTime`, false if `healthyDeadline` came first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub healthy: Option<bool>,
+    /// While `healthy` is false: the `healthyDeadline` that it has missed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub missed_deadline: Option<Duration>,
     /// Identifies the checks by which `healthy` was judged.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub checks_hash: String,

@@ -44,6 +44,9 @@ pub struct DeploymentStatus {
     /// Whether every slot has been healthy at this version, in time or not. Such a version can be reverted to.
     #[serde(skip_serializing_if = "is_default")]
     pub stable: bool,
+    /// Whether a failure is held against the version. One that was only late, as for want of nodes, goes on once it can.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rejected: bool,
     /// What it waits for or why it ended, in one word.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reason: String,
@@ -72,6 +75,13 @@ impl DeploymentPhase {
 }
 
 impl DeploymentStatus {
+    pub const PROGRESS_DEADLINE: &str = "ProgressDeadline";
+
+    /// Whether it has failed, and is still on its way.
+    pub fn is_only_late(&self) -> bool {
+        self.reason == Self::PROGRESS_DEADLINE && !self.rejected && !self.stable
+    }
+
     pub fn is_stable(&self) -> bool {
         self.stable || (self.phase == DeploymentPhase::Successful && self.groups.iter().any(|group| group.healthy > 0))
     }
@@ -111,16 +121,10 @@ pub struct GroupProgress {
 }
 
 impl Deployment {
-    /// The reason of one that has failed for being late.
-    pub const PROGRESS_DEADLINE: &str = "ProgressDeadline";
-
     /// Why it cannot be paused, resumed or cancelled, if it cannot.
     pub fn why_not_steerable(&self) -> Option<String> {
-        let DeploymentStatus { phase, reason, stable, .. } = &self.status;
-        // One that was only late goes on once it can.
-        let goes_on =
-            reason == Self::PROGRESS_DEADLINE && !stable && (self.status.promoted || self.status.canaries().1 == 0);
-        let ended = (phase.is_final() && !goes_on).then(|| format!("it has ended as {phase:?}"));
+        let phase = self.status.phase;
+        let ended = (phase.is_final() && !self.status.is_only_late()).then(|| format!("it has ended as {phase:?}"));
         ended.or_else(|| self.spec.cancelled.then(|| "it has been cancelled".into()))
     }
 

@@ -17,15 +17,22 @@ const KEPT_VERSIONS: u32 = 10;
 /// A withdrawn allocation is all that shows that its node lags, and all that the agent can answer.
 const LAG_REMEMBERED_FOR: Duration = Duration::minutes(60);
 
-pub(super) fn plan(context: &Context<'_>, plan: &mut Plan) {
+/// `has_news` says that the job's status is only now being written.
+pub(super) fn plan(context: &Context<'_>, has_news: bool, plan: &mut Plan) {
     for (group, allocations) in &context.allocations {
         let is_in_spec = context.job.spec().groups.iter().any(|it| it.name == *group);
-        collect_allocations(context, allocations, is_in_spec, plan);
+        collect_allocations(context, allocations, is_in_spec, has_news, plan);
     }
     collect_versions(context, plan);
 }
 
-fn collect_allocations(context: &Context<'_>, allocations: &[&AllocationRecord], keeps_failure: bool, plan: &mut Plan) {
+fn collect_allocations(
+    context: &Context<'_>,
+    allocations: &[&AllocationRecord],
+    keeps_failure: bool,
+    has_news: bool,
+    plan: &mut Plan,
+) {
     let is_released = |it: &&AllocationRecord| !(it.is_live() || it.may_return() || it.is_held() || it.handle.deleting);
     let mut latest_first: Vec<&AllocationRecord> = allocations.iter().copied().filter(is_released).collect();
     latest_first.sort_by_key(|allocation| Reverse((allocation.status.finished_at, allocation.spec.serial)));
@@ -36,6 +43,13 @@ fn collect_allocations(context: &Context<'_>, allocations: &[&AllocationRecord],
         let rank = ranks.entry(allocation.spec.slot()).and_modify(|rank| *rank += 1).or_default();
         let kept_for = match () {
             () if Some(position) == last_failure => continue,
+            // It can report a success after it has been released.
+            () if has_news
+                && allocation.status.phase == AllocationPhase::Lost
+                && allocation.status.late_phase.is_some() =>
+            {
+                continue;
+            }
             () if allocation.shows_lag() => context.config.gc_after.max(LAG_REMEMBERED_FOR),
             () if *rank >= KEPT_PER_SLOT || position >= KEPT_PER_GROUP => Duration::ZERO,
             () => context.config.gc_after,

@@ -71,16 +71,18 @@ pub(crate) fn plan(
     let version = versions::current(family, job);
     let context = Context { view, config, key, family, job, allocations, version, serial, is_outranked, now };
     versions::record(&context, &mut plan);
-    if job.spec().is_launcher() {
+    let has_news = if job.spec().is_launcher() {
         launcher::plan(&context, &mut plan);
+        false
     } else {
-        run(&context, booked, &mut plan);
-    }
-    collection::plan(&context, &mut plan);
+        run(&context, booked, &mut plan)
+    };
+    collection::plan(&context, has_news, &mut plan);
     plan
 }
 
-fn run(context: &Context<'_>, booked: &mut Usages, plan: &mut Plan) {
+/// Returns whether the job's status changes.
+fn run(context: &Context<'_>, booked: &mut Usages, plan: &mut Plan) -> bool {
     let groups = &context.job.spec().groups;
     let (gate, course) = (after::gate(context, plan), Course::of(context));
     rollout::revert(context, &course, plan);
@@ -99,7 +101,7 @@ fn run(context: &Context<'_>, booked: &mut Usages, plan: &mut Plan) {
     }
     let rolls_out = !context.job.spec().job_type.is_finite() && gate.hold.is_none();
     let rollout = if rolls_out { rollout::plan(context, &course, &reports, plan) } else { None };
-    status::store(context, status::summarize(context, reports, leftovers, gate, rollout), plan);
+    status::store(context, status::summarize(context, reports, leftovers, gate, rollout), plan)
 }
 
 impl<'a> Context<'a> {

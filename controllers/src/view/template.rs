@@ -35,6 +35,22 @@ impl Template {
         self.process_hash == other.process_hash && self.checks_hash == other.checks_hash
     }
 
+    /// Whether it fits in whatever room `other` leaves.
+    pub fn fits_within(&self, other: &Self) -> bool {
+        self.resources.cpu <= other.resources.cpu
+            && self.resources.memory <= other.resources.memory
+            && self.group.ports == other.group.ports
+    }
+
+    /// Whether it can be placed wherever `other` can.
+    pub fn asks_no_more_than(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.group, &other.group);
+        self.fits_within(other)
+            && (theirs.distinct_hosts || !own.distinct_hosts)
+            && own.constraints.iter().all(|constraint| theirs.constraints.contains(constraint))
+            && own.tasks.iter().all(|task| theirs.tasks.iter().any(|known| known.driver == task.driver))
+    }
+
     /// The position of the first constraint that a node with these labels breaks.
     pub fn broken_constraint(&self, labels: &BTreeMap<String, String>) -> Option<usize> {
         let matchers =

@@ -83,3 +83,15 @@ fn a_replacement_that_keeps_failing_backs_off_and_the_original_goes_on() {
     }
     assert_eq!((world.picture(), world.created.len()), ("0v".into(), 5));
 }
+
+#[test]
+fn replacements_that_run_out_of_attempts_do_not_cost_the_slot_its_original() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(job("j", "service", json!({"reschedule": {"attempts": 0}})));
+    world.converge().drain("a", json!({}));
+    let successor = world.settle().live().remove(1);
+    assert_eq!(world.report(&successor, json!({"phase": "Failed"})).converge().nodes(), ["a"]);
+    world.drain("a", json!(null));
+    world.converge().drain("a", json!({}));
+    assert_eq!(world.converge().nodes(), ["b"], "the next drain has its own attempts");
+}

@@ -117,3 +117,15 @@ fn nodes_that_fall_silent_together_are_lost_a_few_at_a_time_and_no_sooner_when_s
     assert_eq!(world.nodes().iter().filter(|node| node.as_str() >= "e").count(), 4);
     assert_eq!((lost(world.pass("1s")) - before, lost(world.converge().pass("30s")) - before), (3, 4));
 }
+
+#[test]
+fn an_agent_that_exits_cleanly_gets_its_grace_and_no_new_work() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(version("v", 1, json!({})));
+    let mut conditions = world.converge().node("a").status.conditions;
+    conditions.set(Condition::READY, false, drover_schemas::AGENT_STOPPED, "", world.time());
+    world.merge("Node", "a", json!({"status": {"conditions": conditions}}));
+    world.apply(version("v", 3, json!({})));
+    assert_eq!(world.converge().pass("4m59s").converge().nodes(), ["a", "b", "b"]);
+    assert_eq!(world.pass("1s").converge().nodes(), ["b"; 3]);
+}

@@ -228,13 +228,63 @@ fn a_rollout_whose_room_is_taken_by_another_job_gives_up_no_more_than_its_budget
 }
 
 #[test]
-fn a_rollout_that_was_only_late_can_still_be_cancelled() {
-    let mut world = updating(json!({}));
-    let slow = first(world.obey_all(), "b");
-    assert_eq!(
-        world.report(&slow, json!({"phase": "Running"})).settle().pass("10m").settle().reason("j"),
-        "RolloutFailed"
-    );
-    world.steer("j", json!({"cancelled": true})).unwrap();
-    assert_eq!(world.converge().picture(), "0b 1a 2a");
+fn a_rollout_that_was_only_late_goes_on_unless_it_is_cancelled() {
+    for (is_cancelled, expected) in [(false, "0b 1b 2b"), (true, "0a 1a 2a")] {
+        let mut world = updating(json!({}));
+        assert_eq!(world.pass("10m").settle().deployment("j-v2").status.phase, DeploymentPhase::Failed);
+        world.steer("j", json!({"cancelled": is_cancelled})).unwrap();
+        assert_eq!(world.converge().picture(), expected);
+        assert_eq!(world.job("j").status.stable_version, Some(if is_cancelled { 1 } else { 2 }));
+    }
+}
+
+#[test]
+fn a_version_that_fits_nowhere_gives_its_slot_back_at_the_progress_deadline() {
+    let mut world = World::with_nodes(&["x"]);
+    for (command, cpu) in [("a", "100m"), ("b", "2")] {
+        world.apply(job("j", "service", json!({"count": 2, "tasks": tasks(command, cpu)})));
+        world.converge();
+    }
+    assert_eq!((world.picture(), world.pass("10m").converge().picture()), ("1a".into(), "0a 1a".into()));
+}
+
+#[test]
+fn scaling_away_its_failures_does_not_clear_a_rejected_version() {
+    for is_cancelled in [false, true] {
+        let mut world = updating(json!({}));
+        let second = world.obey_all().obey_all().obey_all().live().remove(1);
+        match is_cancelled {
+            true => world.steer("j", json!({"cancelled": true})).unwrap(),
+            false => _ = world.report(&second, json!({"phase": "Running", "healthy": false})),
+        }
+        [1, 3]
+            .into_iter()
+            .for_each(|count| _ = (world.settle().apply(version("b", count, json!({}))), world.converge()));
+        assert_eq!((world.picture(), world.job("j").status.stable_version), ("0b 1a 2a".into(), Some(1)));
+    }
+}
+
+#[test]
+fn failures_from_before_are_not_held_against_a_version_that_changes_no_process() {
+    let mut world = World::with_nodes(&["x", "y", "z"]);
+    let good = version("a", 1, json!({"autoRevert": true}));
+    world.apply(good.clone());
+    for _ in 0..2 {
+        let failing = first(world.pass("10s").converge(), "a");
+        world.report(&failing, json!({"phase": "Failed"})).settle();
+    }
+    world.apply(with_spec(good, json!({"constraints": crate::world::is_in("name", &["z"])})));
+    assert_eq!((world.settle().pass("10s").converge().nodes(), world.job("j").status.version), (vec!["z".into()], 2));
+}
+
+#[test]
+fn a_replacement_that_loses_its_room_still_counts_against_the_budget() {
+    let mut world = World::with_nodes(&["x"]);
+    let filling = |command| job("j", "service", json!({"count": 2, "tasks": tasks(command, "500m")}));
+    world.apply(filling("a"));
+    world.converge().apply(filling("b"));
+    let replacement = first(world.obey_all(), "b");
+    world.apply(job("queue", "batch", json!({"tasks": tasks("q", "500m")})));
+    world.settle().report(&replacement, json!({"phase": "Failed"}));
+    assert_eq!(world.converge().pass("5s").converge().picture(), "1a 0q");
 }

@@ -96,7 +96,11 @@ fn a_rollout_keeps_to_max_parallel_and_fails_at_its_deadline_under_a_new_leader(
     let phase = |world: &mut World| world.settle().get("Deployment", "j-v2").unwrap()["status"]["phase"].clone();
     assert_eq!(phase(world.settle().pass("9m59s")), "Running");
     assert_eq!(phase(world.pass("1s")), "Failed");
-    assert_eq!(stopping(world.obey_all().obey_all()), 1, "one that was only late goes on");
+    assert_eq!(
+        world.converge().picture(),
+        "0new 1new 2old 3old 4old",
+        "one of its allocations ran and was not healthy"
+    );
 }
 
 #[test]
@@ -180,14 +184,18 @@ fn a_slot_without_room_holds_up_only_a_rollout_that_needs_more() {
     }
 }
 
+/// A hundred groups share the room for failing slots, so each has forty entries.
+fn wide(count: u32) -> serde_json::Value {
+    let mut wide = job("j", "batch", json!({"count": count, "tasks": tasks("run", "1m")}));
+    let idle = (1..100).map(|n| json!({"name": format!("idle-{n}"), "count": 0, "tasks": tasks("run", "1m")}));
+    wide["spec"]["groups"].as_array_mut().unwrap().extend(idle);
+    wide
+}
+
 #[test]
 fn failing_slots_take_turns_when_the_status_has_no_room_for_them_all() {
     let mut world = World::with_nodes(&["a"]);
-    // A hundred groups share the room, so each has forty entries.
-    let mut wide = job("j", "batch", json!({"count": 50, "tasks": tasks("run", "1m")}));
-    let idle = (1..100).map(|n| json!({"name": format!("idle-{n}"), "count": 0, "tasks": tasks("run", "1m")}));
-    wide["spec"]["groups"].as_array_mut().unwrap().extend(idle);
-    world.apply(wide);
+    world.apply(wide(50));
     world.settle().live().iter().for_each(|it| _ = world.report(it, json!({"phase": "Failed"})));
     assert_eq!(world.settle().job("j").status.groups[0].history.retries.len(), 40);
     for expected in [40, 10] {
@@ -195,6 +203,33 @@ fn failing_slots_take_turns_when_the_status_has_no_room_for_them_all() {
         assert_eq!(live.len(), expected);
         live.iter().for_each(|it| _ = world.report(it, json!({"phase": "Complete", "succeeded": true})));
     }
+    assert_eq!(world.settle().job("j").status.phase, JobPhase::Complete);
+}
+
+#[test]
+fn slots_that_have_been_scaled_away_take_no_turn_from_those_that_fail_later() {
+    let mut world = World::with_nodes(&["a"]);
+    world.apply(wide(50));
+    let all = world.settle().live();
+    all[10..].iter().for_each(|it| _ = world.report(it, json!({"phase": "Failed"})));
+    world.settle().apply(wide(1));
+    world.converge().report(&all[0], json!({"phase": "Failed"})).settle();
+    assert_eq!(world.pass("5s").settle().live().len(), 1);
+}
+
+#[test]
+fn a_late_success_is_stored_before_its_allocation_is_collected() {
+    let mut world = World::with_nodes(&["a"]);
+    let sized = |count: u32| job("j", "batch", json!({"count": count}));
+    world.apply(sized(1));
+    let lost = world.converge().live().remove(0);
+    world.merge("Node", "a", json!({"spec": {"unschedulable": true}}));
+    world.set_ready("a", false);
+    world.pass("5m").settle().apply(sized(0));
+    world.settle().pass("1h").report(&lost, json!({"phase": "Complete", "succeeded": true}));
+    world.fate = Box::new(|write| if write.resource == "jobs" { Fate::Lost } else { Fate::Made });
+    world.settle().fate = Box::new(|_| Fate::Made);
+    world.apply(sized(1));
     assert_eq!(world.settle().job("j").status.phase, JobPhase::Complete);
 }
 

@@ -88,3 +88,28 @@ fn a_sysbatch_job_runs_once_on_each_node_even_one_that_was_removed_and_is_back()
     world.merge("Job", "j", json!({"spec": {"restartedAt": world.time()}}));
     assert_eq!(finish(&mut world), ["a", "b", "c"]);
 }
+
+#[test]
+fn a_new_constraint_takes_a_system_job_off_nodes_only_once_its_version_runs_somewhere() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    let on = |names: &[&str]| {
+        job("j", "system", json!({"constraints": is_in("name", names), "update": {"autoRevert": true}}))
+    };
+    world.apply(on(&["a", "b"]));
+    world.converge().apply(on(&["mistyped"]));
+    assert_eq!((world.converge().nodes().len(), world.reason("j")), (2, "NoEligibleNode".into()));
+    assert_eq!((world.pass("10m").converge().job("j").status.version, world.created.len()), (3, 2));
+    world.apply(on(&["b"]));
+    assert_eq!((world.converge().nodes(), world.holds("j", "Ready")), (vec!["b".into()], true));
+}
+
+#[test]
+fn a_sysbatch_job_does_not_wait_for_a_node_that_has_died_in_mid_run() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(job("j", "sysbatch", json!({})));
+    let on_a = world.converge().live().remove(0);
+    world.report(&on_a, json!({"phase": "Complete", "succeeded": true})).set_ready("b", false);
+    assert_eq!(world.settle().pass("5m").settle().job("j").status.phase, JobPhase::Complete);
+    world.set_ready("b", true);
+    assert_eq!((world.converge().nodes(), world.created.len()), (vec!["b".into()], 2));
+}

@@ -83,11 +83,13 @@ impl Machine {
         }
     }
 
-    /// New checks have yet to find it healthy, and new processes have yet to be tested.
+    /// New checks have yet to find it healthy, a new deadline counts from now, and new processes have yet to be tested.
     pub(super) fn follow_checks(&mut self, World { spec, now, .. }: World<'_>) {
         let hash = spec.group.checks_hash();
-        if hash != self.checks.hash {
-            (self.healthy, self.healthy_by) = (None, Some(now + spec.group.update.healthy_deadline()));
+        let deadline = spec.group.update.healthy_deadline();
+        let has_new_deadline = self.healthy_within.replace(deadline).is_some_and(|before| before != deadline);
+        if hash != self.checks.hash || (has_new_deadline && self.healthy_by.is_some()) {
+            (self.healthy, self.healthy_by) = (None, Some(now + deadline));
         }
         let lasting = self.pairs(spec).filter(|(_, task)| !task.is_finite(spec.job_type));
         let runs: Option<Vec<u32>> = lasting.map(|(machine, _)| machine.steady_run()).collect();

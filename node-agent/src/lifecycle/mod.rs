@@ -11,7 +11,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use drover_schemas::{AllocationSpec, AllocationStatus, Hook, Task, TaskState, Time, reason};
+use drover_schemas::{AllocationSpec, AllocationStatus, Duration, Hook, Task, TaskState, Time, reason};
 use serde::{Deserialize, Serialize};
 
 use self::health::Checks;
@@ -77,6 +77,8 @@ pub(crate) struct Machine {
     start_by: Option<Time>,
     /// Set until it has been healthy once.
     healthy_by: Option<Time>,
+    /// The `healthyDeadline` from which that was set.
+    healthy_within: Option<Duration>,
     healthy: Option<bool>,
     checks: Checks,
     ending: Option<Ending>,

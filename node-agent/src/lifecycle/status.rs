@@ -39,6 +39,7 @@ impl Machine {
             acknowledged: self.acknowledged,
             healthy: self.healthy,
             late_phase: None,
+            missed_deadline: self.healthy_within.filter(|_| self.healthy == Some(false)),
             checks_hash: self.checks.hash.clone(),
             checks: self.checks.results.clone(),
             succeeded,

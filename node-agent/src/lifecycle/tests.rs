@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_schemas::{AllocationPhase, Duration, Group, JobType};
+use drover_schemas::{AllocationPhase, Group, JobType};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -385,6 +385,9 @@ fn new_checks_start_afresh_with_their_own_deadline_and_take_no_finding_of_the_ol
     story.spec.group.services[0].checks[0].command = Some("other".into());
     assert_eq!(story.step(stale).wait("59s").status().healthy, None);
     assert_eq!((story.wait("1s").status().healthy, story.runs()), (Some(false), "main".into()));
+    story.spec.group.update.healthy_deadline = Some(Duration::minutes(9));
+    assert_eq!(story.step(Input::Tick).status().healthy, None);
+    assert_eq!(story.wait("9m").status().missed_deadline, Some(Duration::minutes(9)));
 }
 
 #[test]

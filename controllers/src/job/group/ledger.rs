@@ -22,6 +22,9 @@ pub(super) struct Ledger<'a> {
     pub deferred: BTreeSet<u32>,
     /// Slots of which the stored history does not say the same.
     pub news: BTreeSet<u32>,
+    /// The slots that are asked for, and how many entries others have. Those take no turn away.
+    desired: IndexSet,
+    dormant: usize,
 }
 
 impl<'a> Ledger<'a> {
@@ -31,7 +34,15 @@ impl<'a> Ledger<'a> {
         let first_serial = context.job.status.serial.saturating_add(1);
         let history =
             if stored.hash == hash { stored } else { SlotHistory { hash, first_serial, ..SlotHistory::default() } };
-        Self { context, template, history, deferred: BTreeSet::new(), news: BTreeSet::new() }
+        Self {
+            context,
+            template,
+            history,
+            deferred: BTreeSet::new(),
+            news: BTreeSet::new(),
+            desired: IndexSet::below(u32::MAX),
+            dormant: 0,
+        }
     }
 
     /// A batch allocation must be of this very run: going back to earlier tasks does not revive their completions.
@@ -50,7 +61,16 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.history.retries.len() * self.context.job.spec().groups.len() >= MOST_RETRIES
+        self.is_too_many(self.history.retries.len().saturating_sub(self.dormant))
+    }
+
+    fn is_too_many(&self, entries: usize) -> bool {
+        entries * self.context.job.spec().groups.len() >= MOST_RETRIES
+    }
+
+    pub fn set_aside_all_but(&mut self, desired: &IndexSet) {
+        self.dormant = self.history.retries.iter().filter(|retry| !desired.contains(retry.index)).count();
+        self.desired = desired.clone();
     }
 
     /// The other slots start afresh if they come back.
@@ -67,10 +87,13 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn record(&mut self, index: u32, allocation: &AllocationRecord) {
-        let has_no_room = self.is_crowded() && self.retry_of(index).is_none() && !self.is_settled(index);
+        let is_full =
+            if self.desired.contains(index) { self.is_crowded() } else { self.is_too_many(self.history.retries.len()) };
+        let needs_entry = allocation.status.phase == AllocationPhase::Failed || !allocation.done_tasks.is_empty();
+        let has_no_room = is_full && self.retry_of(index).is_none() && !self.is_settled(index);
         let is_news = if allocation.status.succeeded {
             self.record_success(index)
-        } else if has_no_room && allocation.is_held() && allocation.status.phase == AllocationPhase::Failed {
+        } else if has_no_room && needs_entry && allocation.is_held() {
             self.deferred.insert(index);
             true
         } else {

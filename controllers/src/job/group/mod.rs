@@ -59,11 +59,12 @@ pub(super) fn plan(
 ) -> GroupReport {
     static UNKNOWN: LazyLock<GroupStatus> = LazyLock::new(GroupStatus::default);
     let is_being_judged = course.deployment.is_some_and(|deployment| !deployment.status.phase.is_final());
+    let is_proven = course.deployment.is_some_and(|deployment| deployment.status.is_stable());
     let (spec, stage, course) = (context.job.spec(), course.stage, course.groups[position]);
     let group = &spec.groups[position];
     let stored = context.job.status.groups.iter().find(|status| status.name == group.name).unwrap_or(&UNKNOWN);
     let roster = match spec.job_type.is_per_node() {
-        true => Roster::per_node(context, course, &stored.history, plan),
+        true => Roster::per_node(context, course, is_proven, &stored.history, plan),
         false => Roster::counted(context, group, course, stored),
     };
     let wanted = if spec.stop { IndexSet::default() } else { roster.desired.clone() };
@@ -96,9 +97,9 @@ pub(super) fn plan(
     let vacancies = planner.fill(hold, booked);
     let trial = planner.fill_canaries(booked);
     let blocked = planner.replace(vacancies.unplaced, booked);
-    let displaced = planner.displaced();
+    let markers = planner.markers();
     for allocation in
-        released.into_iter().filter(|it| !(it.spec.displaced && displaced.contains(planner.roster.index_of(it))))
+        released.into_iter().filter(|it| markers.get(&planner.roster.index_of(it)) != Some(&it.spec.serial))
     {
         ending::release(allocation, planner.plan);
     }
@@ -132,6 +133,7 @@ impl<'a> GroupPlanner<'a> {
         if !self.job_type.is_finite() {
             self.ledger.keep_only(&remembered);
         }
+        self.ledger.set_aside_all_but(&self.roster.desired);
         self.canary_ledger.keep_only(&self.on_trial);
         let returning = self.allocations.iter().filter(|it| self.has_returned(it) && self.ledger.covers(it));
         let returning: BTreeSet<u32> = returning.map(|it| self.roster.index_of(it)).collect();
@@ -177,8 +179,14 @@ impl<'a> GroupPlanner<'a> {
             }
             !left.is_zero() || held.contains(&retry.index)
         });
+        // It is its successors that have run out of attempts, and they are no longer needed.
+        let is_sound = |it: &AllocationRecord| it.is_healthy() && self.ledger.covers(it) && self.motive(it).is_none();
+        let sound = self.slots.iter().filter(|(index, slot)| {
+            !self.job_type.is_finite() && !held.contains(index) && slot.holder.is_some_and(is_sound)
+        });
+        let sound: IndexSet = sound.map(|(index, _)| *index).collect();
         let history = &mut self.ledger.history;
-        history.retries = retries;
+        (history.retries, history.exhausted) = (retries, history.exhausted.without(&sound));
         if history.retries.is_empty() && history.exhausted.is_empty() {
             history.last_failure.clear();
         }

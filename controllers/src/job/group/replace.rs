@@ -3,6 +3,8 @@
 //! All of these draw on the group's one disruption budget, and so does a slot that is out of service for any other
 //! cause. Only a deadline overrides it.
 
+use std::collections::BTreeMap;
+
 use drover_schemas::protocol::Verb;
 use drover_schemas::{Desired, IndexSet, JobType, Time};
 use serde_json::json;
@@ -79,13 +81,22 @@ impl<'a> GroupPlanner<'a> {
         self.plan.offer_telling(|| (stop(), note));
     }
 
-    /// The slots that a replacement has emptied. The allocation that shows it is held until they are filled.
-    pub(super) fn displaced(&self) -> IndexSet {
+    /// By slot, the serial of the allocation whose replacement is not healthy yet. It is held until then.
+    pub(super) fn markers(&self) -> BTreeMap<u32, u64> {
         let stopped = self.allocations.iter().filter(|it| it.spec.displaced && !it.is_live() && it.is_held());
-        let is_empty = |index: &u32| {
-            self.wanted.contains(*index) && self.slots.get(index).is_none_or(|slot| slot.holder.is_none())
+        let is_out = |index: u32| {
+            self.wanted.contains(index) && !self.holder_of(index).is_some_and(AllocationRecord::is_healthy)
         };
-        stopped.map(|allocation| self.roster.index_of(allocation)).filter(is_empty).collect()
+        stopped.map(|it| (self.roster.index_of(it), it.spec.serial)).filter(|(index, _)| is_out(*index)).collect()
+    }
+
+    /// The slots that a replacement has left empty.
+    pub(super) fn displaced(&self) -> IndexSet {
+        self.markers().into_keys().filter(|index| self.holder_of(*index).is_none()).collect()
+    }
+
+    fn holder_of(&self, index: u32) -> Option<&'a AllocationRecord> {
+        self.slots.get(&index)?.holder
     }
 
     /// Returns what keeps a replacement from being made, if that is a lack of room.
@@ -106,6 +117,10 @@ impl<'a> GroupPlanner<'a> {
                 _ => 0,
             });
             changing += u32::from(!is_serving);
+            // Nothing would take its place.
+            if is_serving && motive == Motive::Drain && self.ledger.is_settled(index) {
+                continue;
+            }
             let surge = match motive {
                 _ if self.job_type.is_per_node() || self.ledger.is_settled(index) => 0,
                 Motive::NewChecks => 0,
@@ -186,8 +201,6 @@ impl<'a> GroupPlanner<'a> {
         let (old, new) = (allocation.template(), self.course.target.template);
         self.node_of(allocation).is_some_and(|node| suitability(self.context.view, node, new).is_ok())
             && !self.misplaced.contains(&*allocation.handle.name)
-            && new.resources.cpu <= old.resources.cpu
-            && new.resources.memory <= old.resources.memory
-            && new.group.ports == old.group.ports
+            && new.fits_within(old)
     }
 }

@@ -17,6 +17,8 @@ pub(in crate::job) struct GroupReport {
     /// Slots with an allocation of the present spec.
     pub placed: u32,
     pub unhealthy: u32,
+    /// Allocations of the present spec that run on a ready node and are not healthy.
+    pub ailing: u32,
     /// How many canaries are healthy, and how many there should be.
     pub canaries: (u32, u32),
     /// Why the present spec is taken to be broken.
@@ -60,10 +62,17 @@ impl<'a> GroupPlanner<'a> {
 
     fn late(&self) -> impl Iterator<Item = (u32, &'a AllocationRecord)> {
         let newest = self.wanted_slots().filter_map(|(index, slot)| Some((index, self.newest_in(slot)?)));
-        newest.filter(|(_, allocation)| allocation.health() == Some(false))
+        let deadline = self.group.update.healthy_deadline();
+        newest.filter(move |(_, it)| {
+            it.health() == Some(false) && it.status.missed_deadline.is_none_or(|missed| missed == deadline)
+        })
     }
 
     pub(super) fn broken(&self) -> Option<String> {
+        // Processes and checks that have been promoted before are not on trial.
+        if self.course.earlier.is_some_and(|earlier| earlier.template.behaves_as(self.course.newest.template)) {
+            return None;
+        }
         let failure = self.failing(FAILURES_OF_A_BAD_VERSION).next().and(self.ledger_of_newest());
         failure.map(|ledger| ledger.history.last_failure.clone()).or_else(|| {
             let (_, AllocationRecord { handle, status, .. }) = self.late().next()?;
@@ -85,9 +94,12 @@ impl<'a> GroupPlanner<'a> {
             let index = self.roster.index_of(allocation);
             let holder = self.slots.get(&index).and_then(|slot| slot.holder);
             holder.is_some_and(|holder| match holder.handle.uid == allocation.handle.uid {
-                true => self.roster.parked.contains(index),
+                true => self.roster.parked.contains(index) && !self.misplaced.contains(&*allocation.handle.name),
                 false => is_sound(holder) && self.is_newest(allocation) && !self.job_type.is_finite(),
             })
+        };
+        let is_ailing = |it: &&AllocationRecord| {
+            it.status.phase == AllocationPhase::Running && self.is_reachable(it) && !it.is_healthy()
         };
         let canaries = self.wanted_slots().filter_map(|(_, slot)| slot.canary);
         let has_no_node = self.job_type.is_per_node() && desired.is_empty();
@@ -95,6 +107,7 @@ impl<'a> GroupPlanner<'a> {
         let mut report = GroupReport {
             placed: count(self.wanted_slots().filter_map(|(_, slot)| self.newest_in(slot))),
             unhealthy: self.failing(1).chain(self.late().map(|(index, _)| index)).collect::<IndexSet>().len(),
+            ailing: count(self.wanted_slots().filter_map(|(_, slot)| self.newest_in(slot)).filter(is_ailing)),
             canaries: (count(canaries.filter(|it| is_sound(it) && self.is_serving(it))), self.course.canaries),
             broken: self.broken(),
             live: count(self.allocations.iter().filter(|it| it.is_live() && !is_aside(it))),

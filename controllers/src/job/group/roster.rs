@@ -38,7 +38,13 @@ impl<'a> Roster<'a> {
         Self { desired, ..Self::default() }
     }
 
-    pub fn per_node(context: &Context<'a>, course: GroupCourse<'_>, stored: &'a SlotHistory, plan: &mut Plan) -> Self {
+    pub fn per_node(
+        context: &Context<'a>,
+        course: GroupCourse<'_>,
+        is_proven: bool,
+        stored: &'a SlotHistory,
+        plan: &mut Plan,
+    ) -> Self {
         let (Context { view, job, .. }, newest) = (context, course.newest.template);
         let allocations = context.allocations_of(&newest.group.name);
         let is_finite = job.spec().job_type.is_finite();
@@ -48,7 +54,7 @@ impl<'a> Roster<'a> {
         let present = allocations.iter().filter(|it| it.should_run() || it.may_return());
         let present: HashMap<&str, &AllocationRecord> = present.map(|it| (&*it.spec.node_name, *it)).collect();
         let names = view.nodes.keys().chain(allocations.iter().map(|it| &it.spec.node_name)).map(String::as_str);
-        let names: BTreeSet<&str> = names.chain(settled.iter().copied()).collect();
+        let names = Vec::from_iter(names.chain(settled.iter().copied()).collect::<BTreeSet<&str>>());
         // A run that was launched for one occasion does not come to life again for a node that joins later.
         let is_over = job.parent.is_some() && job.is_finished() && job.status.phase != JobPhase::Stopped;
 
@@ -61,8 +67,12 @@ impl<'a> Roster<'a> {
                 |node: &NodeRecord| newest.admits(&node.labels) || course.target.template.admits(&node.labels);
             let is_desired = match allocation {
                 _ if settled.contains(name) => true,
-                Some(_) if is_finite => true,
-                Some(_) if !node.is_some_and(matches) => continue,
+                Some(it) if is_finite => it.should_run() || node.is_some_and(|node| node.status.is_ready()),
+                // A new constraint takes effect once its version has proved itself on the other nodes.
+                Some(it) if !node.is_some_and(matches) => match node.filter(|_| !is_proven) {
+                    Some(node) if it.template().admits(&node.labels) => false,
+                    _ => continue,
+                },
                 Some(it) => obstacle == Some(None) || (it.should_run() && it.template().behaves_as(newest)),
                 None => !is_over && obstacle.is_some_and(|obstacle| obstacle.is_none_or(|it| it.is_passing())),
             };
@@ -72,9 +82,11 @@ impl<'a> Roster<'a> {
                 roster.parked.insert(index);
             }
         }
+        let parked = roster.parked.iter().filter_map(|index| present.get(names.get(index as usize)?));
+        plan.interest.labels.extend(parked.flat_map(|allocation| allocation.template().constrained_labels()));
         plan.interest.nodes |= !is_over;
         plan.interest.labels.extend(newest.constrained_labels().chain(course.target.template.constrained_labels()));
-        Self { nodes: Some(names.into_iter().collect()), ..roster }
+        Self { nodes: Some(names), ..roster }
     }
 
     pub fn index_of(&self, allocation: &AllocationRecord) -> u32 {

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use drover_schemas::ACKNOWLEDGE_WITHIN;
 use drover_schemas::protocol::{Verb, Write, replacing};
-use drover_schemas::{ACKNOWLEDGE_WITHIN, JobType};
 use serde_json::json;
 
 use super::GroupPlanner;
@@ -75,7 +75,7 @@ impl<'a> GroupPlanner<'a> {
     /// A change of a node's labels moves nothing, but a change of what the job asks of its nodes does.
     fn find_misplaced(&mut self) {
         let (context, newest) = (self.context, self.course.newest.template);
-        if self.job_type != JobType::Service {
+        if self.job_type.is_finite() {
             return;
         }
         for allocation in self.allocations.iter().filter(|it| it.should_run()) {
@@ -86,7 +86,7 @@ impl<'a> GroupPlanner<'a> {
                 self.plan.interest.labels.extend(newest.constrained_labels());
             }
         }
-        if newest.group.distinct_hosts {
+        if newest.group.distinct_hosts && !self.job_type.is_per_node() {
             let is_rival = |group: &str| context.job.spec().distinct_hosts || group == self.group.name;
             let rivals = context.allocations.iter().filter(|(group, _)| is_rival(group)).flat_map(|(_, all)| all);
             let mut first_on: HashMap<&str, &str> = HashMap::new();

@@ -2,7 +2,7 @@
 
 use drover_schemas::{DeploymentPhase, Group};
 
-use super::{STOPPED, UNHEALTHY, own};
+use super::{STOPPED, own};
 use crate::job::{Context, versions};
 use crate::view::{AllocationRecord, DeploymentRecord, Template, VersionRecord};
 
@@ -37,6 +37,8 @@ pub(in crate::job) struct GroupCourse<'a> {
     pub newest: Edition<'a>,
     /// What an empty slot gets: the newest only while that is rolling, and otherwise the last that was promoted.
     pub target: Edition<'a>,
+    /// That one, if there is any.
+    pub earlier: Option<Edition<'a>>,
     pub canaries: u32,
 }
 
@@ -54,7 +56,7 @@ impl<'a> Course<'a> {
             let is_on_trial =
                 !is_promoted && earlier.is_some_and(|it| needs_trial(context, deployment, group, newest, it));
             let canaries = if is_on_trial { group.update.canary.min(group.count()) } else { 0 };
-            groups.push(GroupCourse { newest, target: earlier.unwrap_or(newest), canaries });
+            groups.push(GroupCourse { newest, target: earlier.unwrap_or(newest), earlier, canaries });
         }
         let has_canaries = groups.iter().any(|group| group.canaries > 0);
         let stage = match deployment {
@@ -81,12 +83,11 @@ fn has_passed(deployment: &DeploymentRecord) -> bool {
         || deployment.status.phase == DeploymentPhase::Successful
 }
 
-/// A version that was merely late, as for want of nodes, is not: it goes on within its budget once it can.
 fn is_rejected(deployment: &DeploymentRecord, has_canaries: bool) -> bool {
     match deployment.status.phase {
         DeploymentPhase::Running | DeploymentPhase::Paused => deployment.spec.cancelled,
         DeploymentPhase::Cancelled => true,
-        DeploymentPhase::Failed => deployment.status.reason == UNHEALTHY || has_canaries || deployment.spec.cancelled,
+        DeploymentPhase::Failed => !deployment.status.is_only_late() || has_canaries || deployment.spec.cancelled,
         DeploymentPhase::Successful => false,
     }
 }

@@ -33,8 +33,6 @@ pub(super) fn plan(
         let spec = DeploymentSpec { version: context.version, ..DeploymentSpec::default() };
         plan.push(Write::create(&Deployment::new(context.child_metadata(name), spec)));
     }
-    let is_whole = reports.iter().all(|it| it.status.healthy == it.status.desired)
-        && reports.iter().any(|it| it.status.healthy > 0);
     let mut current = None;
     for deployment in own(context) {
         let DeploymentRecord { handle, spec, status: stored } = deployment;
@@ -53,7 +51,10 @@ pub(super) fn plan(
             () if is_stopped => cancelled(STOPPED, "the job was stopped".into()),
             () => progress::advance(context, course, deployment, reports, plan),
         };
-        status.stable |= is_current && is_whole && status.phase.is_final();
+        if is_current {
+            status.rejected |= status.is_only_late() && reports.iter().any(|report| report.broken.is_some());
+            status.stable |= !spec.cancelled && has_proved_itself(&status, reports);
+        }
         if status != *stored {
             plan.push(handle.write(Verb::SetStatus, &status));
             news(deployment, &status).into_iter().for_each(|note| plan.tell(note.of_job(&context.job.handle)));
@@ -68,6 +69,20 @@ pub(super) fn plan(
         failed.message += &format!("; the job goes back to version {}", good.version);
     }
     current
+}
+
+/// Whether every slot is healthy after its end. A rejected version is not cleared by scaling its failures away.
+fn has_proved_itself(status: &DeploymentStatus, reports: &[GroupReport]) -> bool {
+    let total = |count: fn(&GroupReport) -> u32| reports.iter().map(count).sum::<u32>();
+    let (healthy, desired) = (total(|it| it.status.healthy), total(|it| it.status.desired));
+    let least = match status.phase {
+        DeploymentPhase::Failed if !status.is_only_late() => {
+            status.groups.iter().map(|it| it.desired).fold(0, u32::saturating_add)
+        }
+        DeploymentPhase::Failed | DeploymentPhase::Successful => 0,
+        _ => return false,
+    };
+    healthy == desired && healthy >= least.max(1)
 }
 
 /// The version to which a failure of the current one takes the job.

@@ -1,6 +1,6 @@
 //! The next status of a Deployment that is under way: its counts, its deadlines and its verdict.
 
-use drover_schemas::{Deployment, DeploymentPhase, DeploymentStatus, Group, GroupProgress};
+use drover_schemas::{DeploymentPhase, DeploymentStatus, Group, GroupProgress};
 
 use super::{Course, Stage, UNHEALTHY, ended};
 use crate::Plan;
@@ -21,10 +21,12 @@ pub(super) fn advance(
     let on_trial = course.groups.iter().any(|group| group.canaries > 0);
     let mut status =
         DeploymentStatus { promoted: stored.promoted || deployment.spec.promoted, ..DeploymentStatus::default() };
+    // With no node to run on, a system job has not arrived: a misspelled constraint looks the same.
+    let has_nowhere = context.job.spec().job_type.is_per_node() && reports.iter().all(|it| it.status.desired == 0);
     let mut late = None;
     for (group, report) in specs.iter().zip(reports) {
         let before = stored.groups.iter().find(|before| before.name == group.name).cloned().unwrap_or_default();
-        let progress = measure(context, course, group, report, before);
+        let progress = measure(context, course, group, report, before, has_nowhere);
         if progress.progress_deadline.is_some_and(|deadline| plan.has_been_missed(deadline, context.view, context.now))
         {
             late.get_or_insert_with(|| lateness(group, report));
@@ -33,10 +35,11 @@ pub(super) fn advance(
     }
     let broken =
         reports.iter().find_map(|it| Some((UNHEALTHY, format!("group {}: {}", it.status.name, it.broken.as_ref()?))));
+    status.rejected = broken.is_some() || (late.is_some() && (on_trial || is_to_blame(course, reports)));
     if let Some(cause) = broken.or(late) {
         return ended(status, DeploymentPhase::Failed, cause);
     }
-    if !on_trial && status.groups.iter().all(|group| group.healthy == group.desired) {
+    if !on_trial && !has_nowhere && status.groups.iter().all(|group| group.healthy == group.desired) {
         return ended(status, DeploymentPhase::Successful, Cause::default());
     }
     let (healthy, desired) = status.canaries();
@@ -52,12 +55,24 @@ pub(super) fn advance(
     status
 }
 
+/// Whether a lack of progress may be the version's doing: it asks more of a node than the last, or runs and is not healthy.
+fn is_to_blame(course: &Course<'_>, reports: &[GroupReport]) -> bool {
+    course.groups.iter().zip(reports).any(|(group, report)| {
+        let newest = group.newest.template;
+        let is_short = report.status.healthy < report.status.desired.max(1);
+        group.earlier.filter(|_| is_short).is_some_and(|earlier| {
+            !newest.asks_no_more_than(earlier.template) || (report.ailing > 0 && !newest.behaves_as(earlier.template))
+        })
+    })
+}
+
 fn measure(
     context: &Context<'_>,
     course: &Course<'_>,
     group: &Group,
     report: &GroupReport,
     before: GroupProgress,
+    has_nowhere: bool,
 ) -> GroupProgress {
     let (desired, healthy) = (report.status.desired, report.status.healthy);
     let on_trial = course.groups.iter().any(|group| group.canaries > 0);
@@ -67,7 +82,7 @@ fn measure(
     };
     let (reached, goal) = if on_trial { (healthy_canaries, desired_canaries) } else { (healthy, desired) };
     let standing = before.progress_deadline.filter(|_| reached <= before.peak_healthy);
-    let is_expected = reached < goal && course.stage != Stage::Paused;
+    let is_expected = (reached < goal || has_nowhere) && course.stage != Stage::Paused;
     GroupProgress {
         name: group.name.clone(),
         desired,
@@ -84,7 +99,7 @@ fn measure(
 fn lateness(group: &Group, report: &GroupReport) -> Cause {
     let held_by = if report.status.message.is_empty() { String::new() } else { format!(": {}", report.status.message) };
     (
-        Deployment::PROGRESS_DEADLINE,
+        DeploymentStatus::PROGRESS_DEADLINE,
         format!("group {} made no progress for {}{held_by}", group.name, group.update.progress_deadline()),
     )
 }

@@ -3,7 +3,7 @@
 use drover_schemas::{AllocationPhase, Condition, JobPhase};
 use serde_json::json;
 
-use crate::world::{World, job, name, version};
+use crate::world::{Fate, World, job, name, version};
 
 #[test]
 fn what_is_not_acknowledged_goes_elsewhere_at_no_cost_and_its_node_gets_no_more_until_it_catches_up() {
@@ -128,4 +128,19 @@ fn an_agent_that_exits_cleanly_gets_its_grace_and_no_new_work() {
     world.apply(version("v", 3, json!({})));
     assert_eq!(world.converge().pass("4m59s").converge().nodes(), ["a", "b", "b"]);
     assert_eq!(world.pass("1s").converge().nodes(), ["b"; 3]);
+}
+
+#[test]
+fn an_original_is_taken_back_only_once_the_stop_of_its_replacement_is_stored() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(version("v", 1, json!({})));
+    let original = world.converge().pass("5s").live().remove(0);
+    world.set_ready("a", false);
+    let replacement = name(&world.settle().live()[0]).to_owned();
+    world.fate = Box::new(move |write| if write.name == replacement { Fate::Lost } else { Fate::Made });
+    world.set_ready("a", true);
+    world.obey(&original);
+    assert_eq!(world.settle().nodes(), ["b"]);
+    world.fate = Box::new(|_| Fate::Made);
+    assert_eq!(world.pass("1s").settle().picture(), "0v 0v-");
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::world::{World, is_in, job, name, tasks, with_spec};
+use crate::world::{Fate, World, is_in, job, name, tasks, with_spec};
 
 /// Three nodes in zone `x`, and one each in `y` and `z`.
 fn zones() -> World {
@@ -159,7 +159,14 @@ fn scaling_down_removes_what_no_longer_matches_first_and_scaling_up_fills_the_ga
     world.converge().label("b", json!({"pool": null}));
     assert_eq!(world.converge().nodes(), ["a", "b", "c", "d"], "a change of labels stops nothing");
     world.apply(sized(3, "v"));
-    world.converge().change_leader();
+    world.fate = Box::new(|write| if write.resource == "jobs" { Fate::Lost } else { Fate::Made });
+    assert_eq!(
+        world.converge().picture(),
+        "0v 1v 2v 3v",
+        "a choice that is not stored would be made anew, and take another"
+    );
+    world.fate = Box::new(|_| Fate::Made);
+    world.pass("1s").converge().change_leader();
     assert_eq!((world.converge().picture(), world.holds("j", "Ready")), ("0v 2v 3v".into(), true));
     world.apply(sized(2, "v"));
     assert_eq!(world.converge().picture(), "0v 2v");

@@ -41,3 +41,14 @@ unpack() {
     (cd "$tools" && $apt update && $apt download "$package")
     dpkg-deb --fsys-tarfile "$tools/$package"_*.deb | tar --extract --keep-directory-symlink --directory "$tools"
 }
+
+# from_conda NAME PACKAGE  Installs a package of conda-forge under target/tools/NAME, if there is a tool for that.
+from_conda() {
+    [ ! -d "$tools/$1/bin" ] || return 0
+    if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+        echo "Without micromamba, mamba or conda, $2 cannot be installed." >&2
+        return 0
+    fi
+    echo "Installing $2 into $tools/$1" >&2
+    "$conda" create --quiet --yes --prefix "$tools/$1" --override-channels --channel conda-forge "$2" >/dev/null
+}

@@ -75,6 +75,24 @@ impl ApiError {
         Self::new(StatusCode::CONFLICT, "Conflict", format!("{} {name:?} {cause}", kind.singular())).about(kind, name)
     }
 
+    pub fn bad_patch(cause: impl Display) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", format!("the patch cannot be applied: {cause}"))
+    }
+
+    /// Each conflict is a manager and a field.
+    pub fn owned_by_others(conflicts: &[(String, String)]) -> Self {
+        let shown = || conflicts.iter().take(50).map(|(manager, field)| (format!("conflict with {manager:?}"), field));
+        let listed: Vec<String> = shown().map(|(conflict, field)| format!("{conflict}: {field}")).collect();
+        let causes: Value = shown()
+            .map(|(message, field)| json!({"reason": "FieldManagerConflict", "message": message, "field": field}))
+            .collect();
+        let message = format!("Apply failed with {} conflicts: {}", conflicts.len(), listed.join("; "));
+        Self {
+            details: Some(Box::new(json!({"causes": causes}))),
+            ..Self::new(StatusCode::CONFLICT, "Conflict", message)
+        }
+    }
+
     pub fn expired(version: impl Display) -> Self {
         Self::new(StatusCode::GONE, "Expired", format!("resource version {version} is not in the history; list again"))
     }

@@ -12,6 +12,7 @@ mod heartbeats;
 mod http;
 mod listen;
 mod mutation;
+mod patch;
 mod peers;
 mod scale;
 mod seal;

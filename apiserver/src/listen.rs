@@ -49,7 +49,9 @@ async fn converse(stream: TcpStream, acceptor: TlsAcceptor, router: Router) {
         .initial_stream_window_size(STREAM_WINDOW)
         // Room for every stream at once, so that logs that nobody reads cannot hold up an agent's heartbeats.
         .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS);
-    if let Err(error) = builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await {
+    if let Err(error) =
+        builder.serve_connection_with_upgrades(TokioIo::new(stream), TowerToHyperService::new(router)).await
+    {
         tracing::debug!("a connection ended: {error}");
     }
 }

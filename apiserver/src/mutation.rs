@@ -5,6 +5,7 @@ use drover_schemas::{FieldPath, Job, Kind, Namespace, Time};
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
+use crate::patch::{self, ownership};
 use crate::scale;
 
 /// Only the server sets these. What a client sends for them is a precondition or an echo.
@@ -19,6 +20,8 @@ const SERVER_METADATA: [&str; 8] = [
     "selfLink",
 ];
 
+const OWN_MANAGER: &str = "drover";
+
 #[derive(Clone, Debug)]
 pub(crate) struct Intent {
     pub kind: &'static Kind,
@@ -28,6 +31,8 @@ pub(crate) struct Intent {
     pub action: Action,
     pub uid: Option<String>,
     pub version: Option<String>,
+    /// Who comes to own the fields that it sets, in an object that keeps a record of that.
+    pub manager: String,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +40,13 @@ pub(crate) enum Action {
     Create(Value),
     Replace(Part, Value),
     Patch(Part, Value),
+    JsonPatch(Part, Value),
+    StrategicPatch(Part, Value),
+    /// A server-side apply. With `force` it takes fields from their other managers.
+    Apply {
+        object: Value,
+        force: bool,
+    },
     Delete(Propagation),
 }
 
@@ -65,29 +77,59 @@ pub(crate) enum Decision {
 
 impl Intent {
     pub fn new(kind: &'static Kind, namespace: &str, name: &str, action: Action) -> Self {
-        Self { kind, namespace: namespace.into(), name: name.into(), action, uid: None, version: None }
+        Self {
+            kind,
+            namespace: namespace.into(),
+            name: name.into(),
+            action,
+            uid: None,
+            version: None,
+            manager: OWN_MANAGER.into(),
+        }
     }
 
     pub fn decide(&self, stored: Option<Value>, now: Time) -> Result<Decision, ApiError> {
         let Some(stored) = stored else {
-            let Action::Create(body) = &self.action else { return Err(ApiError::not_found(self.kind, &self.name)) };
-            return self.create(body.clone(), now);
+            return match &self.action {
+                Action::Create(body) | Action::Apply { object: body, .. } => self.create(body.clone(), now),
+                _ => Err(ApiError::not_found(self.kind, &self.name)),
+            };
         };
         self.check_preconditions(&stored, self.uid.as_deref(), self.version.as_deref())?;
+        let patched = |part: &Part, apply: &dyn Fn(&mut Value) -> Result<(), String>| {
+            let mut body = match part {
+                Part::Scale(group) => scale::view(&stored, group.as_deref())?,
+                _ => stored.clone(),
+            };
+            apply(&mut body).map(|()| body).map_err(ApiError::bad_patch)
+        };
         let (part, body) = match &self.action {
             Action::Create(_) => return Err(ApiError::already_exists(self.kind, &self.name)),
             Action::Delete(propagation) => return self.delete(stored, *propagation, now),
             Action::Replace(part, body) => (part, body.clone()),
-            Action::Patch(part, patch) => {
-                let mut body = match part {
-                    Part::Scale(group) => scale::view(&stored, group.as_deref())?,
-                    _ => stored.clone(),
-                };
-                json_patch::merge(&mut body, patch);
-                (part, body)
+            Action::Patch(part, patch) => (
+                part,
+                patched(part, &|body| {
+                    json_patch::merge(body, patch);
+                    Ok(())
+                })?,
+            ),
+            Action::JsonPatch(part, patch) => (part, patched(part, &|body| patch::json(body, patch))?),
+            Action::StrategicPatch(part, patch) => (part, patched(part, &|body| patch::strategic(body, patch))?),
+            Action::Apply { object, .. } => {
+                (&Part::Main, ownership::merge(&stored, object, &self.manager).map_err(ApiError::bad_patch)?)
             }
         };
         self.update(stored, part, body, now)
+    }
+
+    fn record_owners(&self, stored: &Value, object: &mut Value, now: Time) -> Result<(), ApiError> {
+        let Action::Apply { object: applied, force } = &self.action else {
+            ownership::record_update(stored, object, &self.manager, now);
+            return Ok(());
+        };
+        let recorded = ownership::record_apply(stored, object, applied, &self.manager, *force, now);
+        recorded.map_err(|conflicts| ApiError::owned_by_others(&conflicts))
     }
 
     fn create(&self, mut object: Value, now: Time) -> Result<Decision, ApiError> {
@@ -99,7 +141,9 @@ impl Intent {
         if self.kind.group() == "drover.dev" {
             metadata["generation"] = json!(1);
         }
-        Ok(Decision::Put(self.admit(object, None, now)?))
+        let mut object = self.admit(object, None, now)?;
+        self.record_owners(&Value::Null, &mut object, now)?;
+        Ok(Decision::Put(object))
     }
 
     fn update(&self, stored: Value, part: &Part, mut body: Value, now: Time) -> Result<Decision, ApiError> {
@@ -119,6 +163,7 @@ impl Intent {
             Part::Scale(group) => scale::apply(stored.clone(), group.as_deref(), &body)?,
         };
         let mut object = self.admit(object, Some(&stored), now)?;
+        self.record_owners(&stored, &mut object, now)?;
         if is_deleting(&stored) {
             let known = finalizers(&stored);
             if finalizers(&object).iter().any(|finalizer| !known.contains(finalizer)) {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
-use crate::mutation::{Action, Decision, Intent};
+use crate::mutation::{Decision, Intent};
 use crate::storage::{Fence, Storage, object_key};
 use crate::store::Version;
 
@@ -25,6 +25,7 @@ pub(crate) struct Written {
     pub object: Value,
     /// `None` if nothing changed.
     pub version: Option<Version>,
+    pub is_new: bool,
 }
 
 pub(crate) struct Writer {
@@ -77,20 +78,21 @@ impl Writer {
         let before = self.storage.cache.get(intent.kind, &intent.namespace, &intent.name);
         let stored = before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
         let decision = intent.decide(stored, Time::now())?;
-        if intent.kind.namespaced && matches!(intent.action, Action::Create(_)) {
+        let is_new = before.is_none();
+        if intent.kind.namespaced && is_new {
             self.check_namespace(&intent.namespace)?;
         }
         let (mut object, after) = match decision {
             Decision::Put(object) if !options.dry_run => (object.clone(), Some(object)),
             Decision::Remove(object) if !options.dry_run => (object, None),
             Decision::Keep(object) | Decision::Put(object) | Decision::Remove(object) => {
-                return Ok(Some(Written { object, version: None }));
+                return Ok(Some(Written { object, version: None, is_new }));
             }
         };
         let version = self.storage.swap(intent.kind, key.to_owned(), before.as_deref(), after, fence).await?;
         Ok(version.map(|version| {
             object["metadata"]["resourceVersion"] = json!(version.to_string());
-            Written { object, version: Some(version) }
+            Written { object, version: Some(version), is_new }
         }))
     }
 

@@ -116,6 +116,22 @@ impl Cache {
         (state.select(filter), state.version)
     }
 
+    /// The list of an earlier moment: that of the present, with the changes since then taken back.
+    pub fn list_at(&self, filter: &Filter, version: Version) -> Result<Vec<Arc<Object>>, Expired> {
+        let state = self.state.read();
+        let mut then: HashMap<&str, Option<&Arc<Object>>> = HashMap::new();
+        for change in state.history.after(version).filter(|_| version <= state.version).ok_or(Expired)? {
+            if let Some(object) = change.objects().next().filter(|object| Some(object.kind) == filter.kind) {
+                then.entry(&object.id).or_insert(change.before.as_ref());
+            }
+        }
+        let mut objects = state.select(filter);
+        objects.retain(|object| !then.contains_key(&*object.id));
+        objects.extend(then.into_values().flatten().filter(|object| filter.matches(object)).cloned());
+        objects.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(objects)
+    }
+
     /// The changes after `since`. Without it, the current objects first, as additions.
     pub fn watch(self: &Arc<Self>, filter: Filter, since: Option<Version>) -> Result<Subscription, Expired> {
         let mut state = self.state.write();

@@ -19,15 +19,16 @@ pub(super) fn request(identity: &Identity, method: &Method, route: &Route, query
     let node = if let Identity::Node(name) = identity { Some(name.as_str()) } else { None };
     let node_writes = node.is_some() && method != Method::GET;
     let allowed = match route {
-        Route::Liveness => true,
+        Route::Liveness | Route::Readiness => true,
         Route::Join => *identity == Identity::Joiner,
         Route::Heartbeat { .. } if method == Method::GET => is_operator,
         Route::Heartbeat { node: name } | Route::CallAnswer { node: name, .. } => node == Some(name),
-        Route::Changes | Route::Task(..) | Route::Dispatch(_) => is_operator,
+        Route::Changes | Route::Task(..) | Route::Dispatch(_) | Route::Pods(_) => is_operator,
         Route::Discovery(_) | Route::Writes => is_operator || node.is_some(),
         Route::Object(target, _) => {
             is_operator || node_writes || (target.kind == Kind::of::<Node>() && node == Some(&target.name))
         }
+        Route::Collection(_) if method == Method::DELETE => is_operator,
         Route::Collection(scope) => {
             let own_allocations = || Ok::<_, ApiError>(query.filter(scope)?.fields.pinned(NODE_FIELD) == node);
             is_operator
@@ -44,6 +45,12 @@ pub(super) fn write(identity: &Identity, intent: &Intent, api: &Api) -> Result<(
         (Identity::Controllers, _) => true,
         (Identity::Administrator, Action::Create(_)) if intent.kind.managed => {
             return Err(ApiError::forbidden(format!("only the controllers create {}", intent.kind.plural)));
+        }
+        (Identity::Administrator, Action::Apply { .. }) if intent.kind.managed => {
+            return Err(ApiError::forbidden(format!(
+                "only the controllers create {}, so they cannot be applied; patch them",
+                intent.kind.plural
+            )));
         }
         (Identity::Administrator, _) => true,
         (Identity::Joiner, _) => false,

@@ -12,11 +12,11 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
+use super::protobuf;
 use crate::error::ApiError;
 
 pub(super) const MAX_BYTES: usize = 3 << 20;
 const BODY_WITHIN: Duration = Duration::from_secs(30);
-const MERGE_PATCH: &str = "application/merge-patch+json";
 
 pub(super) async fn bytes(body: Body, limit: usize) -> Result<Bytes, ApiError> {
     match tokio::time::timeout(BODY_WITHIN, Limited::new(body, limit).collect()).await {
@@ -48,19 +48,45 @@ pub(super) async fn object(headers: &HeaderMap, body: Body, kind: &Kind) -> Resu
     match media_type(headers) {
         // `kubectl scale` sends no type.
         "" | "application/json" => value(&bytes),
-        "application/yaml" => manifest::read_unchecked(&bytes, kind).map_err(|findings| {
-            let listed: Vec<String> = findings.iter().map(|finding| format!("line {finding}")).collect();
-            ApiError::bad_request(listed.join("; "))
-        }),
+        "application/yaml" => yaml(&bytes, kind),
+        protobuf::MEDIA_TYPE if let Some(object) = protobuf::object(&bytes, kind) => {
+            object.map_err(|cause| ApiError::bad_request(format!("cannot read the body as protobuf: {cause}")))
+        }
         other => Err(ApiError::unsupported_media_type(other, "application/json or application/yaml")),
     }
 }
 
-pub(super) async fn merge_patch(headers: &HeaderMap, body: Body) -> Result<Value, ApiError> {
-    match media_type(headers) {
-        MERGE_PATCH => value(&bytes(body, MAX_BYTES).await?),
-        other => Err(ApiError::unsupported_media_type(other, MERGE_PATCH)),
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PatchType {
+    Merge,
+    Json,
+    Strategic,
+    Apply,
+}
+
+pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
+pub(super) const JSON_PATCH: &str = "application/json-patch+json";
+pub(super) const APPLY_PATCH: &str = "application/apply-patch+yaml";
+const PATCH_TYPES: [(&str, PatchType); 4] = [
+    (MERGE_PATCH, PatchType::Merge),
+    (JSON_PATCH, PatchType::Json),
+    ("application/strategic-merge-patch+json", PatchType::Strategic),
+    (APPLY_PATCH, PatchType::Apply),
+];
+
+pub(super) async fn patch(headers: &HeaderMap, body: Body, kind: &Kind) -> Result<(PatchType, Value), ApiError> {
+    let sent = media_type(headers);
+    let unsupported = || ApiError::unsupported_media_type(sent, &PATCH_TYPES.map(|(name, _)| name).join(", "));
+    let (_, patch_type) = PATCH_TYPES.into_iter().find(|(name, _)| *name == sent).ok_or_else(unsupported)?;
+    let bytes = bytes(body, MAX_BYTES).await?;
+    Ok((patch_type, if patch_type == PatchType::Apply { yaml(&bytes, kind) } else { value(&bytes) }?))
+}
+
+fn yaml(bytes: &[u8], kind: &Kind) -> Result<Value, ApiError> {
+    manifest::read_unchecked(bytes, kind).map_err(|findings| {
+        let listed: Vec<String> = findings.iter().map(|finding| format!("line {finding}")).collect();
+        ApiError::bad_request(listed.join("; "))
+    })
 }
 
 /// JSON without duplicate keys, of which `Value` would silently keep the last.

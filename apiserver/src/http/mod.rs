@@ -5,9 +5,13 @@ mod body;
 mod discovery;
 mod dispatch;
 mod nodes;
+mod openapi;
+mod pods;
+mod protobuf;
 mod query;
 mod read;
 mod route;
+mod shape;
 mod watch;
 mod write;
 
@@ -20,7 +24,8 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Method};
 
 use self::query::Query;
-use self::route::{Route, TaskService};
+use self::route::{PodRoute, Route, Subresource, TaskService};
+use self::shape::Shape;
 use crate::auth::{self, Identity};
 use crate::calls::Calls;
 use crate::error::ApiError;
@@ -48,10 +53,16 @@ pub(crate) fn router(api: Arc<Api>, identity: Option<Identity>) -> Router {
     })
 }
 
-async fn handle(api: &Api, identity: Option<Identity>, request: Request) -> Result<Response, ApiError> {
+async fn handle(api: &Arc<Api>, identity: Option<Identity>, request: Request) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let route = Route::parse(head.uri.path());
-    if matches!(route, Ok(Route::Liveness)) {
+    if matches!(route, Ok(Route::Readiness)) {
+        // The cause would name the store to whoever asks.
+        api.storage
+            .check_in_touch()
+            .map_err(|_| ApiError::unavailable("this server is out of touch with its store"))?;
+    }
+    if matches!(route, Ok(Route::Liveness | Route::Readiness)) {
         return Ok("ok\n".into_response());
     }
     let authorization = head.headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok());
@@ -64,14 +75,27 @@ async fn handle(api: &Api, identity: Option<Identity>, request: Request) -> Resu
     if head.headers.get(ADDRESSEE_HEADER).is_some_and(|name| *name != api.heartbeats.lease_name) {
         return Err(ApiError::misdirected());
     }
+    let shape = Shape::asked(&head.headers, &query, matches!(route, Route::Pods(_)));
     match (head.method.clone(), route) {
         (Method::GET, Route::Discovery(document)) => Ok(discovery::serve(document)),
-        (Method::GET, Route::Changes) => watch::serve(api, crate::cache::Filter::default(), &query).await,
-        (Method::GET, Route::Collection(scope)) if query.watches() => {
-            watch::serve(api, query.filter(&scope)?, &query).await
+        (Method::GET, Route::Changes) => {
+            watch::serve(api, crate::cache::Filter::default(), &query, Shape::default()).await
         }
-        (Method::GET, Route::Collection(scope)) => read::list(api, &scope, &query).await,
-        (Method::GET, Route::Object(target, part)) => read::get(api, &target, part, &query).await,
+        (Method::GET, Route::Collection(scope) | Route::Pods(PodRoute::List(scope))) => match query.watches() {
+            true => watch::serve(api, query.filter(&scope)?, &query, shape).await,
+            false => read::list(api, &scope, &query, shape).await,
+        },
+        (Method::GET, Route::Object(target, part)) => read::get(api, &target, part, &query, shape).await,
+        (Method::GET, Route::Pods(PodRoute::One(target))) => {
+            read::get(api, &target, Subresource::None, &query, shape).await
+        }
+        (Method::GET, Route::Pods(PodRoute::Log(target))) => pods::log(api, &target, head).await,
+        (Method::GET | Method::POST, Route::Pods(PodRoute::Exec(target))) => {
+            pods::exec(api.clone(), target, head).await
+        }
+        (Method::DELETE, Route::Collection(scope)) => {
+            write::delete_all(api, &identity, &scope, &query, &head, body).await
+        }
         (Method::GET, Route::Task(target, service @ (TaskService::Log | TaskService::Usage)))
         | (Method::POST, Route::Task(target, service @ TaskService::Exec)) => {
             nodes::call(api, &target, service, &query, &head, body).await

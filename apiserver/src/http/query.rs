@@ -22,7 +22,10 @@ pub(super) struct Query {
     pub allow_watch_bookmarks: Flag,
     pub send_initial_events: Option<Flag>,
     pub timeout_seconds: Option<u32>,
-    /// Lists come whole, which the API allows, so no client has been given a token to continue with.
+    pub limit: usize,
+    pub include_object: Included,
+    pub field_manager: String,
+    pub force: Flag,
     #[serde(rename = "continue")]
     pub continue_token: String,
     pub dry_run: Option<DryRun>,
@@ -49,6 +52,15 @@ impl TryFrom<String> for Flag {
             _ => Err(format!("{text:?} is neither true nor false")),
         }
     }
+}
+
+/// What a table's row has of its object.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+pub(super) enum Included {
+    None,
+    #[default]
+    Metadata,
+    Object,
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -1,15 +1,19 @@
 //! Get and list, from the cache.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures::stream;
+use serde_json::json;
 
 use super::query::Query;
 use super::route::{Scope, Subresource, Target};
+use super::shape::Shape;
 use super::{Api, json_response};
+use crate::cache::Object;
 use crate::error::ApiError;
 use crate::scale;
 use crate::store::Version;
@@ -25,7 +29,13 @@ pub(super) async fn freshen(api: &Api, at_least: Option<Version>) -> Result<(), 
     Ok(())
 }
 
-pub(super) async fn get(api: &Api, target: &Target, part: Subresource, query: &Query) -> Result<Response, ApiError> {
+pub(super) async fn get(
+    api: &Api,
+    target: &Target,
+    part: Subresource,
+    query: &Query,
+    shape: Shape,
+) -> Result<Response, ApiError> {
     if query.watches() {
         return Err(ApiError::bad_request("to watch one object, watch its list with fieldSelector=metadata.name=NAME"));
     }
@@ -36,29 +46,61 @@ pub(super) async fn get(api: &Api, target: &Target, part: Subresource, query: &Q
         let job = object.parse().map_err(ApiError::internal)?;
         return Ok(Json(scale::view(&job, query.group.as_deref())?).into_response());
     }
-    Ok(json_response(object.to_json()))
+    let mut json = Vec::new();
+    shape.write_one(&object, object.version, &mut json);
+    Ok(json_response(json))
 }
 
-pub(super) async fn list(api: &Api, scope: &Scope, query: &Query) -> Result<Response, ApiError> {
-    if !query.continue_token.is_empty() {
-        return Err(ApiError::bad_request("the continue token is not one that this server gave"));
+/// Where a list goes on: the moment that its first page showed, and the last object of its latest.
+struct Continuation {
+    version: Version,
+    after: String,
+}
+
+impl Continuation {
+    fn token(&self) -> String {
+        hex::encode(format!("{} {}", self.version, self.after))
     }
+
+    fn of(token: &str) -> Option<Self> {
+        let text = String::from_utf8(hex::decode(token).ok()?).ok()?;
+        text.split_once(' ')
+            .and_then(|(version, after)| Some(Self { version: version.parse().ok()?, after: after.into() }))
+    }
+}
+
+async fn select(api: &Api, scope: &Scope, query: &Query) -> Result<(Vec<Arc<Object>>, Version), ApiError> {
     let (filter, asked) = (query.filter(scope)?, query.version()?);
+    if !query.continue_token.is_empty() {
+        let unknown = || ApiError::bad_request("the continue token is not one that this cluster gave");
+        let Continuation { version, after } = Continuation::of(&query.continue_token).ok_or_else(unknown)?;
+        freshen(api, Some(version)).await?;
+        let mut objects = api.storage.cache.list_at(&filter, version).map_err(|_| ApiError::expired(version))?;
+        return Ok((objects.split_off(objects.partition_point(|object| *object.id <= *after)), version));
+    }
     freshen(api, asked).await?;
     let (objects, version) = api.storage.cache.list(&filter);
     let exact = query.resource_version_match == "Exact";
-    if let Some(asked) = asked.filter(|asked| *asked > version || (exact && *asked != version)) {
-        return Err(ApiError::expired(asked));
+    match asked.filter(|asked| *asked > version || (exact && *asked != version)) {
+        Some(asked) => Err(ApiError::expired(asked)),
+        None => Ok((objects, version)),
     }
-    let (api_version, kind) = (scope.kind.api_version, scope.kind.name);
-    let opening = format!(
-        r#"{{"apiVersion":"{api_version}","kind":"{kind}List","metadata":{{"resourceVersion":"{version}"}},"items":["#
-    );
-    let (mut objects, mut next_piece) = (objects.into_iter(), Some(opening.into_bytes()));
+}
+
+pub(super) async fn list(api: &Api, scope: &Scope, query: &Query, shape: Shape) -> Result<Response, ApiError> {
+    let (mut objects, version) = select(api, scope, query).await?;
+    let mut metadata = json!({"resourceVersion": version.to_string()});
+    if (1..objects.len()).contains(&query.limit) {
+        metadata["remainingItemCount"] = objects.split_off(query.limit).len().into();
+        metadata["continue"] =
+            json!(objects.last().map(|last| Continuation { version, after: last.id.to_string() }.token()));
+    }
+    let opening = shape.opening(scope.kind, metadata);
+    let (mut objects, mut next_piece) = (objects.into_iter(), Some(opening));
     let pieces = std::iter::from_fn(move || {
         let mut piece = next_piece.take()?;
         while let Some(object) = objects.next() {
-            object.write_json(object.version, &mut piece);
+            shape.write_item(&object, object.version, &mut piece);
             if objects.len() > 0 {
                 piece.push(b',');
                 if piece.len() >= PIECE_BYTES {

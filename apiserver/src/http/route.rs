@@ -9,16 +9,27 @@ use crate::error::ApiError;
 #[derive(Debug)]
 pub(super) enum Route {
     Liveness,
+    Readiness,
     Discovery(Document),
     Collection(Scope),
     Object(Target, Subresource),
     Task(Target, TaskService),
     Dispatch(Target),
+    Pods(PodRoute),
     Changes,
     Writes,
     Join,
     Heartbeat { node: String },
     CallAnswer { node: String, id: String },
+}
+
+/// Its scope or target is of allocations.
+#[derive(Debug)]
+pub(super) enum PodRoute {
+    List(Scope),
+    One(Target),
+    Log(Target),
+    Exec(Target),
 }
 
 #[derive(Debug)]
@@ -56,17 +67,37 @@ impl Route {
         let segments: Vec<&str> = path.split('/').skip(1).collect();
         let route = match (path, &segments[..]) {
             ("/livez", _) => Some(Self::Liveness),
+            ("/readyz", _) => Some(Self::Readiness),
             (CHANGES_PATH, _) => Some(Self::Changes),
             (WRITES_PATH, _) => Some(Self::Writes),
             (JOIN_PATH, _) => Some(Self::Join),
             (_, ["version"]) => Some(Self::Discovery(Document::Version)),
             (_, ["api"]) => Some(Self::Discovery(Document::CoreVersions)),
             (_, ["apis"]) => Some(Self::Discovery(Document::Groups)),
+            (_, ["openapi", "v3"]) => Some(Self::Discovery(Document::OpenApiIndex)),
+            (_, ["openapi", "v3", ..]) => {
+                let kind = KINDS.iter().find(|kind| path.strip_prefix("/openapi/v3") == Some(&kind.api_root()));
+                kind.map(|kind| Self::Discovery(Document::OpenApi(kind.api_version)))
+            }
+            (_, ["api", "v1", "pods"]) => Self::of_pods(None, &[]),
+            (_, ["api", "v1", "namespaces", namespace, "pods", rest @ ..]) => Self::of_pods(Some(namespace), rest),
             (_, ["api", version, rest @ ..]) => Self::within(version, rest),
             (_, ["apis", group, version, rest @ ..]) => Self::within(&format!("{group}/{version}"), rest),
             _ => None,
         };
         route.ok_or_else(|| ApiError::missing(format!("nothing is served at {path:?}")))
+    }
+
+    fn of_pods(namespace: Option<&str>, segments: &[&str]) -> Option<Self> {
+        let kind = Kind::of::<Allocation>();
+        let target = |name: &str| Target { kind, namespace: namespace.unwrap_or_default().into(), name: name.into() };
+        Some(Self::Pods(match segments {
+            [] => PodRoute::List(Scope { kind, namespace: namespace.map(String::from) }),
+            [name] => PodRoute::One(target(name)),
+            [name, "log"] => PodRoute::Log(target(name)),
+            [name, "exec"] => PodRoute::Exec(target(name)),
+            _ => return None,
+        }))
     }
 
     fn within(api_version: &str, segments: &[&str]) -> Option<Self> {

@@ -14,13 +14,14 @@ use tokio::time::{Instant, timeout_at};
 
 use super::query::{Flag, Query};
 use super::read::{PIECE_BYTES, freshen};
+use super::shape::Shape;
 use super::{Api, json_response};
 use crate::cache::{Event, EventType, Expired, Filter, Subscription};
 use crate::error::ApiError;
 use crate::storage::Storage;
 use crate::store::Version;
 
-pub(super) async fn serve(api: &Api, filter: Filter, query: &Query) -> Result<Response, ApiError> {
+pub(super) async fn serve(api: &Api, filter: Filter, query: &Query, shape: Shape) -> Result<Response, ApiError> {
     let asked = query.version()?.filter(|version| *version > 0);
     let wants_initial = query.send_initial_events.map_or(asked.is_none(), |flag| flag.0);
     // Even version 0 starts from the present, so that no client's view goes backwards when it changes servers.
@@ -35,6 +36,7 @@ pub(super) async fn serve(api: &Api, filter: Filter, query: &Query) -> Result<Re
         subscription,
         storage: api.storage.clone(),
         kind,
+        shape,
         owes_initial_end: query.send_initial_events == Some(Flag(true)),
         bookmarks: query.allow_watch_bookmarks.0,
         ends_at: query.timeout_seconds.filter(|s| *s > 0).map(|s| Instant::now() + Duration::from_secs(s.into())),
@@ -48,6 +50,7 @@ struct Watch {
     subscription: Subscription,
     storage: Arc<Storage>,
     kind: Option<&'static Kind>,
+    shape: Shape,
     owes_initial_end: bool,
     bookmarks: bool,
     ends_at: Option<Instant>,
@@ -56,7 +59,7 @@ struct Watch {
 impl Watch {
     async fn next_piece(&mut self) -> Option<Vec<u8>> {
         if !self.subscription.backlog.is_empty() {
-            return Some(piece(|| self.subscription.backlog.pop_front()));
+            return Some(piece(self.shape, || self.subscription.backlog.pop_front()));
         }
         if std::mem::take(&mut self.owes_initial_end) {
             return Some(self.bookmark(self.subscription.started_at, true));
@@ -70,7 +73,7 @@ impl Watch {
             let live = &mut self.subscription.live;
             if let Ok(first) = timeout_at(wake, live.recv()).await {
                 let mut first = Some(first?);
-                return Some(piece(|| first.take().or_else(|| live.try_recv().ok())));
+                return Some(piece(self.shape, || first.take().or_else(|| live.try_recv().ok())));
             }
             if let Some(version) =
                 self.subscription.caught_up_to().filter(|_| self.bookmarks && self.storage.check_in_touch().is_ok())
@@ -81,7 +84,7 @@ impl Watch {
     }
 
     fn bookmark(&self, version: Version, ends_initial_events: bool) -> Vec<u8> {
-        let (api_version, kind) = self.kind.map_or(("drover.dev/v1", "Change"), |kind| (kind.api_version, kind.name));
+        let (api_version, kind) = self.kind.map_or(("drover.dev/v1", "Change"), |kind| self.shape.type_of(kind));
         let mut metadata = json!({"resourceVersion": version.to_string()});
         if ends_initial_events {
             metadata["annotations"] = json!({"k8s.io/initial-events-end": "true"});
@@ -94,7 +97,7 @@ fn line(event_type: &str, object: Value) -> Vec<u8> {
     format!("{}\n", json!({"type": event_type, "object": object})).into_bytes()
 }
 
-fn piece(mut next: impl FnMut() -> Option<Event>) -> Vec<u8> {
+fn piece(shape: Shape, mut next: impl FnMut() -> Option<Event>) -> Vec<u8> {
     let mut piece = Vec::new();
     while piece.len() < PIECE_BYTES
         && let Some(event) = next()
@@ -104,7 +107,7 @@ fn piece(mut next: impl FnMut() -> Option<Event>) -> Vec<u8> {
             EventType::Modified => br#"{"type":"MODIFIED","object":"#,
             EventType::Deleted => br#"{"type":"DELETED","object":"#,
         });
-        event.object.write_json(event.version, &mut piece);
+        shape.write_one(&event.object, event.version, &mut piece);
         piece.extend_from_slice(b"}\n");
     }
     piece

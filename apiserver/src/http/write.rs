@@ -1,21 +1,26 @@
 //! Turns requests into intents: create, replace, patch and delete, and many of them at once.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::protocol::{MAX_WRITES_PER_REQUEST, TERM_HEADER, Verb, Write, WriteResult};
-use drover_schemas::{FieldPath, Kind};
-use http::header::WARNING;
+use drover_schemas::{FieldPath, Kind, Namespace};
+use futures::{StreamExt, TryStreamExt};
+use http::header::{USER_AGENT, WARNING};
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Preconditions;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::body::PatchType;
 use super::query::{DryRun, FieldValidation, Query};
 use super::route::{Scope, Subresource, Target};
 use super::{Api, authorize, body};
 use crate::auth::Identity;
+use crate::cache::Object;
 use crate::error::ApiError;
 use crate::mutation::{Action, Intent, Part, Propagation};
 use crate::scale;
@@ -23,6 +28,7 @@ use crate::writer::{Options, Written};
 
 const MAX_BATCH_BYTES: usize = 16 << 20;
 const MAX_WARNINGS: usize = 20;
+const DELETIONS_AT_ONCE: usize = 128;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -62,38 +68,109 @@ pub(super) async fn change(
     head: &Parts,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let mut options = options(query, head)?;
-    let intent = |action| Intent::new(target.kind, &target.namespace, &target.name, action);
+    let options = options(query, head)?;
+    let intent = |action| Intent {
+        manager: manager(query, head),
+        ..Intent::new(target.kind, &target.namespace, &target.name, action)
+    };
     if head.method == Method::DELETE {
         if subresource != Subresource::None {
             return Err(ApiError::method_not_allowed(Method::DELETE));
         }
-        let bytes = body::bytes(body, body::MAX_BYTES).await?;
-        let asked: DeleteOptions = if bytes.is_empty() { DeleteOptions::default() } else { body::json(&bytes)? };
-        options.dry_run |= asked.dry_run.is_some_and(|modes| !modes.is_empty());
-        let Preconditions { uid, resource_version: version } = asked.preconditions.unwrap_or_default();
-        let action = Action::Delete(asked.propagation_policy.or(query.propagation_policy).unwrap_or_default());
+        let (action, Preconditions { uid, resource_version: version }, options) =
+            deletion(query, body, options).await?;
         let written = perform(api, identity, &Intent { uid, version, ..intent(action) }, options).await?;
         return Ok(Json(written.object).into_response());
     }
 
-    let is_patch = head.method == Method::PATCH;
-    let mut content = if is_patch {
-        body::merge_patch(&head.headers, body).await?
-    } else {
-        body::object(&head.headers, body, target.kind).await?
+    let (patch_type, mut content) = match head.method {
+        Method::PATCH => {
+            body::patch(&head.headers, body, target.kind).await.map(|(kind, patch)| (Some(kind), patch))?
+        }
+        _ => (None, body::object(&head.headers, body, target.kind).await?),
     };
-    let (part, dropped) = match subresource {
-        Subresource::None => (Part::Main, drop_unknown_fields(target.kind, &mut content, query)),
-        Subresource::Status => (Part::Status, drop_unknown_fields(target.kind, &mut content, query)),
-        Subresource::Scale => (Part::Scale(query.group.clone()), Vec::new()),
+    let part = match subresource {
+        Subresource::None => Part::Main,
+        Subresource::Status => Part::Status,
+        Subresource::Scale => Part::Scale(query.group.clone()),
     };
-    let action = if is_patch { Action::Patch(part, content) } else { Action::Replace(part, content) };
-    let mut object = perform(api, identity, &intent(action), options).await?.object;
+    let has_objects_shape =
+        subresource != Subresource::Scale && !matches!(patch_type, Some(PatchType::Json | PatchType::Strategic));
+    let dropped = if has_objects_shape { drop_unknown_fields(target.kind, &mut content, query) } else { Vec::new() };
+    let action = match patch_type {
+        None => Action::Replace(part, content),
+        Some(PatchType::Merge) => Action::Patch(part, content),
+        Some(PatchType::Json) => Action::JsonPatch(part, content),
+        Some(PatchType::Strategic) => Action::StrategicPatch(part, content),
+        Some(PatchType::Apply) if part != Part::Main => {
+            return Err(ApiError::bad_request("a subresource cannot be applied; patch it"));
+        }
+        Some(PatchType::Apply) if query.field_manager.is_empty() => {
+            return Err(ApiError::bad_request("an apply needs a fieldManager"));
+        }
+        Some(PatchType::Apply) => Action::Apply { object: content, force: query.force.0 },
+    };
+    let Written { mut object, is_new, .. } = perform(api, identity, &intent(action), options).await?;
     if subresource == Subresource::Scale {
         object = scale::view(&object, query.group.as_deref())?;
     }
-    Ok(respond(StatusCode::OK, object, &dropped))
+    Ok(respond(if is_new { StatusCode::CREATED } else { StatusCode::OK }, object, &dropped))
+}
+
+/// Deletes what a list would show. It stops at the first object that cannot be deleted.
+pub(super) async fn delete_all(
+    api: &Api,
+    identity: &Identity,
+    scope: &Scope,
+    query: &Query,
+    head: &Parts,
+    body: Body,
+) -> Result<Response, ApiError> {
+    if scope.namespace.is_none() && (scope.kind.namespaced || !deletes_collections(scope.kind)) {
+        return Err(ApiError::method_not_allowed("DELETE of namespaces, or across them,"));
+    }
+    let (action, _, options) = deletion(query, body, options(query, head)?).await?;
+    api.storage.catch_up().await?;
+    let (objects, _) = api.storage.cache.list(&query.filter(scope)?);
+    let delete = |object: Arc<Object>| {
+        let intent = Intent::new(scope.kind, object.namespace(), object.name(), action.clone());
+        async move {
+            let uid =
+                object.parse::<Value>().map_err(ApiError::internal)?["metadata"]["uid"].as_str().map(String::from);
+            match perform(api, identity, &Intent { uid, ..intent }, options).await {
+                Err(error) if ![StatusCode::NOT_FOUND, StatusCode::CONFLICT].contains(&error.code) => Err(error),
+                _ => Ok(()),
+            }
+        }
+    };
+    futures::stream::iter(objects).map(delete).buffer_unordered(DELETIONS_AT_ONCE).try_collect::<()>().await?;
+    Ok(Json(json!({"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success"})).into_response())
+}
+
+/// One slip would take everything with the namespaces.
+pub(super) fn deletes_collections(kind: &Kind) -> bool {
+    kind != Kind::of::<Namespace>()
+}
+
+async fn deletion(
+    query: &Query,
+    body: Body,
+    mut options: Options,
+) -> Result<(Action, Preconditions, Options), ApiError> {
+    let bytes = body::bytes(body, body::MAX_BYTES).await?;
+    let asked: DeleteOptions = if bytes.is_empty() { DeleteOptions::default() } else { body::json(&bytes)? };
+    options.dry_run |= asked.dry_run.is_some_and(|modes| !modes.is_empty());
+    let action = Action::Delete(asked.propagation_policy.or(query.propagation_policy).unwrap_or_default());
+    Ok((action, asked.preconditions.unwrap_or_default(), options))
+}
+
+/// As Kubernetes names it: by the parameter, or else by the client's product.
+fn manager(query: &Query, head: &Parts) -> String {
+    let product = || head.headers.get(USER_AGENT)?.to_str().ok()?.split('/').next();
+    format!(
+        "{:.128}",
+        Some(&*query.field_manager).filter(|name| !name.is_empty()).or_else(product).unwrap_or("unknown")
+    )
 }
 
 /// The writes queue together, so they usually share one commit. Each has its own result.
@@ -136,12 +213,9 @@ fn intent_of(write: Write) -> Result<Intent, ApiError> {
         Verb::Delete => Action::Delete(Propagation::Background),
     };
     Ok(Intent {
-        kind,
-        namespace: write.namespace,
-        name: write.name,
-        action,
         uid: write.uid,
         version: write.resource_version,
+        ..Intent::new(kind, &write.namespace, &write.name, action)
     })
 }
 

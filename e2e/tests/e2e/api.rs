@@ -201,7 +201,7 @@ fn bad_requests_get_a_status_that_names_the_cause() {
         (Method::GET, "jobs?fieldSelector=spec.typ%3Dbatch", none.clone(), 400, "did you mean \"spec.type\""),
         (Method::GET, "jobs?watch=true&resourceVersion=x", none.clone(), 400, "resourceVersion \"x\""),
         (Method::GET, "pods", none.clone(), 404, "nothing is served"),
-        (Method::DELETE, "jobs", none, 405, "not supported"),
+        (Method::DELETE, "/api/v1/namespaces", none, 405, "not supported"),
     ] {
         let (found, message) = cluster.api.refusal(method.clone(), path, &body);
         assert!(found == code && message.contains(cause), "{method} {path}: {found} {message}");

@@ -30,6 +30,7 @@ mod drivers;
 mod housekeeping;
 mod incidents;
 mod isolation;
+mod kubectl;
 mod launches;
 mod manifests;
 mod nodes;

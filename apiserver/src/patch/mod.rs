@@ -1,0 +1,121 @@
+//! The kinds of patch that Kubernetes clients send, besides the merge patch. No I/O.
+
+pub(crate) mod ownership;
+mod strategic;
+
+use json_patch::PatchOperation;
+use serde::Deserialize;
+use serde_json::Value;
+
+pub(crate) use self::strategic::strategic;
+
+const MOST_OPERATIONS: usize = 1000;
+const MOST_COPIED_BYTES: usize = 3 << 20;
+/// As deep as a body may be.
+const DEEPEST: usize = 128;
+
+/// How the items of a list are told apart. Any other list is one value, and is replaced whole.
+#[derive(Clone, Copy, PartialEq)]
+enum ListKey {
+    Field(&'static str),
+    Value,
+}
+
+impl ListKey {
+    /// `ports` and `finalizers` also name lists of other shapes, so the items have a say.
+    fn of(field: &str, items: &[Value]) -> Option<Self> {
+        let key = match field {
+            "groups" | "tasks" | "ports" | "services" => Self::Field("name"),
+            "ownerReferences" => Self::Field("uid"),
+            "finalizers" => Self::Value,
+            _ => return None,
+        };
+        items.iter().all(|item| key.identity(item).is_string() || item.get("$patch").is_some()).then_some(key)
+    }
+
+    fn identity(self, item: &Value) -> &Value {
+        match self {
+            Self::Field(name) => &item[name],
+            Self::Value => item,
+        }
+    }
+}
+
+/// RFC 6902. A few operations could otherwise build a document too large or too deep to handle.
+pub(crate) fn json(document: &mut Value, patch: &Value) -> Result<(), String> {
+    let operations =
+        Vec::<PatchOperation>::deserialize(patch).map_err(|error| format!("it is not a JSON patch: {error}"))?;
+    if operations.len() > MOST_OPERATIONS {
+        return Err(format!("a JSON patch can have up to {MOST_OPERATIONS} operations"));
+    }
+    let mut copied = 0;
+    for (position, operation) in operations.iter().enumerate() {
+        let placed = match operation {
+            PatchOperation::Add(add) => Some(&add.value),
+            PatchOperation::Replace(replace) => Some(&replace.value),
+            PatchOperation::Copy(copy) => document.pointer(copy.from.as_str()),
+            PatchOperation::Move(moved) => document.pointer(moved.from.as_str()),
+            PatchOperation::Remove(_) | PatchOperation::Test(_) => None,
+        };
+        copied += placed.map_or(0, |value| value.to_string().len());
+        if copied > MOST_COPIED_BYTES || placed.is_some_and(|value| depth(value) + operation.path().count() > DEEPEST) {
+            return Err(format!("operation {position} makes the object too large or too deep"));
+        }
+        let outcome = json_patch::patch(document, std::slice::from_ref(operation));
+        outcome.map_err(|error| format!("operation {position}, at {}: {}", error.path, error.kind))?;
+    }
+    Ok(())
+}
+
+fn depth(value: &Value) -> usize {
+    let fields = value.as_object().into_iter().flat_map(|fields| fields.values());
+    fields.chain(value.as_array().into_iter().flatten()).map(|part| depth(part) + 1).max().unwrap_or(0)
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    /// Made of the very names that mean something to a patch.
+    pub fn any_document() -> impl Strategy<Value = Value> {
+        let names = [
+            "spec",
+            "groups",
+            "name",
+            "finalizers",
+            "a",
+            "$patch",
+            "$retainKeys",
+            "$setElementOrder/groups",
+            "$deleteFromPrimitiveList/finalizers",
+        ];
+        let leaf = prop::sample::select(vec![
+            json!(null),
+            json!(1),
+            json!("a"),
+            json!("b"),
+            json!("delete"),
+            json!("replace"),
+        ]);
+        leaf.prop_recursive(5, 40, 4, move |inner| {
+            let fields = prop::collection::vec((prop::sample::select(names.to_vec()), inner.clone()), 0..4);
+            prop_oneof![prop::collection::vec(inner, 0..4).prop_map(Value::Array), fields.prop_map(Value::from_iter)]
+        })
+    }
+
+    #[test]
+    fn a_json_patch_cannot_build_a_document_without_bounds() {
+        let doubling = vec![json!({"op": "copy", "from": "/a", "path": "/a/-"}); 60];
+        assert!(json(&mut json!({"a": ["x"]}), &doubling.into()).unwrap_err().contains("too large"));
+        let wrap = [
+            json!({"op": "add", "path": "/b", "value": {}}),
+            json!({"op": "move", "from": "/a", "path": "/b/a"}),
+            json!({"op": "move", "from": "/b", "path": "/a"}),
+        ];
+        let nesting: Value = wrap.iter().cycle().take(900).cloned().collect();
+        assert!(json(&mut json!({"a": 1}), &nesting).unwrap_err().contains("too deep"));
+    }
+}

@@ -91,6 +91,11 @@ impl Intent {
     pub fn decide(&self, stored: Option<Value>, now: Time) -> Result<Decision, ApiError> {
         let Some(stored) = stored else {
             return match &self.action {
+                Action::Apply { object, .. }
+                    if object["metadata"]["uid"].as_str().is_some_and(|uid| !uid.is_empty()) =>
+                {
+                    Err(ApiError::conflict(self.kind, &self.name, "of that uid has been deleted"))
+                }
                 Action::Create(body) | Action::Apply { object: body, .. } => self.create(body.clone(), now),
                 _ => Err(ApiError::not_found(self.kind, &self.name)),
             };

@@ -87,14 +87,6 @@ impl IndexSet {
         }
     }
 
-    /// Keeps the indexes below `limit`.
-    pub fn truncate(&mut self, limit: u32) {
-        self.0.retain(|(start, _)| *start < limit);
-        if let Some((_, end)) = self.0.last_mut() {
-            *end = (*end).min(limit - 1);
-        }
-    }
-
     fn first_reaching(&self, index: u32) -> usize {
         self.0.partition_point(|(_, end)| *end < index)
     }

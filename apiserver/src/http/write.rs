@@ -117,7 +117,7 @@ pub(super) async fn change(
     Ok(respond(if is_new { StatusCode::CREATED } else { StatusCode::OK }, object, &dropped))
 }
 
-/// Deletes what a list would show. It stops at the first object that cannot be deleted.
+/// Deletes what the selectors match. It stops at the first object that cannot be deleted.
 pub(super) async fn delete_all(
     api: &Api,
     identity: &Identity,
@@ -129,7 +129,17 @@ pub(super) async fn delete_all(
     if scope.namespace.is_none() && (scope.kind.namespaced || !deletes_collections(scope.kind)) {
         return Err(ApiError::method_not_allowed("DELETE of namespaces, or across them,"));
     }
-    let (action, _, options) = deletion(query, body, options(query, head)?).await?;
+    let (action, preconditions, options) = deletion(query, body, options(query, head)?).await?;
+    // A script whose variable for the name is empty means one object, and so does a precondition.
+    if head.uri.path().ends_with('/')
+        || preconditions != Preconditions::default()
+        || query.limit > 0
+        || !query.continue_token.is_empty()
+    {
+        return Err(ApiError::bad_request(
+            "a whole list is deleted without a closing slash, preconditions, limit or continue",
+        ));
+    }
     api.storage.catch_up().await?;
     let (objects, _) = api.storage.cache.list(&query.filter(scope)?);
     let delete = |object: Arc<Object>| {

@@ -8,6 +8,7 @@ use drover_schemas::Time;
 use serde_json::{Value, json};
 
 use super::ListKey;
+use super::strategic::positions;
 
 /// Has the fields that an object had before its first apply.
 const EARLIER_WRITERS: &str = "before-first-apply";
@@ -15,6 +16,7 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const OWNED_METADATA: [&str; 4] = ["labels", "annotations", "finalizers", "ownerReferences"];
 /// Beyond this, the oldest writers that do not apply are forgotten.
 const MOST_UPDATERS: usize = 10;
+const MOST_PATH_BYTES: usize = 64 << 20;
 
 /// The steps as Kubernetes spells them: `f:NAME`, `k:{"name":"a"}` and `v:"a"`.
 type Path = Vec<String>;
@@ -123,26 +125,77 @@ fn stamp(now: Time) -> Value {
     json!(k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(now.into()))
 }
 
-/// The record as an apply finds it.
-fn entries_of(stored: &Value, now: Time) -> Vec<Entry> {
-    let (entries, paths) = (read(stored), leaves(stored).into_keys().collect());
+/// The record as an apply by `manager` finds it. kubectl takes over what it has applied from the client's side.
+fn entries_of(stored: &Value, manager: &str, time: Value) -> Vec<Entry> {
+    let mut entries = read(stored);
     if entries.is_empty() {
-        vec![Entry { manager: EARLIER_WRITERS.into(), applies: false, time: stamp(now), paths }]
-    } else {
-        entries
+        entries.push(Entry {
+            manager: EARLIER_WRITERS.into(),
+            applies: false,
+            time: time.clone(),
+            paths: leaves(stored).into_keys().collect(),
+        });
     }
+    let is_new_kubectl = manager == "kubectl" && !entries.iter().any(|entry| entry.applies && entry.manager == manager);
+    let last_applied = stored["metadata"]["annotations"][LAST_APPLIED].as_str().filter(|_| is_new_kubectl);
+    if let Some(last_applied) = last_applied.and_then(|json| serde_json::from_str(json).ok()).filter(has_short_paths) {
+        let (asked, earlier) =
+            (asked(&last_applied), entries.iter_mut().filter(|entry| entry.manager == EARLIER_WRITERS));
+        let paths = earlier.flat_map(|entry| entry.paths.extract_if(.., |path| asked.contains(path))).collect();
+        entries.push(Entry { manager: manager.into(), applies: true, time, paths });
+    }
+    entries
+}
+
+/// Each leaf has a copy of its whole path, so a long name above many fields would multiply.
+fn has_short_paths(object: &Value) -> bool {
+    fn bytes(field: &str, value: &Value, above: usize) -> usize {
+        let below = steps(field, value)
+            .into_iter()
+            .map(|(step, name, part)| bytes(name, part, above + step.len() + size_of::<String>()));
+        below.fold(above, usize::saturating_add)
+    }
+    bytes("", object, 0) <= MOST_PATH_BYTES
 }
 
 /// The stored object with the applied fields, and without those that only this manager had applied before.
 pub(crate) fn merge(stored: &Value, applied: &Value, manager: &str) -> Result<Value, String> {
+    if !has_short_paths(applied) {
+        return Err("its fields are too many, or their names too long".into());
+    }
     let (own, others): (Vec<Entry>, Vec<Entry>) =
-        read(stored).into_iter().partition(|it| it.applies && it.manager == manager);
+        entries_of(stored, manager, Value::Null).into_iter().partition(|it| it.applies && it.manager == manager);
     let kept: BTreeSet<Path> = others.into_iter().flat_map(|entry| entry.paths).chain(asked(applied)).collect();
     let dropped: BTreeSet<Path> =
         own.into_iter().flat_map(|entry| entry.paths).filter(|path| !kept.contains(path)).collect();
     let mut object = stored.clone();
     prune("", &mut object, &mut Path::new(), &dropped);
-    super::strategic(&mut object, &without_nulls(applied)).map(|()| object)
+    super::strategic(&mut object, &without_nulls(applied))?;
+    reorder("", &mut object, applied);
+    Ok(object)
+}
+
+/// The applied items of a list take the applied order, in the places that they have among the others.
+fn reorder(field: &str, value: &mut Value, applied: &Value) {
+    match (value, applied) {
+        (Value::Object(fields), _) => fields.iter_mut().for_each(|(name, part)| reorder(name, part, &applied[name])),
+        (Value::Array(items), Value::Array(listed)) if let Some(key) = ListKey::of(field, listed) => {
+            let ranks = positions(listed, key);
+            let ranked = items
+                .iter()
+                .enumerate()
+                .filter_map(|(at, item)| Some((at, *ranks.get(&key.identity(item).to_string())?)));
+            let (places, ranks): (Vec<usize>, Vec<usize>) = ranked.unzip();
+            let mut taken: Vec<(usize, Value)> =
+                ranks.into_iter().zip(places.iter().map(|at| items[*at].take())).collect();
+            taken.sort_by_key(|(rank, _)| *rank);
+            for (at, (rank, mut item)) in places.into_iter().zip(taken) {
+                reorder("", &mut item, &listed[rank]);
+                items[at] = item;
+            }
+        }
+        _ => {}
+    }
 }
 
 /// In a patch a `null` would remove a field, whoever has set it. Here it is a field that is left out.
@@ -189,19 +242,13 @@ pub(crate) fn record_apply(
     force: bool,
     now: Time,
 ) -> Result<(), Vec<(String, String)>> {
-    let (mut entries, paths) = (entries_of(stored, now), asked(applied));
+    let (mut entries, paths) = (entries_of(stored, manager, stamp(now)), asked(applied));
     let changed = changed(stored, after);
-    // kubectl takes over what it has applied from the client's side.
-    let last_applied = stored["metadata"]["annotations"][LAST_APPLIED].as_str().filter(|_| manager == "kubectl");
-    let inherited = asked(&last_applied.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default());
     let own = entries.iter().position(|entry| entry.applies && entry.manager == manager);
     let mut conflicts = Vec::new();
     for (_, entry) in entries.iter_mut().enumerate().filter(|(at, _)| Some(*at) != own) {
         for path in entry.paths.extract_if(.., |path| changed.contains(path)) {
-            let is_inherited = entry.manager == EARLIER_WRITERS && inherited.contains(&path);
-            conflicts.extend(
-                (paths.contains(&path) && !force && !is_inherited).then(|| (entry.manager.clone(), spell(&path))),
-            );
+            conflicts.extend((paths.contains(&path) && !force).then(|| (entry.manager.clone(), spell(&path))));
         }
     }
     if !conflicts.is_empty() {
@@ -266,6 +313,16 @@ mod tests {
         let shared = apply(&first, json!({"priority": 7}), "other").unwrap();
         let less = apply(&shared, json!({"groups": [{"name": "b"}]}), "ci").unwrap();
         assert_eq!(less["spec"], json!({"groups": [{"name": "b"}], "priority": 7}));
+        let ordered = apply(&less, json!({"groups": [{"name": "c"}, {"name": "b"}]}), "ci").unwrap();
+        assert_eq!(ordered["spec"]["groups"], json!([{"name": "c"}, {"name": "b"}]));
+    }
+
+    #[test]
+    fn a_long_name_above_many_fields_is_refused_before_it_is_multiplied() {
+        let fields: Value = (0..1000).map(|number| (number.to_string(), json!(1))).collect();
+        assert!(
+            merge(&json!({}), &json!({"spec": {"n".repeat(1 << 20): fields}}), "any").unwrap_err().contains("too long")
+        );
     }
 
     proptest! {

@@ -1,6 +1,6 @@
 //! Kubernetes' strategic merge patch: a merge patch in which some lists are merged by a key, with `$` directives.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
@@ -36,7 +36,7 @@ pub(crate) fn strategic(document: &mut Value, patch: &Value) -> Result<(), Strin
     Ok(())
 }
 
-fn positions(items: &[Value], key: ListKey) -> HashMap<String, usize> {
+pub(super) fn positions(items: &[Value], key: ListKey) -> HashMap<String, usize> {
     items.iter().enumerate().map(|(at, item)| (key.identity(item).to_string(), at)).collect()
 }
 
@@ -46,7 +46,10 @@ fn merge_list(list: &mut Value, changes: &[Value], key: ListKey) -> Result<(), S
         Value::Array(items) if !changes.iter().any(is_marker) => items,
         _ => Vec::new(),
     };
-    let mut known = positions(&items, key);
+    let (mut known, mut seen) = (positions(&items, key), HashSet::new());
+    if let Some(twice) = changes.iter().find(|change| !seen.insert(key.identity(change).to_string())) {
+        return Err(format!("{:.80} is listed twice", key.identity(twice).to_string()));
+    }
     for change in changes.iter().filter(|change| !is_marker(change)) {
         let at = *known.entry(key.identity(change).to_string()).or_insert_with(|| {
             items.push(Value::Null);
@@ -113,6 +116,11 @@ mod tests {
             strategic(&mut document, &patch).unwrap();
             assert_eq!(document[field], expected, "{patch}");
         }
+        assert!(
+            strategic(&mut before.clone(), &json!({"groups": [{"name": "a"}, {"name": "a"}]}))
+                .unwrap_err()
+                .contains("twice")
+        );
         assert!(strategic(&mut before.clone(), &json!({"$pach": []})).unwrap_err().contains("not a directive"));
     }
 

@@ -99,8 +99,12 @@ fn it_applies_on_the_server_with_field_ownership(store: Store) {
 
     let notes = |value: &str| config_map("notes").with(json!({"data": {"key": value}}));
     let version = || api.get("/api/v1/namespaces/default/configmaps/notes")["metadata"]["resourceVersion"].take();
-    kubectl.given("apply", &notes("from the client")).succeeds();
+    kubectl.given("apply", &notes("from the client").with(json!({"data": {"gone": "soon"}}))).succeeds();
     kubectl.given("apply --server-side", &notes("from the server")).succeeds();
+    assert_eq!(api.get("/api/v1/namespaces/default/configmaps/notes")["data"], json!({"key": "from the server"}));
+    kubectl
+        .given("apply --server-side", &config_map("deleted").with(json!({"metadata": {"uid": "old"}})))
+        .fails_with("has been deleted");
     let before = version();
     kubectl.given("apply --server-side", &notes("from the server")).succeeds();
     assert_eq!(version(), before);
@@ -146,6 +150,7 @@ fn it_creates_changes_and_deletes(store: Store) {
     assert!(api.items("jobversions").is_empty());
 
     kubectl.ok("-n team create configmap d");
+    kubectl.run("delete --raw /api/v1/namespaces/team/configmaps/").fails_with("without a closing slash");
     kubectl.ok("delete --raw /api/v1/namespaces/team/configmaps");
     assert_eq!(kubectl.ok("-n team get configmaps -o name"), "configmap/c\n", "its finalizer holds it");
     kubectl.ok(

@@ -156,7 +156,7 @@ async fn status(
 fn is_at_rest(Deployment { spec, status, .. }: &Deployment) -> bool {
     let waits = match status.phase {
         DeploymentPhase::Paused => spec.paused,
-        _ => !status.reason.is_empty() && !spec.promoted,
+        _ => !status.reason.is_empty() && !spec.promoted && !spec.paused,
     };
     status.phase.is_final() || (waits && !spec.cancelled)
 }
@@ -178,4 +178,20 @@ fn table(groups: &[GroupProgress]) -> String {
     let header =
         ["GROUP", "DESIRED", "PLACED", "HEALTHY", "UNHEALTHY", "CANARIES", "DEADLINE"].map(String::from).into();
     Columns::default().render(&[header].into_iter().chain(groups.iter().map(row)).collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_from_before_the_last_order_is_not_shown_as_the_outcome() {
+        let rests = |phase: &str, order: &str| {
+            let deployment = json!({"metadata": {}, "spec": {"version": 1, order: true}, "status": {"phase": phase, "reason": "Waits"}});
+            is_at_rest(&serde_json::from_value(deployment).unwrap())
+        };
+        let orders = ["none", "paused", "promoted", "cancelled"];
+        assert_eq!(orders.map(|order| rests("Running", order)), [true, false, false, false]);
+        assert_eq!(orders.map(|order| rests("Paused", order)), [false, true, false, false]);
+    }
 }

@@ -106,6 +106,11 @@ pub fn label_value(value: &str) -> Result<(), String> {
     ))
 }
 
+/// Whether a node may set this label itself: it is a fact, or under one of the prefixes that the operator allows.
+pub fn is_nodes_own_label(key: &str, prefixes: &[String]) -> bool {
+    key.starts_with(FACT_PREFIX) || prefixes.iter().any(|prefix| key.starts_with(prefix))
+}
+
 /// The value of a label, or the empty string.
 pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> &'a str {
     meta.labels.as_ref().and_then(|labels| labels.get(key)).map_or("", String::as_str)

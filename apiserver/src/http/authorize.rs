@@ -1,6 +1,6 @@
 //! What each identity may do. The matches name every route, so a new one has to be decided on.
 
-use drover_schemas::names::FACT_PREFIX;
+use drover_schemas::names::is_nodes_own_label;
 use drover_schemas::{Allocation, Kind, Node};
 use http::Method;
 use serde_json::Value;
@@ -78,9 +78,7 @@ fn has_only(object: &Value, fields: &[&str]) -> bool {
 fn check_labels(patch: &Value, identity: &Identity, prefixes: &[String]) -> Result<(), ApiError> {
     let is_of_labels = has_only(patch, &["metadata"]) && has_only(&patch["metadata"], &["labels"]);
     let labels = patch["metadata"]["labels"].as_object().filter(|_| is_of_labels).ok_or_else(|| refusal(identity))?;
-    let is_allowed =
-        |key: &&String| key.starts_with(FACT_PREFIX) || prefixes.iter().any(|prefix| key.starts_with(prefix));
-    let Some(key) = labels.keys().find(|key| !is_allowed(key)) else { return Ok(()) };
+    let Some(key) = labels.keys().find(|key| !is_nodes_own_label(key, prefixes)) else { return Ok(()) };
     let allowed = if prefixes.is_empty() { "none".into() } else { prefixes.join(", ") };
     Err(ApiError::forbidden(format!(
         "a node may not set the label {key:?}; the server's --node-label-prefixes are: {allowed}"

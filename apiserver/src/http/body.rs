@@ -34,6 +34,12 @@ pub(super) fn json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
         .map_err(|error| ApiError::bad_request(format!("cannot read the body as JSON: {error}")))
 }
 
+/// For a request whose body may be left out.
+pub(super) async fn json_or_default<T: DeserializeOwned + Default>(body: Body) -> Result<T, ApiError> {
+    let bytes = bytes(body, MAX_BYTES).await?;
+    if bytes.is_empty() { Ok(T::default()) } else { json(&bytes) }
+}
+
 pub(super) fn value(bytes: &[u8]) -> Result<Value, ApiError> {
     json(bytes).map(|Unambiguous(value)| value)
 }

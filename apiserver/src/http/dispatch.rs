@@ -24,8 +24,7 @@ pub(super) async fn serve(
     head: &Parts,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let bytes = body::bytes(body, body::MAX_BYTES).await?;
-    let request: Dispatch = if bytes.is_empty() { Dispatch::default() } else { body::json(&bytes)? };
+    let request: Dispatch = body::json_or_default(body).await?;
     let read = |name: &str| -> Result<Job, ApiError> {
         let object = api.storage.cache.get(kind, namespace, name).ok_or_else(|| ApiError::not_found(kind, name))?;
         object.parse().map_err(ApiError::internal)

@@ -167,8 +167,7 @@ async fn deletion(
     body: Body,
     mut options: Options,
 ) -> Result<(Action, Preconditions, Options), ApiError> {
-    let bytes = body::bytes(body, body::MAX_BYTES).await?;
-    let asked: DeleteOptions = if bytes.is_empty() { DeleteOptions::default() } else { body::json(&bytes)? };
+    let asked: DeleteOptions = body::json_or_default(body).await?;
     options.dry_run |= asked.dry_run.is_some_and(|modes| !modes.is_empty());
     let action = Action::Delete(asked.propagation_policy.or(query.propagation_policy).unwrap_or_default());
     Ok((action, asked.preconditions.unwrap_or_default(), options))

@@ -114,6 +114,11 @@ impl<'a> Context<'a> {
         self.job.is_observed() && self.job.status.serial >= allocation.spec.serial
     }
 
+    /// With no node to run on, a system job has not arrived: a misspelled constraint looks the same.
+    fn has_nowhere_to_run(&self, reports: &[GroupReport]) -> bool {
+        self.job.spec().job_type.is_per_node() && reports.iter().all(|report| report.status.desired == 0)
+    }
+
     fn child_metadata(&self, name: String) -> ObjectMeta {
         let job = &self.job.handle;
         names::owned_by_job(&job.namespace, &job.name, &job.uid, JOB_LABEL, name)

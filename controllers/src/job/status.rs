@@ -36,14 +36,13 @@ pub(super) fn summarize(
 ) -> JobStatus {
     let (spec, now) = (context.job.spec(), context.now.time);
     let live: u32 = reports.iter().map(|report| report.live).sum::<u32>() + u32::from(leftovers);
+    let has_nowhere = context.has_nowhere_to_run(&reports);
     let mut groups: Vec<GroupStatus> = reports.into_iter().map(|report| report.status).collect();
     let total = |count: fn(&GroupStatus) -> u32| groups.iter().map(count).sum::<u32>();
     let (desired, running, healthy) = (total(|g| g.desired), total(|g| g.running), total(|g| g.healthy));
     let (complete, failed) = (total(|g| g.complete), total(|g| g.failed));
 
     let is_finite = spec.job_type.is_finite();
-    // With no node to run on, a system job has not arrived: a misspelled constraint looks the same.
-    let has_nowhere = spec.job_type.is_per_node() && desired == 0;
     let is_over = live == 0 && complete + failed == desired && (is_finite || failed > 0) && !has_nowhere;
     let is_complete = is_over && failed == 0;
     let is_ready = !spec.stop && healthy + complete == desired && live == healthy && !has_nowhere;

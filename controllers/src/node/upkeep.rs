@@ -2,7 +2,7 @@
 //!
 //! The allocations of a draining node are moved by their own jobs, which hold their disruption budgets.
 
-use drover_schemas::names::FACT_PREFIX;
+use drover_schemas::names::is_nodes_own_label;
 use drover_schemas::protocol::Verb;
 use drover_schemas::{ACKNOWLEDGE_WITHIN, Condition, Conditions, Drain, Duration, JobType};
 
@@ -46,9 +46,7 @@ pub(crate) fn plan(view: &View, name: &str, config: &Config, now: Now) -> Plan {
 
 /// Whether it is down, and nothing would be lost with it: no work, and nothing that an operator has set.
 fn is_abandoned(view: &View, node: &NodeRecord, config: &Config) -> bool {
-    let is_own = |key: &String| {
-        key.starts_with(FACT_PREFIX) || config.node_label_prefixes.iter().any(|prefix| key.starts_with(prefix))
-    };
+    let is_own = |key: &str| is_nodes_own_label(key, &config.node_label_prefixes);
     let labels = [&node.labels, &node.first_labels].map(|labels| labels.iter().filter(|(key, _)| !is_own(key)));
     let [present, first] = labels;
     !node.status.is_ready()

@@ -75,6 +75,10 @@ impl<'a> Course<'a> {
         }
         Self { deployment, stage, groups }
     }
+
+    pub fn has_canaries(&self) -> bool {
+        self.groups.iter().any(|group| group.canaries > 0)
+    }
 }
 
 fn has_passed(deployment: &DeploymentRecord) -> bool {

@@ -18,11 +18,10 @@ pub(super) fn advance(
     plan: &mut Plan,
 ) -> DeploymentStatus {
     let (specs, stored, name) = (&context.job.spec().groups, &deployment.status, &context.job.handle.name);
-    let on_trial = course.groups.iter().any(|group| group.canaries > 0);
+    let on_trial = course.has_canaries();
     let mut status =
         DeploymentStatus { promoted: stored.promoted || deployment.spec.promoted, ..DeploymentStatus::default() };
-    // With no node to run on, a system job has not arrived: a misspelled constraint looks the same.
-    let has_nowhere = context.job.spec().job_type.is_per_node() && reports.iter().all(|it| it.status.desired == 0);
+    let has_nowhere = context.has_nowhere_to_run(reports);
     let mut late = None;
     for (group, report) in specs.iter().zip(reports) {
         let before = stored.groups.iter().find(|before| before.name == group.name).cloned().unwrap_or_default();
@@ -75,11 +74,9 @@ fn measure(
     has_nowhere: bool,
 ) -> GroupProgress {
     let (desired, healthy) = (report.status.desired, report.status.healthy);
-    let on_trial = course.groups.iter().any(|group| group.canaries > 0);
-    let (healthy_canaries, desired_canaries) = match () {
-        () if on_trial => report.canaries,
-        () => (before.healthy_canaries, before.desired_canaries),
-    };
+    let on_trial = course.has_canaries();
+    let (healthy_canaries, desired_canaries) =
+        if on_trial { report.canaries } else { (before.healthy_canaries, before.desired_canaries) };
     let (reached, goal) = if on_trial { (healthy_canaries, desired_canaries) } else { (healthy, desired) };
     let standing = before.progress_deadline.filter(|_| reached <= before.peak_healthy);
     let is_expected = (reached < goal || has_nowhere) && course.stage != Stage::Paused;

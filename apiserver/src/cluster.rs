@@ -1,117 +1,138 @@
-//! What makes a cluster itself: one certificate authority and one set of tokens, shared by its servers through the store.
+//! What makes a cluster itself: one certificate authority and its first tokens, shared by its servers through the store.
 
-use std::sync::Arc;
-
-use drover_client::{JoinToken, Trust, crypto_provider, random_secret};
+use drover_client::{JoinToken, random_secret};
 use drover_schemas::names::{DEFAULT_NAMESPACE, SYSTEM_NAMESPACE};
-use drover_schemas::protocol::SERVER_NAME;
-use drover_schemas::{Kind, Namespace};
-use http::StatusCode;
-use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
-};
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use drover_schemas::rbac::{ADMINISTRATOR, ClusterRole, built_in_roles};
+use drover_schemas::{Kind, Namespace, Token, TokenSpec, secret_hash};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::auth::{self, Identity};
+use crate::access::Signer;
+use crate::authority::{Authority, Failure};
 use crate::error::ApiError;
-use crate::mutation::{Action, Intent};
+use crate::mutation::{Action, Intent, Part};
 use crate::storage::Storage;
-use crate::writer::{Options, Writer};
+use crate::store::Version;
+use crate::writer::Writer;
 
-const RECORD: &str = "cluster";
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) const RECORD: &str = "cluster";
+const ADMIN: &str = "admin";
+const JOIN: &str = "join";
 
 /// Stored sealed, so that every server that has the cluster key can write the same kubeconfig and join token.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Cluster {
-    pub authority_certificate: String,
-    authority_key: String,
+    #[serde(flatten)]
+    pub authority: Authority,
     pub administrator_token: String,
     join_token: String,
+    /// The two Tokens are made only once, so that one that is revoked stays so.
+    #[serde(default)]
+    has_tokens: bool,
+    /// What a newer release keeps here.
+    #[serde(flatten)]
+    rest: serde_json::Map<String, Value>,
+}
+
+/// One version of the record, and what follows from it.
+pub(crate) struct Known {
+    pub version: Version,
+    pub record: Cluster,
+    pub authority_hash: [u8; 32],
+    pub earlier_hashes: Vec<[u8; 32]>,
+    pub signer: Signer,
+}
+
+impl Known {
+    pub fn load(storage: &Storage) -> Result<Self, ApiError> {
+        let unreadable = || ApiError::internal("the cluster's record in the store cannot be read");
+        let (version, record): (_, Cluster) = storage.private(RECORD).ok_or_else(unreadable)?;
+        Ok(Self {
+            version,
+            authority_hash: record.authority.hash().map_err(ApiError::internal)?,
+            earlier_hashes: record.authority.earlier_hashes().map_err(ApiError::internal)?,
+            signer: Signer::derived_from(&record.authority.key),
+            record,
+        })
+    }
+
+    pub fn join_token(&self) -> JoinToken {
+        JoinToken { authority_hash: self.authority_hash, token: self.record.join_token.clone() }
+    }
 }
 
 impl Cluster {
-    /// Loads the cluster, or founds it. Each step is safe to repeat, and to race with other servers.
-    pub async fn establish(storage: &Storage, writer: &Writer) -> Result<Self, ApiError> {
+    /// Founds the cluster, or finds it. Each step is safe to repeat, and to race with other servers.
+    pub async fn establish(writer: &Writer) -> Result<(), ApiError> {
+        let storage = &writer.storage;
         if storage.cache.private(RECORD).is_none() {
             storage.swap_private(RECORD, None, &Self::found().map_err(ApiError::internal)?).await?;
             storage.catch_up().await?;
         }
-        let unreadable = || ApiError::internal("the cluster's record in the store cannot be read");
-        let (_, cluster): (_, Self) = storage.private(RECORD).ok_or_else(unreadable)?;
+        let cluster = Known::load(storage)?.record;
+        let namespace = |name| (Kind::of::<Namespace>(), name, json!({"apiVersion": "v1", "kind": "Namespace"}));
+        let mut wanted = vec![namespace(DEFAULT_NAMESPACE), namespace(SYSTEM_NAMESPACE)];
+        if !cluster.has_tokens {
+            let tokens = [(ADMIN, &cluster.administrator_token), (JOIN, &cluster.join_token)];
+            wanted.extend(tokens.map(|(name, token)| (Kind::of::<Token>(), name, first_token(token))));
+        }
+        let create =
+            async |(kind, name, object)| writer.ensure(&Intent::new(kind, "", name, Action::Create(object))).await;
+        let define = async |role: ClusterRole| {
+            writer
+                .put(Kind::of::<ClusterRole>(), "", role.metadata.name.as_deref().unwrap_or_default(), json!(role))
+                .await
+        };
         futures::try_join!(
-            auth::issue(storage, &cluster.administrator_token, Identity::Administrator),
-            auth::issue(storage, &cluster.join_token, Identity::Joiner),
-            ensure_namespace(writer, DEFAULT_NAMESPACE),
-            ensure_namespace(writer, SYSTEM_NAMESPACE),
+            futures::future::try_join_all(wanted.into_iter().map(create)),
+            futures::future::try_join_all(built_in_roles().map(define)),
         )?;
-        Ok(cluster)
+        if !cluster.has_tokens {
+            Self::update(storage, |cluster| Ok(Self { has_tokens: true, ..cluster })).await?;
+        }
+        Ok(())
     }
 
     fn found() -> Result<Self, Failure> {
-        let key = KeyPair::generate()?;
         Ok(Self {
-            authority_certificate: authority().self_signed(&key)?.pem(),
-            authority_key: key.serialize_pem(),
-            administrator_token: format!("admin.{}", random_secret()?),
-            join_token: format!("join.{}", random_secret()?),
+            authority: Authority::first()?,
+            administrator_token: format!("{ADMIN}.{}", random_secret()?),
+            join_token: format!("{JOIN}.{}", random_secret()?),
+            has_tokens: false,
+            rest: serde_json::Map::new(),
         })
     }
 
-    pub fn join_token(&self) -> Result<JoinToken, Failure> {
-        Ok(JoinToken { authority_hash: Trust::hash_of(&self.authority_der()?), token: self.join_token.clone() })
+    pub async fn rotate_authority(storage: &Storage) -> Result<(), ApiError> {
+        Self::update(storage, |cluster| Ok(Self { authority: cluster.authority.successor()?, ..cluster })).await
     }
 
-    /// Issues this server's certificate, for loopback and `hosts`. Its key exists only in memory.
-    pub fn tls(&self, hosts: impl IntoIterator<Item = String>) -> Result<Arc<ServerConfig>, Failure> {
-        let always = [SERVER_NAME, "localhost", "127.0.0.1", "::1"].map(String::from);
-        let mut params = CertificateParams::new(always.into_iter().chain(hosts).collect::<Vec<_>>())?;
-        params.distinguished_name = named("Drover server");
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
-        let issuer = Issuer::new(authority(), KeyPair::from_pem(&self.authority_key)?);
-        // The authority is sent too, since a new agent knows only its hash.
-        let chain = vec![params.signed_by(&key, &issuer)?.der().clone(), self.authority_der()?];
-        let mut config = ServerConfig::builder_with_provider(crypto_provider())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(Arc::new(config))
+    /// Works whatever has become of the Token `admin`.
+    pub async fn replace_administrator_token(writer: &Writer) -> Result<(), ApiError> {
+        let (tokens, token) =
+            (Kind::of::<Token>(), format!("{ADMIN}.{}", random_secret().map_err(ApiError::internal)?));
+        // A finalizer could keep it revoked for good.
+        let release = Action::Patch(Part::Main, json!({"metadata": {"finalizers": null}}));
+        let _ = writer.write(&Intent::new(tokens, "", ADMIN, release)).await;
+        writer.put(tokens, "", ADMIN, first_token(&token)).await?;
+        Self::update(&writer.storage, |cluster| Ok(Self { administrator_token: token.clone(), ..cluster })).await
     }
 
-    fn authority_der(&self) -> Result<CertificateDer<'static>, Failure> {
-        Ok(CertificateDer::from_pem_slice(self.authority_certificate.as_bytes())?)
+    async fn update(storage: &Storage, change: impl Fn(Self) -> Result<Self, Failure>) -> Result<(), ApiError> {
+        loop {
+            storage.catch_up().await?;
+            let Known { version, record, .. } = Known::load(storage)?;
+            if storage.swap_private(RECORD, Some(version), &change(record).map_err(ApiError::internal)?).await? {
+                return Ok(());
+            }
+        }
     }
 }
 
-/// Certificates name their issuer as this does, so for an existing cluster it must never change.
-fn authority() -> CertificateParams {
-    let mut params = CertificateParams::default();
-    params.distinguished_name = named("Drover cluster authority");
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    params
-}
-
-fn named(common_name: &str) -> DistinguishedName {
-    let mut name = DistinguishedName::new();
-    name.push(DnType::CommonName, common_name);
-    name
-}
-
-async fn ensure_namespace(writer: &Writer, name: &str) -> Result<(), ApiError> {
-    let create = Action::Create(json!({"apiVersion": "v1", "kind": "Namespace"}));
-    match writer.write(&Intent::new(Kind::of::<Namespace>(), "", name, create), Options::default()).await {
-        Err(error) if error.code != StatusCode::CONFLICT => Err(error),
-        _ => Ok(()),
-    }
+fn first_token(token: &str) -> Value {
+    let (name, secret) = token.split_once('.').unwrap_or_default();
+    let (join, secret_hash) = (name == JOIN, secret_hash(secret));
+    let spec = TokenSpec { role: (!join).then(|| ADMINISTRATOR.into()), join, secret_hash, ..TokenSpec::default() };
+    json!({"apiVersion": Kind::of::<Token>().api_version, "kind": "Token", "spec": spec})
 }

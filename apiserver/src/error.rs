@@ -4,12 +4,15 @@ use std::fmt::Display;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use drover_schemas::protocol::DEPOSED;
+use drover_schemas::protocol::{DEPOSED, SECRET_REVOKED};
 use drover_schemas::{Kind, Problem};
-use http::StatusCode;
+use http::header::RETRY_AFTER;
+use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
 use crate::store::StoreError;
+
+const STORE_FULL: &str = "StoreFull";
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -46,6 +49,27 @@ impl ApiError {
         Self::new(StatusCode::FORBIDDEN, DEPOSED, "another leader has taken over since this term began")
     }
 
+    pub fn secret_revoked() -> Self {
+        Self::new(StatusCode::FORBIDDEN, SECRET_REVOKED, "the node has been reset, and needs a new secret")
+    }
+
+    pub fn not_yet(message: impl Display) -> Self {
+        Self::new(StatusCode::CONFLICT, "Conflict", message)
+    }
+
+    pub fn past_limit(message: impl Display) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message)
+    }
+
+    pub fn too_many(message: impl Display) -> Self {
+        let details = Some(Box::new(json!({"retryAfterSeconds": 1})));
+        Self { details, ..Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message) }
+    }
+
+    pub fn is_of_full_store(&self) -> bool {
+        self.reason == STORE_FULL
+    }
+
     pub fn missing(message: impl Display) -> Self {
         Self::new(StatusCode::NOT_FOUND, "NotFound", message)
     }
@@ -58,8 +82,9 @@ impl ApiError {
         Self::new(StatusCode::MISDIRECTED_REQUEST, "Misdirected", "this request is for another server")
     }
 
-    pub fn method_not_allowed(method: impl Display) -> Self {
-        Self::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", format!("{method} is not supported on this path"))
+    pub fn method_not_allowed(method: impl Display, taken: &str) -> Self {
+        let message = format!("{method} is not supported on this path; it takes {}", taken.replace(' ', ", "));
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", message)
     }
 
     pub fn request_timeout(message: impl Display) -> Self {
@@ -151,12 +176,19 @@ impl ApiError {
 
 impl From<StoreError> for ApiError {
     fn from(error: StoreError) -> Self {
-        Self::unavailable(error)
+        match error {
+            StoreError::Full { .. } => Self { reason: STORE_FULL, ..Self::unavailable(error) },
+            _ => Self::unavailable(error),
+        }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.code, Json(self.status())).into_response()
+        let mut response = (self.code, Json(self.status())).into_response();
+        if self.code == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
     }
 }

@@ -7,9 +7,11 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use drover_schemas::names::SYSTEM_NAMESPACE;
-use drover_schemas::protocol::{LONGEST_HEARTBEAT, PEER_URLS_ANNOTATION, SILENT_NODES_ANNOTATION};
-use drover_schemas::{Kind, Lease, Node};
-use http::StatusCode;
+use drover_schemas::protocol::{
+    KEYS_ANNOTATION, LONGEST_HEARTBEAT, PEER_URLS_ANNOTATION, SERVER_LEASE_PREFIX, SILENT_NODES_ANNOTATION,
+    SPEC_LEVEL_ANNOTATION, VERSION_ANNOTATION,
+};
+use drover_schemas::{Kind, Lease, Node, SPEC_LEVEL};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use parking_lot::Mutex;
 use serde_json::json;
@@ -17,9 +19,8 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::cache::{Event, EventType, Filter};
 use crate::error::ApiError;
-use crate::mutation::{Action, Intent, Part};
 use crate::storage::Storage;
-use crate::writer::{Options, Writer};
+use crate::writer::Writer;
 
 const TICK: Duration = Duration::from_millis(250);
 /// Longer than a leader goes on without its store, so that an outage cannot make a live server look dead to it.
@@ -66,7 +67,12 @@ impl Roll {
 
 impl Heartbeats {
     pub fn new(server_id: &str, urls: &[String], timeout: Duration) -> Self {
-        Self { timeout, lease_name: format!("server-{server_id}"), urls: urls.join(","), roll: Mutex::default() }
+        Self {
+            timeout,
+            lease_name: format!("{SERVER_LEASE_PREFIX}{server_id}"),
+            urls: urls.join(","),
+            roll: Mutex::default(),
+        }
     }
 
     /// How long a heartbeat is held before it is answered, which is the agent's cue for the next.
@@ -94,7 +100,7 @@ impl Heartbeats {
             std::mem::take(&mut nodes.backlog).iter().for_each(|event| self.observe(event));
             loop {
                 tokio::select! {
-                    event = nodes.live.recv() => match event {
+                    event = nodes.live.next() => match event {
                         Some(event) => self.observe(&event),
                         None => break,
                     },
@@ -127,23 +133,26 @@ impl Heartbeats {
     }
 
     pub async fn publish(&self, writer: &Writer, silent: &str) -> Result<(), ApiError> {
+        // A key that has been copied in is announced, so that a rotation can go on.
+        let keys = &writer.storage.keys;
+        let _ = keys.reload();
         let lease = json!({
             "apiVersion": "coordination.k8s.io/v1",
             "kind": "Lease",
-            "metadata": {"annotations": {SILENT_NODES_ANNOTATION: silent, PEER_URLS_ANNOTATION: self.urls}},
+            "metadata": {"annotations": {
+                SILENT_NODES_ANNOTATION: silent,
+                PEER_URLS_ANNOTATION: self.urls,
+                VERSION_ANNOTATION: env!("CARGO_PKG_VERSION"),
+                SPEC_LEVEL_ANNOTATION: SPEC_LEVEL.to_string(),
+                KEYS_ANNOTATION: keys.filed().iter().map(hex::encode).collect::<Vec<_>>().join(","),
+            }},
             "spec": {
                 "holderIdentity": self.lease_name,
                 "leaseDurationSeconds": self.lease_duration().as_secs(),
                 "renewTime": MicroTime(jiff::Timestamp::now()),
             },
         });
-        let intent = |action| Intent::new(Kind::of::<Lease>(), SYSTEM_NAMESPACE, &self.lease_name, action);
-        match writer.write(&intent(Action::Replace(Part::Main, lease.clone())), Options::default()).await {
-            Err(error) if error.code == StatusCode::NOT_FOUND => {
-                writer.write(&intent(Action::Create(lease)), Options::default()).await.map(drop)
-            }
-            other => other.map(drop),
-        }
+        writer.put(Kind::of::<Lease>(), SYSTEM_NAMESPACE, &self.lease_name, lease).await
     }
 
     fn lease_duration(&self) -> Duration {

@@ -1,15 +1,21 @@
 //! The API server: Kubernetes' REST and watch conventions over one of two stores.
 //!
-//! A request passes through `http` (who asks for what), `mutation` (what a write comes to) and `storage` (group commit
+//! A request passes through `http` (what is asked), `access` (who may), `mutation` (what a write comes to) and `storage` (group commit
 //! and the cache). Only this crate touches a store. It is generic over the registry in `drover_schemas::KINDS`.
 
-mod auth;
+mod access;
+mod audit;
+mod authority;
 mod cache;
 mod calls;
+mod certificates;
 mod cluster;
+mod credentials;
+mod data_dir;
 mod error;
 mod heartbeats;
 mod http;
+mod limits;
 mod listen;
 mod mutation;
 mod patch;
@@ -17,8 +23,10 @@ mod peers;
 mod scale;
 mod seal;
 mod server;
+pub mod snapshot;
 mod storage;
 pub mod store;
 mod writer;
 
+pub use http::routes;
 pub use server::{Config, Server, StartError};

@@ -48,6 +48,8 @@ pub(crate) enum Action {
         force: bool,
     },
     Delete(Propagation),
+    /// A create that keeps the object's uid, for one that a restore has lost.
+    Reinstate(Value),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +99,7 @@ impl Intent {
                     Err(ApiError::conflict(self.kind, &self.name, "of that uid has been deleted"))
                 }
                 Action::Create(body) | Action::Apply { object: body, .. } => self.create(body.clone(), now),
+                Action::Reinstate(body) => self.create_as(body["metadata"]["uid"].clone(), body.clone(), now),
                 _ => Err(ApiError::not_found(self.kind, &self.name)),
             };
         };
@@ -109,7 +112,7 @@ impl Intent {
             apply(&mut body).map(|()| body).map_err(ApiError::bad_patch)
         };
         let (part, body) = match &self.action {
-            Action::Create(_) => return Err(ApiError::already_exists(self.kind, &self.name)),
+            Action::Create(_) | Action::Reinstate(_) => return Err(ApiError::already_exists(self.kind, &self.name)),
             Action::Delete(propagation) => return self.delete(stored, *propagation, now),
             Action::Replace(part, body) => (part, body.clone()),
             Action::Patch(part, patch) => (
@@ -137,11 +140,15 @@ impl Intent {
         recorded.map_err(|conflicts| ApiError::owned_by_others(&conflicts))
     }
 
-    fn create(&self, mut object: Value, now: Time) -> Result<Decision, ApiError> {
+    fn create(&self, object: Value, now: Time) -> Result<Decision, ApiError> {
+        self.create_as(json!(uuid::Uuid::new_v4().to_string()), object, now)
+    }
+
+    fn create_as(&self, uid: Value, mut object: Value, now: Time) -> Result<Decision, ApiError> {
         self.identify(&mut object)?;
         self.keep_server_fields(&mut object, &Value::Null);
         let metadata = &mut object["metadata"];
-        metadata["uid"] = json!(uuid::Uuid::new_v4().to_string());
+        metadata["uid"] = uid;
         metadata["creationTimestamp"] = json!(now);
         if self.kind.group() == "drover.dev" {
             metadata["generation"] = json!(1);

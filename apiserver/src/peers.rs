@@ -5,21 +5,20 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use axum::body::Body;
 use drover_client::{Access, Client, Deadlines, Error, ServerUrl, Trust, stream_body};
 use drover_schemas::names::{DEFAULT_NAMESPACE, SYSTEM_NAMESPACE};
-use drover_schemas::protocol::PEER_URLS_ANNOTATION;
+use drover_schemas::protocol::{PEER_URLS_ANNOTATION, SERVER_LEASE_PREFIX};
 use drover_schemas::{Kind, Lease};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
-use http::request::Parts;
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderValue, Method, StatusCode, Uri};
 use parking_lot::Mutex;
 
 use crate::cache::{Cache, Filter};
+use crate::cluster::Known;
 use crate::error::ApiError;
 
 /// Names the Lease of the server that a request is for.
@@ -28,25 +27,50 @@ const ASK_WITHIN: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Peers {
-    /// The hash of the cluster's authority, and a token that its servers accept.
-    credentials: OnceLock<([u8; 32], String)>,
-    /// By the name of a Lease, and a URL.
-    clients: Mutex<HashMap<(String, String), Client>>,
+    clients: Mutex<HashMap<Way, Client>>,
+}
+
+/// The name of a Lease, a URL, and the hash of the authority that is expected there.
+type Way = (String, String, [u8; 32]);
+
+/// What a server says of itself on its Lease.
+pub(crate) struct Announcement(Lease);
+
+impl Announcement {
+    pub fn all(cache: &Cache) -> Vec<Self> {
+        let filter = Filter { namespace: Some(SYSTEM_NAMESPACE.into()), ..Filter::of_kind(Kind::of::<Lease>()) };
+        let of_servers = cache.list(&filter).0.into_iter().filter(|it| it.name().starts_with(SERVER_LEASE_PREFIX));
+        of_servers.filter_map(|lease| lease.parse().ok()).map(Self).collect()
+    }
+
+    /// Those whose Lease has not run out.
+    pub fn live(cache: &Cache) -> impl Iterator<Item = Self> {
+        Self::all(cache).into_iter().filter(|Self(lease)| {
+            let spec = lease.spec.as_ref();
+            let end =
+                spec.and_then(|it| Some(it.renew_time.as_ref()?.0.as_second() + i64::from(it.lease_duration_seconds?)));
+            end >= Some(jiff::Timestamp::now().as_second())
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn says(&self, annotation: &str) -> &str {
+        self.0.metadata.annotations.as_ref().and_then(|all| all.get(annotation)).map_or("", String::as_str)
+    }
 }
 
 pub(crate) struct Peer {
-    key: (String, String),
+    key: Way,
     name: HeaderValue,
     client: Client,
 }
 
 impl Peers {
-    pub fn trust(&self, authority_hash: [u8; 32], token: String) {
-        self.credentials.get_or_init(|| (authority_hash, token));
-    }
-
     /// The first to say that it holds a heartbeat of the node.
-    pub async fn holder_of(&self, node: &str, own_name: &str, cache: &Cache) -> Option<Peer> {
+    pub async fn holder_of(&self, node: &str, own_name: &str, cache: &Cache, cluster: &Known) -> Option<Peer> {
         let ask = async |peer: Peer| {
             let mut request =
                 Client::request(Method::GET, &format!("/apis/drover.dev/v1/nodes/{node}/heartbeat"), None::<&()>)
@@ -59,23 +83,19 @@ impl Peers {
             }
             answer.ok().map(|_| peer)
         };
-        let asked: FuturesUnordered<_> = self.others(own_name, cache).into_iter().map(ask).collect();
+        let asked: FuturesUnordered<_> = self.others(own_name, cache, cluster).into_iter().map(ask).collect();
         asked.filter_map(std::future::ready).next().await
     }
 
-    fn others(&self, own_name: &str, cache: &Cache) -> Vec<Peer> {
-        let Some((hash, token)) = self.credentials.get() else { return Vec::new() };
-        let leases =
-            cache.list(&Filter { namespace: Some(SYSTEM_NAMESPACE.into()), ..Filter::of_kind(Kind::of::<Lease>()) }).0;
+    fn others(&self, own_name: &str, cache: &Cache, cluster: &Known) -> Vec<Peer> {
         let (mut clients, mut current) = (self.clients.lock(), HashMap::new());
-        for lease in leases.iter().filter(|lease| lease.name() != own_name) {
-            let annotations =
-                lease.parse::<Lease>().ok().and_then(|lease| lease.metadata.annotations).unwrap_or_default();
-            for url in annotations.get(PEER_URLS_ANNOTATION).into_iter().flat_map(|urls| urls.split(',')) {
-                let key = (lease.name().to_owned(), url.to_owned());
+        for server in Announcement::all(cache).iter().filter(|server| server.name() != own_name) {
+            for url in server.says(PEER_URLS_ANNOTATION).split(',') {
+                let key = (server.name().to_owned(), url.to_owned(), cluster.authority_hash);
                 let connect = || {
                     let (servers, namespace) = (vec![url.parse().ok()?], DEFAULT_NAMESPACE.into());
-                    Client::new(Access { servers, trust: Trust::Pinned(*hash), token: token.clone(), namespace }).ok()
+                    let (trust, token) = (Trust::Pinned(cluster.authority_hash), cluster.signer.peer_token());
+                    Client::new(Access { servers, trust, token, namespace }).ok()
                 };
                 current.extend(clients.remove(&key).or_else(connect).map(|client| (key, client)));
             }
@@ -92,9 +112,9 @@ impl Peers {
 
 impl Peer {
     /// The request has been authorized here. The answer's body streams, as the request's does.
-    pub async fn pass_on(&self, head: &Parts, body: Body) -> Result<Body, ApiError> {
-        let path = head.uri.path_and_query().map_or("", |path| path.as_str());
-        let mut request = Client::request(head.method.clone(), path, None::<&()>).map_err(ApiError::internal)?;
+    pub async fn pass_on(&self, method: Method, uri: &Uri, body: Body) -> Result<Body, ApiError> {
+        let path = uri.path_and_query().map_or("", |path| path.as_str());
+        let mut request = Client::request(method, path, None::<&()>).map_err(ApiError::internal)?;
         *request.body_mut() = stream_body(body.into_data_stream().map_err(std::io::Error::other));
         request.headers_mut().insert(ADDRESSEE_HEADER, self.name.clone());
         request.extensions_mut().insert(Deadlines::QUIET);

@@ -2,40 +2,53 @@
 
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use drover_client::files::{self, FileError};
-use drover_client::{Access, Client, JoinToken, ServerUrl, random_secret};
-use serde::{Deserialize, Serialize};
+use drover_client::{Client, JoinToken, ServerUrl, random_secret};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use crate::auth::Identity;
+use crate::access::{Gate, Identity};
+use crate::audit::Audit;
 use crate::calls::Calls;
+use crate::certificates::Certificates;
 use crate::cluster::Cluster;
+use crate::credentials::{Credentials, KUBECONFIG};
+use crate::data_dir::{Membership, key_path, open_store};
 use crate::error::ApiError;
 use crate::heartbeats::Heartbeats;
 use crate::http::{Api, router};
+use crate::limits::WeakMap;
 use crate::peers::{self, Peers};
-use crate::seal::ClusterKey;
+use crate::seal::Keyring;
 use crate::storage::{Stopped, Storage};
-use crate::store::{Embedded, Etcd, FORMAT, Store, StoreError};
+use crate::store::{EtcdAccess, StoreError};
 use crate::writer::Writer;
 
 /// A whole fleet connects at once after a restart.
 const BACKLOG: u32 = 4096;
 /// For reading the whole store into the cache.
 const LOAD_WITHIN: Duration = Duration::from_secs(120);
+/// For the requests under way at a shutdown. It is longer than any of them waits for the store.
+const FINISH_WITHIN: Duration = Duration::from_secs(8);
 
 pub struct Config {
     pub data_dir: PathBuf,
     pub listen: SocketAddr,
     /// The URLs by which clients reach it. They go into its certificate, and the first into its kubeconfig.
     pub advertise: Vec<ServerUrl>,
-    /// Empty for the embedded store.
-    pub etcd: Vec<String>,
+    /// Further names and addresses for its certificate.
+    pub tls_names: Vec<String>,
+    /// The files of the operator's own certificate and of its key.
+    pub own_certificate: Option<(PathBuf, PathBuf)>,
+    pub certificate_lifetime: Duration,
+    /// Without URLs, the embedded store is used.
+    pub etcd: EtcdAccess,
     /// Default: `cluster-key` in the data folder.
     pub key_file: Option<PathBuf>,
     pub node_timeout: Duration,
@@ -72,15 +85,9 @@ pub struct Server {
     pub join_token: JoinToken,
     api: Arc<Api>,
     parts: JoinSet<StartError>,
+    /// Every connection has ended.
+    drained: CancellationToken,
     _lock: File,
-}
-
-/// `server.json`: written once the folder belongs to a cluster.
-#[derive(Serialize, Deserialize)]
-struct Membership {
-    format: u64,
-    id: String,
-    etcd: bool,
 }
 
 impl Server {
@@ -89,59 +96,59 @@ impl Server {
         let lock = files::lock_data_dir(dir, "server")?;
         let listener = bind(config.listen).map_err(|error| StartError::Listen(config.listen, error))?;
         let address = listener.local_addr().map_err(|error| StartError::Listen(config.listen, error))?;
-
-        let membership = Membership::read(&config)?;
-        let store = open_store(&config, membership.is_some()).await?;
-        let head = store.head().await?;
-        let key_path = config.key_file.clone().unwrap_or_else(|| dir.join("cluster-key"));
-        let storage = Storage::new(store.clone(), read_key(&key_path, head == 0 && config.key_file.is_none())?);
-
-        let mut parts = JoinSet::new();
-        let followed = storage.clone();
-        parts.spawn(async move {
-            match followed.follow().await {
-                Stopped::Store(error) => error.into(),
-                Stopped::OtherKey => StartError::Refused(format!(
-                    "{} is not the key of the cluster in {}; copy cluster-key from the first server",
-                    key_path.display(),
-                    store.name()
-                )),
-            }
-        });
-
-        let id =
-            membership.as_ref().map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), |known| known.id.clone());
         let local_url = ServerUrl::from(local_address(address));
-        let urls = peers::own_urls(address, &local_url, &config.advertise, &config.etcd);
+        let credentials = credentials(&config, &local_url)?;
+
+        let known = Membership::read(&config)?;
+        let (is_new, mut parts) = (known.is_none(), JoinSet::new());
+        let (storage, head) = open_storage(&config, !is_new, &mut parts).await?;
+        let membership = known.unwrap_or_else(|| Membership::new(!config.etcd.urls.is_empty()));
+        let urls = peers::own_urls(address, &local_url, &config.advertise, &config.etcd.urls);
         let api = Arc::new(Api {
             writer: Writer::new(storage.clone()),
-            heartbeats: Heartbeats::new(&id, &urls, config.node_timeout),
+            gate: Gate::new(storage.clone(), &random_secret().map_err(ApiError::internal)?),
+            audit: Audit::start(dir.join("audit.log")).map_err(ApiError::internal)?,
+            credentials,
+            shares: WeakMap::default(),
+            heartbeats: Heartbeats::new(&membership.id, &urls, config.node_timeout),
             calls: Calls::default(),
             peers: Peers::default(),
             node_label_prefixes: config.node_label_prefixes.clone(),
+            stopping: CancellationToken::new(),
             storage,
         });
-        let cluster = tokio::select! {
+        tokio::select! {
             stopped = first_stop(&mut parts) => return Err(stopped),
-            cluster = enter_cluster(&api, head) => cluster?,
-        };
-
-        let hosts = config.advertise.iter().chain([&local_url]).map(|url| url.host.clone());
-        let certificate = |cause| StartError::Refused(format!("cannot make the server's certificate: {cause}"));
-        let (tls, join_token) = (cluster.tls(hosts).map_err(certificate)?, cluster.join_token().map_err(certificate)?);
-        api.peers.trust(join_token.authority_hash, cluster.administrator_token.clone());
-        if membership.is_none() {
-            Membership { format: FORMAT, id: id.clone(), etcd: !config.etcd.is_empty() }.write(dir)?;
+            entered = enter_cluster(&api, head) => entered?,
         }
-        let kubeconfig = write_credentials(dir, config.advertise.first().unwrap_or(&local_url), &cluster, &join_token)?;
+        if is_new {
+            membership.write(dir)?;
+        }
+        api.credentials.refresh(&api.gate).map_err(StartError::Refused)?;
+        let tls = api.credentials.certificates.clone().tls().map_err(ApiError::internal)?;
 
-        let [touched, tidied, rolled, published, served] = [(); 5].map(|()| api.clone());
+        let drained = CancellationToken::new();
+        let [touched, tidied, rolled, published, renewed, served] = [(); 6].map(|()| api.clone());
         parts.spawn(async move { touched.storage.keep_in_touch().await });
         parts.spawn(async move { tidied.storage.tidy().await });
         parts.spawn(async move { rolled.heartbeats.keep_roll(&rolled.storage).await });
         parts.spawn(async move { published.heartbeats.keep_published(&published.writer).await });
-        parts.spawn(async move { crate::listen::serve(listener, tls, router(served, None)).await });
-        Ok(Self { id, address, local_url, kubeconfig, join_token, api, parts, _lock: lock })
+        parts.spawn(async move { renewed.credentials.keep_current(&renewed.gate).await });
+        let (stopping, on_drained) = (api.stopping.clone(), drained.clone());
+        parts.spawn(async move {
+            crate::listen::serve(listener, tls, router(served, None), stopping).await;
+            on_drained.cancel();
+            std::future::pending().await
+        });
+        let (kubeconfig, join_token) = (dir.join(KUBECONFIG), api.gate.cluster()?.join_token());
+        Ok(Self { id: membership.id, address, local_url, kubeconfig, join_token, api, parts, drained, _lock: lock })
+    }
+
+    /// Takes no more requests, ends the streams, and lets the other requests finish.
+    pub async fn shut_down(self) {
+        self.api.stopping.cancel();
+        let _ = timeout(FINISH_WITHIN, self.drained.cancelled()).await;
+        let _ = timeout(Duration::from_secs(1), self.api.audit.flush()).await;
     }
 
     /// The client of the controllers in this process.
@@ -161,13 +168,62 @@ async fn first_stop(parts: &mut JoinSet<StartError>) -> StartError {
     stopped.unwrap_or_else(|| StartError::Refused("a part of the server has stopped unexpectedly".into()))
 }
 
-async fn enter_cluster(api: &Api, head: u64) -> Result<Cluster, StartError> {
+fn credentials(config: &Config, local_url: &ServerUrl) -> Result<Credentials, StartError> {
+    let hosts = config.advertise.iter().chain([local_url]).map(|url| url.host.clone()).chain(config.tls_names.clone());
+    let certificates = Certificates::new(hosts, config.certificate_lifetime, config.own_certificate.clone());
+    certificates.reload_own().map_err(StartError::Refused)?;
+    Ok(Credentials {
+        dir: config.data_dir.clone(),
+        advertised_url: config.advertise.first().unwrap_or(local_url).clone(),
+        local_url: local_url.clone(),
+        certificates: certificates.into(),
+        written: None.into(),
+    })
+}
+
+/// Returns with the version that the cache has to reach, and with the part that feeds it started.
+async fn open_storage(
+    config: &Config,
+    has_cluster: bool,
+    parts: &mut JoinSet<StartError>,
+) -> Result<(Arc<Storage>, u64), StartError> {
+    let store = open_store(config, has_cluster).await?;
+    let (head, path) = (store.head().await?, key_path(&config.data_dir, config.key_file.as_deref()));
+    let keys = Keyring::read(&path, head == 0 && config.key_file.is_none()).map_err(StartError::Refused)?;
+    // One that is named may be shared with a group on purpose.
+    if config.key_file.is_none()
+        && let Err(error) = files::make_private(&path)
+    {
+        tracing::warn!("{}", drover_client::chain(&error));
+    }
+    let storage = Storage::new(store.clone(), keys);
+    let followed = storage.clone();
+    parts.spawn(async move {
+        match followed.follow().await {
+            Stopped::Store(error) => error.into(),
+            Stopped::OtherKey => StartError::Refused(format!(
+                "{} is not the key of the cluster in {}; copy cluster-key from the first server, or from the one that last rotated it",
+                path.display(),
+                store.name()
+            )),
+        }
+    });
+    Ok((storage, head))
+}
+
+async fn enter_cluster(api: &Api, head: u64) -> Result<(), StartError> {
     let late = |_| StartError::Refused(format!("the store could not be read within {LOAD_WITHIN:?}"));
-    tokio::time::timeout(LOAD_WITHIN, api.storage.cache.reach(head)).await.map_err(late)?;
-    let cluster = Cluster::establish(&api.storage, &api.writer).await?;
-    // Before it hears any agent, so that the controllers never judge a node without asking this server.
-    api.heartbeats.publish(&api.writer, "").await?;
-    Ok(cluster)
+    timeout(LOAD_WITHIN, api.storage.cache.reach(head)).await.map_err(late)?;
+    let enter = async {
+        Cluster::establish(&api.writer).await?;
+        // Before it hears any agent, so that the controllers never judge a node without asking this server.
+        api.heartbeats.publish(&api.writer, "").await
+    };
+    match enter.await {
+        Err(error) if error.is_of_full_store() && api.gate.cluster().is_ok() => tracing::warn!("{error}"),
+        other => other?,
+    }
+    Ok(())
 }
 
 fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
@@ -184,76 +240,4 @@ fn local_address(mut address: SocketAddr) -> SocketAddr {
         _ => {}
     }
     address
-}
-
-impl Membership {
-    const FILE: &str = "server.json";
-
-    fn read(config: &Config) -> Result<Option<Self>, StartError> {
-        let path = config.data_dir.join(Self::FILE);
-        let Some(json) = files::read_if_present(&path)? else { return Ok(None) };
-        let refuse = |cause: String| Err(StartError::Refused(format!("{} {cause}", path.display())));
-        let format = serde_json::from_slice::<serde_json::Value>(&json).ok().and_then(|file| file["format"].as_u64());
-        if let Some(found) = format.filter(|found| *found > FORMAT) {
-            return Err(StoreError::Newer { store: path.display().to_string(), found }.into());
-        }
-        match serde_json::from_slice::<Self>(&json) {
-            Ok(known) if known.etcd != config.etcd.is_empty() => Ok(Some(known)),
-            Ok(Self { etcd: true, .. }) => refuse("says that this server's cluster is on etcd; give --etcd".into()),
-            Ok(_) => refuse("says that this server's cluster is in the embedded store; leave out --etcd".into()),
-            Err(error) => refuse(format!("is damaged ({error}); remove it, and the server writes a new one")),
-        }
-    }
-
-    fn write(&self, dir: &Path) -> Result<(), FileError> {
-        files::write_durably(&dir.join(Self::FILE), &serde_json::to_vec(self).unwrap_or_default())
-    }
-}
-
-async fn open_store(config: &Config, has_cluster: bool) -> Result<Arc<dyn Store>, StartError> {
-    let store: Arc<dyn Store> = if config.etcd.is_empty() {
-        Arc::new(Embedded::open(&config.data_dir.join("store.redb")).await?)
-    } else {
-        Arc::new(Etcd::connect(&config.etcd).await?)
-    };
-    if has_cluster && store.head().await? == 0 {
-        let (store, dir) = (store.name(), config.data_dir.display());
-        return Err(StartError::Refused(format!(
-            "{store} is empty, but {dir} belongs to a cluster; bring its data back, or use a new data folder"
-        )));
-    }
-    Ok(store)
-}
-
-fn read_key(path: &Path, may_create: bool) -> Result<ClusterKey, StartError> {
-    let refuse = |cause: &str| StartError::Refused(format!("the cluster key {} {cause}", path.display()));
-    let text = match files::read_if_present(path)? {
-        Some(text) => drover_schemas::yaml::decode_text(&text).unwrap_or_default(),
-        None if may_create => {
-            let text = random_secret().map_err(files::failed("create", path))? + "\n";
-            files::write_durably(path, text.as_bytes())?;
-            text
-        }
-        None => return Err(refuse("is missing; copy cluster-key from the first server, or name it with --key-file")),
-    };
-    ClusterKey::parse(&text).ok_or_else(|| refuse("is not 64 hexadecimal digits"))
-}
-
-/// Returns the kubeconfig's path. It is written last, so whoever waits for it finds the other files too.
-fn write_credentials(dir: &Path, url: &ServerUrl, cluster: &Cluster, join: &JoinToken) -> Result<PathBuf, StartError> {
-    let Cluster { authority_certificate, administrator_token, .. } = cluster;
-    let kubeconfig = Access::kubeconfig(url, authority_certificate, "admin", administrator_token);
-    let kubeconfig = drover_schemas::yaml::to_string(&kubeconfig).map_err(ApiError::internal)?;
-    for (name, content) in [
-        ("ca.crt", authority_certificate.clone()),
-        ("admin-token", format!("{administrator_token}\n")),
-        ("join-token", format!("{join}\n")),
-        ("kubeconfig", kubeconfig),
-    ] {
-        let path = dir.join(name);
-        if std::fs::read(&path).ok().as_deref() != Some(content.as_bytes()) {
-            files::write_atomically(&path, content.as_bytes())?;
-        }
-    }
-    Ok(dir.join("kubeconfig"))
 }

@@ -1,11 +1,12 @@
 //! Joins a store, its group commit and its cache: writes go to the store, and come back through the cache.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use drover_schemas::Kind;
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::cache::{self, Cache, Object, PRIVATE, SHARED, object_id};
 use crate::error::ApiError;
-use crate::seal::{ClusterKey, Unsealed};
+use crate::seal::{KeyId, Keyring, Unsealed, is_sealed};
 use crate::store::group::Committer;
 use crate::store::{Expect, Store, StoreError, Update, Version, Write};
 
@@ -24,6 +25,8 @@ const TOUCH_EVERY: Duration = Duration::from_secs(1);
 /// Well short of the time after which the other servers take this one for dead.
 const OUT_OF_TOUCH_AFTER: Duration = Duration::from_secs(4);
 const TIDY_EVERY: Duration = Duration::from_secs(5);
+/// The key that seals this record is the one that every server seals with.
+const CLUSTER_KEY: &str = "private/cluster";
 /// With its key and its companion, this still fits in etcd's 1.5 MiB.
 const MAX_OBJECT_BYTES: usize = 1400 * 1024;
 
@@ -31,7 +34,9 @@ pub(crate) struct Storage {
     pub cache: Arc<Cache>,
     store: Arc<dyn Store>,
     committer: Committer,
-    key: ClusterKey,
+    pub keys: Keyring,
+    /// For each sealed value, the key that sealed it.
+    sealed_by: Mutex<HashMap<String, KeyId>>,
     caught_up_at: Mutex<Instant>,
 }
 
@@ -48,18 +53,14 @@ pub(crate) fn object_key(kind: &Kind, namespace: &str, name: &str) -> String {
     format!("{}/{}", kind.plural, object_id(namespace, name))
 }
 
-fn is_sealed(key: &str) -> bool {
-    let prefix = key.split('/').next().unwrap_or_default();
-    prefix == PRIVATE || Kind::with_plural(prefix).is_some_and(|kind| kind.sealed)
-}
-
 impl Storage {
-    pub fn new(store: Arc<dyn Store>, key: ClusterKey) -> Arc<Self> {
+    pub fn new(store: Arc<dyn Store>, keys: Keyring) -> Arc<Self> {
         Arc::new(Self {
             cache: Cache::new(),
             committer: Committer::start(store.clone()),
             store,
-            key,
+            keys,
+            sealed_by: Mutex::default(),
             caught_up_at: Mutex::new(Instant::now()),
         })
     }
@@ -79,14 +80,23 @@ impl Storage {
     }
 
     fn apply(&self, mut update: Update) -> Result<(), Stopped> {
+        let mut sealed_by = self.sealed_by.lock();
+        if update.is_snapshot {
+            sealed_by.clear();
+        }
         for change in update.changes.iter_mut().filter(|change| is_sealed(&change.key)) {
-            let opened = change.value.as_ref().map(|sealed| self.key.open(&change.key, sealed)).transpose();
+            let opened = change.value.as_ref().map(|sealed| self.keys.open(&change.key, sealed)).transpose();
             change.value = match opened {
-                Ok(value) => value.map(Bytes::from),
+                Ok(Some((id, value))) => {
+                    sealed_by.insert(change.key.clone(), id);
+                    Some(value.into())
+                }
+                Ok(None) => sealed_by.remove(&change.key).and(None),
                 Err(Unsealed::OtherKey) => return Err(Stopped::OtherKey),
                 Err(Unsealed::Damaged) => return Err(self.damaged(format!("{} cannot be decrypted", change.key))),
             };
         }
+        drop(sealed_by);
         self.cache.apply(update).map_err(|key| self.damaged(format!("the value of {key} cannot be understood")))
     }
 
@@ -94,7 +104,41 @@ impl Storage {
         Stopped::Store(StoreError::Damaged { store: self.store.name().into(), cause })
     }
 
-    /// Keeps the store's history as short as the cache's, and removes the shared values that nothing uses.
+    pub fn key_in_use(&self) -> KeyId {
+        self.sealed_by.lock().get(CLUSTER_KEY).copied().unwrap_or_else(|| self.keys.newest())
+    }
+
+    /// Makes every server seal with this key, and leaves nothing in the store that needs an earlier one.
+    pub async fn adopt_key(&self, id: KeyId) -> Result<(), ApiError> {
+        while self.key_in_use() != id {
+            self.reseal(CLUSTER_KEY.into(), id).await?;
+            self.catch_up().await?;
+        }
+        while self.reseal_rest().await? > 0 {
+            self.catch_up().await?;
+        }
+        Ok(self.store.compact(self.cache.version()).await?)
+    }
+
+    /// Returns how many values it found sealed by another key than the one in use.
+    async fn reseal_rest(&self) -> Result<usize, ApiError> {
+        let id = self.key_in_use();
+        let is_stale = |(key, by): &(&String, &KeyId)| **by != id && *key != CLUSTER_KEY;
+        let stale: Vec<String> = self.sealed_by.lock().iter().filter(is_stale).map(|(key, _)| key.clone()).collect();
+        let count = stale.len();
+        futures::stream::iter(stale).map(|key| self.reseal(key, id)).buffer_unordered(32).try_collect::<()>().await?;
+        Ok(count)
+    }
+
+    async fn reseal(&self, key: String, id: KeyId) -> Result<(), ApiError> {
+        let Some((version, value)) = self.cache.stored(&key) else { return Ok(()) };
+        let value = Some(self.keys.seal(id, &key, value.into()).map_err(ApiError::internal)?.into());
+        let write = Write { key, expect: Expect::At(version), value, fence: None };
+        self.in_time(async { Ok(self.committer.commit(write, None).await.map(drop)?) }).await
+    }
+
+    /// Keeps the store's history as short as the cache's, removes the shared values that nothing uses, and finishes
+    /// a change of key.
     pub async fn tidy(&self) -> ! {
         let mut compacted = self.cache.floor();
         loop {
@@ -115,6 +159,9 @@ impl Storage {
                 self.committer.commit(Write { key, expect: Expect::At(version), value: None, fence: None }, None)
             });
             futures::future::join_all(deletions).await;
+            if let Err(error) = self.reseal_rest().await {
+                tracing::warn!("cannot encrypt every Secret with the key in use: {error}");
+            }
         }
     }
 
@@ -194,7 +241,10 @@ impl Storage {
         companion: Option<(String, Bytes)>,
     ) -> Result<Option<Version>, ApiError> {
         if is_sealed(&key) {
-            value = value.map(|value| self.key.seal(&key, value)).transpose().map_err(ApiError::internal)?;
+            value = value
+                .map(|value| self.keys.seal(self.key_in_use(), &key, value))
+                .transpose()
+                .map_err(ApiError::internal)?;
         }
         let value = value.map(|value| Bytes::from(value.into_boxed_slice()));
         let write = Write { key, expect: before.map_or(Expect::Absent, Expect::At), value, fence };

@@ -1,16 +1,17 @@
 //! Carries a write out: decide from the cache, compare and swap, and decide again if another server got there first.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use drover_schemas::names::SYSTEM_NAMESPACE;
 use drover_schemas::protocol::TERM_LEASE;
 use drover_schemas::{Kind, Lease, Namespace, Time};
-use parking_lot::Mutex;
+use http::StatusCode;
 use serde_json::{Value, json};
 
+use crate::cache::Object;
 use crate::error::ApiError;
-use crate::mutation::{Decision, Intent};
+use crate::limits::WeakMap;
+use crate::mutation::{Action, Decision, Intent, Part};
 use crate::storage::{Fence, Storage, object_key};
 use crate::store::Version;
 
@@ -28,25 +29,51 @@ pub(crate) struct Written {
     pub is_new: bool,
 }
 
+/// May refuse a write, given the object before it and what that would become.
+pub(crate) type Vet<'a> = &'a (dyn Fn(Option<&Object>, &Value) -> Result<(), ApiError> + Sync);
+
 pub(crate) struct Writer {
-    storage: Arc<Storage>,
-    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    pub storage: Arc<Storage>,
+    /// Writers of one object queue here, so that each wins in turn instead of racing the others.
+    turns: WeakMap<tokio::sync::Mutex<()>>,
 }
 
 impl Writer {
     pub fn new(storage: Arc<Storage>) -> Self {
-        Self { storage, turns: Mutex::default() }
+        Self { storage, turns: WeakMap::default() }
     }
 
-    pub async fn write(&self, intent: &Intent, options: Options) -> Result<Written, ApiError> {
+    /// One of the server's own writes.
+    pub async fn write(&self, intent: &Intent) -> Result<Written, ApiError> {
+        self.write_vetted(intent, Options::default(), &|_, _| Ok(())).await
+    }
+
+    /// Replaces the object, or creates it.
+    pub async fn put(&self, kind: &'static Kind, namespace: &str, name: &str, object: Value) -> Result<(), ApiError> {
+        let intent = |action| Intent::new(kind, namespace, name, action);
+        match self.write(&intent(Action::Replace(Part::Main, object.clone()))).await {
+            Err(error) if error.code == StatusCode::NOT_FOUND => self.ensure(&intent(Action::Create(object))).await,
+            other => other.map(drop),
+        }
+    }
+
+    /// A create that someone else may have made first.
+    pub async fn ensure(&self, create: &Intent) -> Result<(), ApiError> {
+        match self.write(create).await {
+            Err(error) if error.code != StatusCode::CONFLICT => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn write_vetted(&self, intent: &Intent, options: Options, vet: Vet<'_>) -> Result<Written, ApiError> {
         let key = object_key(intent.kind, &intent.namespace, &intent.name);
-        let turn = self.turn(&key);
+        let turn = self.turns.of(&key);
         let attempts = async {
             let _turn = turn.lock().await;
             // The swap proves that the cache was fresh. An answer without a swap needs the cache to catch up first.
             let mut fresh = false;
             loop {
-                match self.attempt(intent, &key, options).await {
+                match self.attempt(intent, &key, options, vet).await {
                     Ok(Some(written)) if fresh || written.version.is_some() => return Ok(written),
                     Err(error) if fresh || error.code.is_server_error() => return Err(error),
                     _ => self.storage.catch_up().await?,
@@ -57,27 +84,21 @@ impl Writer {
         self.storage.in_time(attempts).await
     }
 
-    /// Writers of one object queue here, so that each wins in turn instead of racing the others.
-    fn turn(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turns = self.turns.lock();
-        if turns.len() == turns.capacity() {
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let live = turns.len();
-            turns.reserve(live + 64);
-        }
-        turns.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let turn = Arc::default();
-            turns.insert(key.to_owned(), Arc::downgrade(&turn));
-            turn
-        })
-    }
-
     /// `None` if the store has moved on from the cache.
-    async fn attempt(&self, intent: &Intent, key: &str, options: Options) -> Result<Option<Written>, ApiError> {
+    async fn attempt(
+        &self,
+        intent: &Intent,
+        key: &str,
+        options: Options,
+        vet: Vet<'_>,
+    ) -> Result<Option<Written>, ApiError> {
         let fence = self.fence(options.term)?;
         let before = self.storage.cache.get(intent.kind, &intent.namespace, &intent.name);
         let stored = before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
         let decision = intent.decide(stored, Time::now())?;
+        if let Decision::Put(after) = &decision {
+            vet(before.as_deref(), after)?;
+        }
         let is_new = before.is_none();
         if intent.kind.namespaced && is_new {
             self.check_namespace(&intent.namespace)?;

@@ -11,6 +11,7 @@ use drover_schemas::{Allocation, Driver, Job, Kind};
 use kube::api::ListParams;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -58,16 +59,20 @@ impl Interrupts {
 struct ControlPlane {
     server: Server,
     controllers: JoinHandle<()>,
+    stop_controllers: oneshot::Sender<()>,
 }
 
 impl ControlPlane {
     async fn start(data_dir: PathBuf, advertise: Vec<ServerUrl>, args: StoreArgs) -> Result<Self> {
-        let StoreArgs { listen, etcd, key_file, node_timeout, gc_after, node_label_prefixes } = args;
+        let StoreArgs { listen, etcd, tls, key_file, node_timeout, gc_after, node_label_prefixes } = args;
         let config = drover_apiserver::Config {
             data_dir,
             listen,
             advertise,
-            etcd,
+            tls_names: tls.tls_names,
+            own_certificate: tls.tls_cert.zip(tls.tls_key),
+            certificate_lifetime: tls.certificate_lifetime.into(),
+            etcd: etcd.into(),
             key_file,
             node_timeout: node_timeout.into(),
             node_label_prefixes: node_label_prefixes.clone(),
@@ -77,7 +82,22 @@ impl ControlPlane {
             server.controllers_client(),
             drover_controllers::Config { server_id: server.id.clone(), gc_after, node_label_prefixes },
         );
-        Ok(Self { server, controllers: tokio::spawn(async move { drover_controllers::run(client, config).await }) })
+        let (stop_controllers, stop) = oneshot::channel();
+        let controllers = tokio::spawn(drover_controllers::run_until(client, config, async { _ = stop.await }));
+        Ok(Self { server, controllers, stop_controllers })
+    }
+
+    /// Hands the lead over, and finishes the requests under way. Another signal cuts that short.
+    async fn shut_down(self, interrupts: &mut Interrupts) {
+        let in_order = async {
+            drop(self.stop_controllers);
+            let _ = self.controllers.await;
+            self.server.shut_down().await;
+        };
+        tokio::select! {
+            () = in_order => {}
+            _ = interrupts.next() => {}
+        }
     }
 
     async fn failure(&mut self) -> anyhow::Error {
@@ -126,9 +146,12 @@ pub(crate) async fn server(args: ServerArgs) -> Result<()> {
     let Server { address, kubeconfig, .. } = &plane.server;
     tracing::info!("listening on {}, with the kubeconfig {}", ServerUrl::from(*address), kubeconfig.display());
     tokio::select! {
-        error = plane.failure() => Err(error),
-        _ = interrupts.next() => Ok(()),
+        error = plane.failure() => return Err(error),
+        _ = interrupts.next() => {}
     }
+    tracing::info!("shutting down");
+    plane.shut_down(&mut interrupts).await;
+    Ok(())
 }
 
 pub(crate) async fn agent(args: AgentArgs) -> Result<()> {
@@ -199,6 +222,7 @@ pub(crate) async fn dev(args: DevArgs) -> Result<()> {
     }
     note!("Stopping the tasks. Ctrl-C again kills them.");
     agent.halt(async { _ = interrupts.next().await }).await;
+    plane.shut_down(&mut interrupts).await;
     Ok(())
 }
 

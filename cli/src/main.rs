@@ -18,7 +18,10 @@ mod node;
 mod objects;
 mod progress;
 mod rollout;
+mod rotate;
+mod snapshot;
 mod table;
+mod token;
 mod wait;
 
 use std::process::ExitCode;
@@ -94,5 +97,8 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         Command::Node(command) => node::run(&target, command).await,
         Command::Dispatch(args) => dispatch::run(&target, args).await,
         Command::Delete(args) => change::delete(&target, args).await,
+        Command::Token(command) => token::run(&target, command).await,
+        Command::Snapshot(command) => snapshot::run(&target, command).await,
+        Command::Rotate(args) => rotate::run(args).await,
     }
 }

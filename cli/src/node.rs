@@ -1,4 +1,4 @@
-//! `drover node`: cordon, uncordon, drain and label.
+//! `drover node`: cordon, uncordon, drain, label and reset.
 
 use std::collections::BTreeMap;
 
@@ -23,6 +23,7 @@ pub(crate) async fn run(target: &Target, command: NodeCommand) -> Result<()> {
         }
         NodeCommand::Drain(args) => drain(target, args).await,
         NodeCommand::Label(args) => label(target, args).await,
+        NodeCommand::Reset(args) => reset(target, &args.nodes).await,
     }
 }
 
@@ -40,6 +41,15 @@ async fn set_spec(target: &Target, nodes: &[String], spec: Value, verb: &str) ->
     for (before, scope) in found {
         let after: Node = client.call(Method::PATCH, &scope.path(), &json!({"spec": spec})).await?;
         say!("{} {}{verb}", scope.title(), if after.spec == before.spec { "is already " } else { "" })?;
+    }
+    Ok(())
+}
+
+async fn reset(target: &Target, nodes: &[String]) -> Result<()> {
+    let client = target.connect()?;
+    for scope in nodes.iter().map(|node| scope_of(node)) {
+        client.call::<Value>(Method::POST, &format!("{}/reset", scope.path()), &json!({})).await?;
+        say!("{} reset; the next agent that joins under this name is that node", scope.title())?;
     }
     Ok(())
 }

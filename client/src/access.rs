@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use drover_schemas::names::DEFAULT_NAMESPACE;
+use drover_schemas::protocol::SERVER_NAME;
 use kube::config::Kubeconfig;
 use ring::rand::{SecureRandom, SystemRandom};
 use serde_json::{Value, json};
@@ -75,6 +76,13 @@ impl Access {
             "clusters": [{"name": "drover", "cluster": cluster}],
             "users": [{"name": user, "user": {"token": token}}],
         })
+    }
+
+    /// One that expects the name that every server's certificate has, and so works with any of their addresses.
+    pub fn portable_kubeconfig(server: &ServerUrl, authority_pem: &str, user: &str, token: &str) -> Value {
+        let mut config = Self::kubeconfig(server, authority_pem, user, token);
+        config["clusters"][0]["cluster"]["tls-server-name"] = SERVER_NAME.into();
+        config
     }
 }
 

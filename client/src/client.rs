@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use drover_schemas::names::DEFAULT_NAMESPACE;
-use drover_schemas::protocol::{TERM_HEADER, WRITES_PATH, Write, WriteResult};
+use drover_schemas::protocol::{LENIENTLY, TERM_HEADER, WRITES_PATH, Write, WriteResult};
 use futures::{Stream, TryStreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderValue, Method};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use kube::core::Status;
+use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower::ServiceExt;
@@ -20,7 +21,7 @@ use tower::util::BoxCloneSyncService;
 use crate::deadline::Watched;
 use crate::dial::{Connection, Dialer};
 use crate::error::root_cause;
-use crate::{Access, Deadlines, Error};
+use crate::{Access, Deadlines, Error, ServerUrl, Trust};
 
 pub type Body = UnsyncBoxBody<Bytes, Error>;
 pub type Request = http::Request<Body>;
@@ -33,16 +34,14 @@ pub struct Client {
 }
 
 enum Route {
-    Remote { dialer: Dialer, authorization: HeaderValue },
+    Remote { dialer: Dialer, authorization: RwLock<HeaderValue> },
     Local(BoxCloneSyncService<Request, Response, Infallible>),
 }
 
 impl Client {
     /// Connects at the first request, and again whenever it has to.
     pub fn new(access: Access) -> Result<Self, Error> {
-        let mut authorization = HeaderValue::try_from(format!("Bearer {}", access.token))
-            .map_err(|_| Error::Malformed("the token holds characters that no token has".into()))?;
-        authorization.set_sensitive(true);
+        let authorization = bearer(&access.token)?.into();
         let dialer = Dialer::new(access.servers, access.trust)?;
         Ok(Self::over(Route::Remote { dialer, authorization }, access.namespace))
     }
@@ -66,6 +65,27 @@ impl Client {
             async move { route.send(request.map(boxed)).await }
         });
         Self { route, kube: kube::Client::new(service, namespace) }
+    }
+
+    /// For the requests that follow, also of its clones.
+    pub fn set_token(&self, token: &str) -> Result<(), Error> {
+        if let Route::Remote { authorization, .. } = &*self.route {
+            *authorization.write() = bearer(token)?;
+        }
+        Ok(())
+    }
+
+    /// For the connections that follow, also of its clones.
+    pub fn set_trust(&self, trust: Trust) -> Result<(), Error> {
+        if let Route::Remote { dialer, .. } = &*self.route { dialer.set_trust(trust) } else { Ok(()) }
+    }
+
+    /// The server that it is connected to.
+    pub async fn server(&self) -> Result<ServerUrl, Error> {
+        match &*self.route {
+            Route::Remote { dialer, .. } => Ok(dialer.connection().await?.url.clone()),
+            Route::Local(_) => Err(Error::Malformed("a server in this process has no URL".into())),
+        }
     }
 
     /// For kube's typed `Api` and its watchers.
@@ -123,12 +143,29 @@ impl Client {
         if let Some(term) = term {
             request.headers_mut().insert(TERM_HEADER, term.into());
         }
+        self.results(request, writes.len()).await
+    }
+
+    /// As `write_all`, for reports of which a server of an earlier release keeps the fields that it knows.
+    pub async fn report_all(&self, writes: &[Write]) -> Result<Vec<WriteResult>, Error> {
+        self.results(Self::request(Method::POST, &format!("{WRITES_PATH}{LENIENTLY}"), Some(&writes))?, writes.len())
+            .await
+    }
+
+    async fn results(&self, request: Request, writes: usize) -> Result<Vec<WriteResult>, Error> {
         let results: Vec<WriteResult> = self.fetch(request).await?;
-        if results.len() != writes.len() {
-            return Err(Error::Malformed(format!("{} results came for {} writes", results.len(), writes.len())));
+        if results.len() != writes {
+            return Err(Error::Malformed(format!("{} results came for {writes} writes", results.len())));
         }
         Ok(results)
     }
+}
+
+fn bearer(token: &str) -> Result<HeaderValue, Error> {
+    let mut header = HeaderValue::try_from(format!("Bearer {token}"))
+        .map_err(|_| Error::Malformed("the token holds characters that no token has".into()))?;
+    header.set_sensitive(true);
+    Ok(header)
 }
 
 impl Route {
@@ -141,7 +178,7 @@ impl Route {
             }
             Self::Remote { dialer, authorization } => {
                 let connection = dialer.connection().await?;
-                request.headers_mut().insert(AUTHORIZATION, authorization.clone());
+                request.headers_mut().insert(AUTHORIZATION, authorization.read().clone());
                 let answer = within(deadlines, exchange(&connection, request)).await.flatten();
                 let response = answer.inspect_err(|_| connection.retire())?;
                 if response.status() == http::StatusCode::SERVICE_UNAVAILABLE {

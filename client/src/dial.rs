@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::RwLock;
 use rustls::CertificateError;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
@@ -94,8 +95,7 @@ impl Connection {
 
 pub(crate) struct Dialer {
     servers: Vec<ServerUrl>,
-    trust: Trust,
-    tls: TlsConnector,
+    tls: RwLock<(Trust, TlsConnector)>,
     state: Mutex<DialState>,
 }
 
@@ -109,10 +109,14 @@ impl Dialer {
         if servers.is_empty() {
             return Err(Error::Malformed("no server is given".into()));
         }
-        let tls = trust.config().map_err(|error| Error::Malformed(format!("cannot set up TLS: {error}")))?;
         // A fleet spreads over its servers.
         let state = Mutex::new(DialState { current: None, next_server: fastrand::usize(..servers.len()) });
-        Ok(Self { servers, trust, tls: Arc::new(tls).into(), state })
+        Ok(Self { servers, tls: connector(trust)?.into(), state })
+    }
+
+    pub fn set_trust(&self, trust: Trust) -> Result<(), Error> {
+        *self.tls.write() = connector(trust)?;
+        Ok(())
     }
 
     pub async fn connection(&self) -> Result<Arc<Connection>, Error> {
@@ -146,8 +150,9 @@ impl Dialer {
     async fn dial(&self, url: &ServerUrl) -> io::Result<SendRequest<Body>> {
         let stream = TcpStream::connect(&*resolve(url).await?).await?;
         stream.set_nodelay(true)?;
-        let name = ServerName::try_from(self.trust.name_for(&url.host).to_owned()).map_err(io::Error::other)?;
-        let stream = self.tls.connect(name, stream).await?;
+        let (trust, tls) = self.tls.read().clone();
+        let name = ServerName::try_from(trust.name_for(&url.host).to_owned()).map_err(io::Error::other)?;
+        let stream = tls.connect(name, stream).await?;
         let (sender, connection) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_AFTER)
@@ -160,6 +165,11 @@ impl Dialer {
         tokio::spawn(connection);
         Ok(sender)
     }
+}
+
+fn connector(trust: Trust) -> Result<(Trust, TlsConnector), Error> {
+    let config = trust.config().map_err(|error| Error::Malformed(format!("cannot set up TLS: {error}")))?;
+    Ok((trust, Arc::new(config).into()))
 }
 
 /// A look-up cannot be cancelled, so it runs on a thread that can be abandoned, and only a few may hang at once.

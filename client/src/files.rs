@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
@@ -32,11 +32,23 @@ pub fn write_atomically(path: &Path, content: &[u8]) -> Result<(), FileError> {
 fn replace(path: &Path, content: &[u8], sync: bool) -> io::Result<()> {
     let draft = path.with_added_extension("new");
     let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(content)?;
-    if sync {
-        file.sync_data()?;
-    }
-    std::fs::rename(&draft, path)
+    let mut fill = || {
+        file.write_all(content)?;
+        if sync {
+            file.sync_data()?;
+        }
+        std::fs::rename(&draft, path)
+    };
+    fill().inspect_err(|_| drop(std::fs::remove_file(&draft)))
+}
+
+/// Takes away what others than its owner may do with a file, as a copy may have allowed them.
+pub fn make_private(path: &Path) -> Result<(), FileError> {
+    let narrow = || match std::fs::metadata(path)?.permissions().mode() {
+        mode if mode & 0o077 == 0 => Ok(()),
+        mode => std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode & 0o700)),
+    };
+    narrow().map_err(failed("keep others from reading", path))
 }
 
 /// Makes the name `path` durable.

@@ -41,6 +41,11 @@ impl Trust {
         hash
     }
 
+    /// The hash of the first certificate in a PEM text.
+    pub fn hash_of_pem(pem: &str) -> Option<[u8; 32]> {
+        Some(Self::hash_of(&CertificateDer::from_pem_slice(pem.as_bytes()).ok()?))
+    }
+
     pub(crate) fn name_for<'a>(&'a self, host: &'a str) -> &'a str {
         match self {
             Self::Authority { name, .. } => name.as_deref().unwrap_or(host),

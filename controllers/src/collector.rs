@@ -1,4 +1,4 @@
-//! Deletes what has lost its owners or its namespace, and old Events, and lets go of what waited for that.
+//! Deletes what has lost its owners or its namespace, old Events and expired Tokens, and lets go of what waited for that.
 
 use drover_schemas::names::{CONTENTS_FINALIZER, FOREGROUND_FINALIZER, ORPHAN_FINALIZER};
 use drover_schemas::protocol::{Verb, Write};
@@ -17,6 +17,10 @@ pub(crate) fn plan(view: &View, uid: &str, config: &Config, now: Now) -> Plan {
         && let Some(event) = view.events.get(&(object.namespace.clone(), object.name.clone()))
         && !(event.is_last_failure || object.deleting)
         && plan.has_passed(event.last + config.gc_after, now)
+    {
+        plan.push(object.swap(Verb::Delete, ()));
+    } else if let Some(expiry) = view.expiries.get(uid).filter(|_| !object.deleting)
+        && plan.has_passed(*expiry + config.gc_after, now)
     {
         plan.push(object.swap(Verb::Delete, ()));
     }

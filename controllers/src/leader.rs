@@ -110,6 +110,24 @@ impl Candidate {
         }
     }
 
+    /// Frees the Lease if it is ours. If that fails, it runs out.
+    pub async fn withdraw(self) {
+        let free = async {
+            // A renewal that was under way may land in between.
+            while let Some(lease) =
+                self.leases.api.get_opt(LEADER_LEASE).await?.filter(|it| holder(it) == self.leases.identity)
+            {
+                let nobody = Leases { identity: String::new(), ..self.leases.clone() };
+                match nobody.claim(LEADER_LEASE, Some(version_of(&lease))).await {
+                    Err(error) if error.code() == Some(409) => {}
+                    other => return other.map(drop),
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        let _ = timeout_at(Instant::now() + RENEW_EVERY, free).await;
+    }
+
     /// Waits until the Lease is free, or has stood still for its duration by our clock. Returns its version.
     async fn vacancy(&self) -> Option<u64> {
         let config = watcher::Config::default().fields(&format!("metadata.name={LEADER_LEASE}"));
@@ -126,7 +144,7 @@ impl Candidate {
             match event {
                 Some(Ok(Event::Apply(lease) | Event::InitApply(lease))) if version != Some(version_of(&lease)) => {
                     version = Some(version_of(&lease));
-                    if holder(&lease).starts_with(&self.heir_of) {
+                    if holder(&lease).is_empty() || holder(&lease).starts_with(&self.heir_of) {
                         return version;
                     }
                     expires = Some(Instant::now() + LEASE);

@@ -7,10 +7,12 @@
 mod agenda;
 mod collector;
 mod events;
+mod hold;
 mod job;
 mod leader;
 mod node;
 mod plan;
+mod quota;
 mod runner;
 mod view;
 
@@ -33,13 +35,26 @@ pub struct Config {
 
 /// Leads whenever it can, until it is dropped.
 pub async fn run(client: Client, config: Config) -> ! {
+    campaign(&mut leader::Candidate::new(&client, &config.server_id), &client, &config).await
+}
+
+/// As [`run`], until `stop`. It then gives the lead up, so that another server takes it at once.
+pub async fn run_until(client: Client, config: Config, stop: impl Future<Output = ()>) {
     let mut candidate = leader::Candidate::new(&client, &config.server_id);
+    tokio::select! {
+        never = campaign(&mut candidate, &client, &config) => never,
+        () = stop => {}
+    }
+    candidate.withdraw().await;
+}
+
+async fn campaign(candidate: &mut leader::Candidate, client: &Client, config: &Config) -> ! {
     loop {
         let leadership = candidate.acquire().await;
         tracing::debug!("this server's controllers lead");
         tokio::select! {
             () = leadership.keep() => {}
-            () = runner::lead(&client, &config, &leadership) => {}
+            () = runner::lead(client, config, &leadership) => {}
         }
         tracing::warn!("this server's controllers no longer lead");
     }

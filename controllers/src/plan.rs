@@ -8,7 +8,7 @@ use drover_schemas::{Duration, Time};
 
 use crate::events::Note;
 use crate::view::{Interest, JobKey, Uid, Usages};
-use crate::{Config, View, collector, job, node};
+use crate::{Config, View, collector, hold, job, node, quota};
 
 /// How much one plan may write, so that a large job takes turns with the others. Its own writes bring it back.
 const PLAN_WEIGHT: usize = 400;
@@ -28,11 +28,11 @@ const AGENTS_RETURN_WITHIN: std::time::Duration = std::time::Duration::from_secs
 pub enum Key {
     /// A job, with all that carries its name: also what is left of an earlier job of that name.
     Job(JobKey),
-    /// The health of the nodes.
+    /// The health of the nodes, and the hold that waits for them after a restore.
     Nodes,
     /// One node's drain, conditions and end.
     Node(String),
-    /// Any object, as the collector sees it.
+    /// Any object, as the collector sees it, and the status of one that is a quota.
     Object(Uid),
 }
 
@@ -155,11 +155,24 @@ impl<'a> Round<'a> {
 
     /// No key may be planned twice in one round.
     pub fn plan(&mut self, key: &Key) -> Plan {
-        let plan = match key {
-            Key::Job(key) => self.plan_job(key),
-            Key::Nodes => node::silence::plan(self.view, self.now),
-            Key::Node(name) => node::upkeep::plan(self.view, name, self.config, self.now),
-            Key::Object(uid) => collector::plan(self.view, uid, self.config, self.now),
+        let (view, now) = (self.view, self.now);
+        let plan = match (key, &view.hold) {
+            (Key::Nodes, hold) => {
+                let mut plan = node::silence::plan(view, now);
+                hold.iter().for_each(|hold| hold::keep(view, hold, now, &mut plan));
+                plan
+            }
+            (Key::Job(key), Some(hold)) => hold::tell(view, hold, key, now),
+            (Key::Node(_) | Key::Object(_), Some(_)) => Plan::default(),
+            (Key::Job(key), None) => self.plan_job(key),
+            (Key::Node(name), None) => node::upkeep::plan(view, name, self.config, now),
+            (Key::Object(uid), None) => {
+                let mut plan = collector::plan(view, uid, self.config, now);
+                if plan.writes.is_empty() {
+                    quota::report(view, uid, &mut plan);
+                }
+                plan
+            }
         };
         self.weight += plan.weight + plan.tidying;
         plan

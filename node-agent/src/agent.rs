@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_client::files::{self, FileError};
-use drover_client::{Client, JoinToken, ServerUrl};
+use drover_client::{JoinToken, ServerUrl};
 use drover_schemas::Driver;
 use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
+use crate::credential::Credential;
 use crate::driver::{Docker, Drivers, Permissions, Processes, Spawner};
 use crate::fingerprint::Overrides;
 use crate::health::Health;
@@ -77,8 +78,8 @@ impl Agent {
         let mut restored = dir.restore();
 
         identity::note_servers(&dir, &config.servers);
-        let connect = |token: String| Client::new(identity.access(config.servers.clone(), token));
-        let (client, joiner) = (connect(identity.join().token())?, connect(config.token.token.clone())?);
+        let credential = Credential::new(dir.0.clone(), identity.clone(), &config.servers, config.token.token.clone())?;
+        let client = credential.client.clone();
         let (reporter, reporting) = Reporter::new(client.clone());
         let spawner = Arc::new(Spawner::default());
         let mut found = fingerprint::take(&config.overrides, &identity.name, &dir.0).await;
@@ -101,26 +102,17 @@ impl Agent {
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));
         let address = found.profile.status.host.addresses.first().and_then(|address| address.parse().ok());
         let heard_at = None.into();
-        let host = Arc::new(Host { dir, drivers, boot: found.boot, inherited, reporter, mode, address, heard_at });
+        let host =
+            Arc::new(Host { credential, dir, drivers, boot: found.boot, inherited, reporter, mode, address, heard_at });
 
         found.profile.complaints.append(&mut restored.complaints);
         let allocations = Allocations::restore(host.clone(), restored);
         let health = Health::first_look(host.clone(), found.profile, config.retention).await;
-        let (join, first_labels, ready, profile) =
-            (identity.join(), config.labels, watch::Sender::new(false), health.profile());
+        let (first_labels, ready, profile) = (config.labels, watch::Sender::new(false), health.profile());
         let housekeeping = housekeeping::keep(host.clone(), allocations.clone(), config.retention, profile.clone());
         let is_leaving = false.into();
-        let session = Arc::new(Session {
-            client,
-            joiner,
-            join,
-            first_labels,
-            profile,
-            allocations,
-            host: host.clone(),
-            ready,
-            is_leaving,
-        });
+        let session =
+            Arc::new(Session { client, first_labels, profile, allocations, host: host.clone(), ready, is_leaving });
 
         let mut parts = JoinSet::new();
         parts.spawn(reporting);
@@ -131,13 +123,13 @@ impl Agent {
         parts.spawn(async move {
             // Before that, its credential may not be valid yet.
             let _ = watching.ready.subscribe().wait_for(|ready| *ready).await;
-            watching.allocations.clone().follow(watching.client.clone(), watching.join.name.clone()).await;
+            watching.allocations.clone().follow().await;
         });
         Ok(Self { session, host, spawner, heartbeats, _parts: parts, _lock: lock })
     }
 
     pub fn name(&self) -> &str {
-        &self.session.join.name
+        &self.host.credential.node
     }
 
     /// Waits until the node has joined and is ready.

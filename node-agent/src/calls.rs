@@ -24,7 +24,10 @@ struct Answer<'a> {
 pub(crate) async fn answer(session: &Session, call: Call) -> Result<(), Error> {
     let answer = Answer { session, call: &call };
     let Some(published) = session.allocations.published(&call.allocation) else {
-        return answer.post(Err(format!("node {} does not have this allocation", session.join.name))).await.map(drop);
+        return answer
+            .post(Err(format!("node {} does not have this allocation", session.host.credential.node)))
+            .await
+            .map(drop);
     };
     let body = match (&call.request, answer.running(&published)) {
         (CallRequest::Logs(options), _) => {

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use drover_client::{Access, JoinToken, ServerUrl, Trust, files, random_secret};
+use drover_client::files::{self, FileError};
+use drover_client::{Access, JoinToken, ServerUrl, Trust, random_secret};
 use drover_schemas::names::DEFAULT_NAMESPACE;
 use drover_schemas::protocol::Join;
 use serde::{Deserialize, Serialize};
@@ -14,13 +15,41 @@ use crate::state::file::{self, Unreadable};
 const COPIES: [&str; 2] = ["identity.json", "identity.copy.json"];
 /// The URLs that the agent was last started with.
 const SERVERS: &str = "servers.json";
+const AUTHORITIES: &str = "authority.json";
+
+/// The hashes of the authorities that the cluster has had since the node joined, from the one that it joined under.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Authorities(pub Vec<[u8; 32]>);
+
+impl Authorities {
+    /// Without the file, they are learnt again from the first.
+    pub fn read(dir: &Path, identity: &Identity) -> Self {
+        let stored = file::read::<Self>(&dir.join(AUTHORITIES)).ok().flatten();
+        stored
+            .filter(|it| it.0.first() == Some(&identity.authority_hash))
+            .unwrap_or(Self(vec![identity.authority_hash]))
+    }
+
+    pub fn write(&self, dir: &Path) -> Result<(), FileError> {
+        file::write_durably(&dir.join(AUTHORITIES), self)
+    }
+
+    pub fn latest(&self) -> [u8; 32] {
+        self.0.last().copied().unwrap_or_default()
+    }
+
+    pub fn access(&self, servers: Vec<ServerUrl>, token: String) -> Access {
+        Access { servers, trust: Trust::Pinned(self.latest()), token, namespace: DEFAULT_NAMESPACE.into() }
+    }
+}
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Identity {
     pub name: String,
     secret: String,
-    pub authority_hash: [u8; 32],
+    /// The authority under which it joined.
+    authority_hash: [u8; 32],
 }
 
 impl Identity {
@@ -41,17 +70,27 @@ impl Identity {
             copies.push((path, copy));
         }
         let stored = copies.iter().find_map(|(_, copy)| copy.clone());
-        let wanted = |stored: &Self| {
-            stored.authority_hash == token.authority_hash && name.is_none_or(|name| name == stored.name)
-        };
+        let is_named = |stored: &Self| name.is_none_or(|name| name == stored.name);
+        let is_home = |stored: &Self| Authorities::read(&dir.0, stored).0.contains(&token.authority_hash);
         let identity = match stored {
-            Some(stored) if wanted(&stored) => stored,
-            // As another node it would find none of these allocations on the server, and stop them all.
+            Some(stored) if is_named(&stored) && is_home(&stored) => stored,
+            // The token may be of a later authority of its own cluster, where the name is still tied to this secret.
+            Some(stored) if is_named(&stored) && dir.uids().is_empty() => {
+                Self { authority_hash: token.authority_hash, ..stored }
+            }
+            // Another cluster would have none of its allocations, and so would have them all stopped.
+            Some(stored) if is_named(&stored) => {
+                tracing::warn!(
+                    "the join token is of another cluster, or of an authority that this node has not met; node {} \
+                     stays in its own and keeps its tasks. To join another cluster, use a new data folder",
+                    stored.name
+                );
+                stored
+            }
             Some(stored) if !dir.uids().is_empty() => {
-                let other = if stored.authority_hash == token.authority_hash { "" } else { " in another cluster" };
                 let (dir, name) = (dir.0.display(), stored.name);
                 return Err(StartError::Refused(format!(
-                    "{dir} holds the allocations of node {name}{other}; start it as that node, or use a new data folder"
+                    "{dir} holds the allocations of node {name}; start it as that node, or use a new data folder"
                 )));
             }
             _ => Self {
@@ -74,8 +113,11 @@ impl Identity {
         drover_schemas::short_hash(&(self.authority_hash, &self.name))
     }
 
-    pub fn access(&self, servers: Vec<ServerUrl>, token: String) -> Access {
-        Access { servers, trust: Trust::Pinned(self.authority_hash), token, namespace: DEFAULT_NAMESPACE.into() }
+    /// The same node, with a new secret that is on disk.
+    pub fn renewed(&self, dir: &Path) -> Result<Self, FileError> {
+        let renewed = Self { secret: random_secret().map_err(files::failed("renew", dir))?, ..self.clone() };
+        COPIES.into_iter().try_for_each(|name| file::write_durably(&dir.join(name), &renewed))?;
+        Ok(renewed)
     }
 
     pub fn join(&self) -> Join {
@@ -101,7 +143,7 @@ pub fn node_access(data_dir: &Path) -> Result<(String, Access), String> {
     let identity = second.or(first)?;
     let servers =
         read::<Vec<String>>(&data_dir.join(SERVERS))?.iter().map(|url| url.parse()).collect::<Result<_, _>>()?;
-    Ok((identity.name.clone(), identity.access(servers, identity.join().token())))
+    Ok((identity.name.clone(), Authorities::read(data_dir, &identity).access(servers, identity.join().token())))
 }
 
 /// The host's name, made into a valid one.

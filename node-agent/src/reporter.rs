@@ -42,10 +42,10 @@ async fn send_all(client: Client, mut queue: mpsc::UnboundedReceiver<Queued>) {
             batch.push(next);
         }
         let (writes, replies): (Vec<Write>, Vec<_>) = batch.into_iter().unzip();
-        let mut results = client.write_all(&writes, None).await.unwrap_or_default().into_iter();
+        let mut results = client.report_all(&writes).await.unwrap_or_default().into_iter();
         let mut unanswered = Vec::new();
         for reply in replies {
-            match results.next().filter(|result| result.code < 500) {
+            match results.next().filter(|result| result.code < 500 && result.code != 429) {
                 Some(result) => drop(reply.send(result)),
                 None => unanswered.push(reply),
             }

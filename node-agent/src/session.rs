@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 
 use drover_client::{Client, Deadlines, Error, retry_delay};
 use drover_schemas::names::FIRST_LABELS_ANNOTATION;
-use drover_schemas::protocol::{HeartbeatReply, JOIN_PATH, Join};
+use drover_schemas::protocol::{HeartbeatReply, LENIENTLY};
 use drover_schemas::{AGENT_STOPPED, Condition, Node, NodeSpec, NodeStatus, ObjectMeta, Time};
 use http::Method;
 use serde::de::IgnoredAny;
@@ -30,9 +30,6 @@ pub(crate) struct Profile {
 
 pub(crate) struct Session {
     pub client: Client,
-    /// Bears the join token.
-    pub joiner: Client,
-    pub join: Join,
     /// Set when the Node is created. From then on they are the operator's.
     pub first_labels: BTreeMap<String, String>,
     pub profile: watch::Receiver<Profile>,
@@ -45,7 +42,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub fn path(&self, rest: &str) -> String {
-        format!("{NODES}/{}{rest}", self.join.name)
+        self.host.credential.path(rest)
     }
 
     pub async fn keep(self: Arc<Self>) {
@@ -58,7 +55,7 @@ impl Session {
                 Ok(is_ready) => {
                     *self.host.heard_at.lock() = Some(tokio::time::Instant::now());
                     if complaint.take().is_some() {
-                        tracing::info!("node {} is in touch with the server", self.join.name);
+                        tracing::info!("node {} is in touch with the server", self.host.credential.node);
                     }
                     // The server's roll trails the Node by a moment, so a repeated "not ready" is given time.
                     failures = if is_ready && is_declared { 0 } else { failures + u32::from(!is_ready) };
@@ -87,9 +84,11 @@ impl Session {
 
     /// Returns whether the server has the node down as ready. The server holds its answer until the next is due.
     async fn beat(self: &Arc<Self>) -> Result<bool, Error> {
-        let mut request = Client::request(Method::POST, &self.path("/heartbeat"), None::<&()>)?;
+        let trusted = hex::encode(self.host.credential.authorities.borrow().latest());
+        let mut request =
+            Client::request(Method::POST, &self.path(&format!("/heartbeat?authority={trusted}")), None::<&()>)?;
         request.extensions_mut().insert(Deadlines::PACED);
-        let HeartbeatReply { ready, calls } = self.client.fetch(request).await?;
+        let HeartbeatReply { ready, calls, authority } = self.client.fetch(request).await?;
         for call in calls {
             let session = self.clone();
             tokio::spawn(async move {
@@ -97,6 +96,9 @@ impl Session {
                     tracing::debug!("a call ended early: {error}");
                 }
             });
+        }
+        if let Some(hash) = authority {
+            self.host.credential.learn(&hash)?;
         }
         Ok(ready)
     }
@@ -106,7 +108,7 @@ impl Session {
         let Profile { facts, status, complaints, disk_pressure } = &self.profile.borrow().clone();
         let mut found = self.client.get::<Node>(&self.path("")).await;
         if found.as_ref().is_err_and(|error| error.code() == Some(401)) {
-            self.joiner.call::<IgnoredAny>(Method::POST, JOIN_PATH, &self.join).await?;
+            self.host.credential.join().await?;
             found = self.client.get(&self.path("")).await;
         }
         let mut node = match found {
@@ -114,12 +116,14 @@ impl Session {
                 let labels = facts.clone().into_iter().chain(self.first_labels.clone()).collect();
                 let annotations = Some([(FIRST_LABELS_ANNOTATION.into(), json!(self.first_labels).to_string())].into());
                 let metadata = ObjectMeta {
-                    name: Some(self.join.name.clone()),
+                    name: Some(self.host.credential.node.clone()),
                     labels: Some(labels),
                     annotations,
                     ..ObjectMeta::default()
                 };
-                self.client.call(Method::POST, NODES, &Node::new(metadata, NodeSpec::default())).await?
+                self.client
+                    .call(Method::POST, &format!("{NODES}{LENIENTLY}"), &Node::new(metadata, NodeSpec::default()))
+                    .await?
             }
             other => crate::shutdown::lift(self, other?).await?,
         };
@@ -150,6 +154,6 @@ impl Session {
     /// Unconditional, since the agent's word on its own node is the newest there is, whatever label has changed.
     async fn put_status(&self, mut node: Node) -> Result<(), Error> {
         node.metadata.resource_version = None;
-        self.client.call::<IgnoredAny>(Method::PUT, &self.path("/status"), &node).await.map(drop)
+        self.client.call::<IgnoredAny>(Method::PUT, &self.path(&format!("/status{LENIENTLY}")), &node).await.map(drop)
     }
 }

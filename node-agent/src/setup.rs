@@ -2,7 +2,7 @@
 
 use std::fs::Permissions;
 use std::io::{ErrorKind, Write};
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -64,9 +64,9 @@ fn write_readable(path: &Path, content: &[u8]) -> std::io::Result<()> {
 }
 
 fn is_in_use(port: u16) -> bool {
-    let address = (Ipv4Addr::UNSPECIFIED, port);
-    let errors = [TcpListener::bind(address).err(), UdpSocket::bind(address).err()];
-    errors.into_iter().flatten().any(|error| error.kind() == ErrorKind::AddrInUse)
+    let errors = [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()]
+        .map(|any| [TcpListener::bind((any, port)).err(), UdpSocket::bind((any, port)).err()]);
+    errors.into_iter().flatten().flatten().any(|error| error.kind() == ErrorKind::AddrInUse)
 }
 
 /// Each with its mode. A mount reaches a folder past its private parents, so only `raw_exec` with a user needs a way in.

@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use drover_client::Client;
+use drover_client::{Error, retry_delay};
 use drover_schemas::Allocation;
 use futures::StreamExt;
 use kube::Api;
@@ -13,11 +14,16 @@ use kube::core::DeserializeGuard;
 use kube::runtime::watcher::{Config, Event};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::driver::{Driver, Order, RunId};
+use crate::inventory;
 use crate::runner::{Assignment, Channels, Host, Published, Runner};
 use crate::state::{Restored, blocking, is_safe_uid};
 use crate::supervisor::protocol::RunFiles;
+
+/// While a restored cluster waits for its agents.
+const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 /// The allocations that this node knows of, by uid.
 pub(crate) struct Allocations {
@@ -71,20 +77,70 @@ impl Allocations {
             || self.published(uid).is_some_and(is_live)
     }
 
-    pub async fn follow(self: Arc<Self>, client: Client, node: String) {
-        let api: Api<DeserializeGuard<Allocation>> = Api::all(client.kube());
-        let mut events = pin!(drover_client::watch(api, Config::default().fields(&format!("spec.nodeName={node}"))));
-        let mut listed = HashSet::new();
-        while let Some(event) = events.next().await {
-            match event {
-                Ok(Event::Init) => listed.clear(),
-                Ok(Event::InitApply(allocation)) => drop(listed.insert(self.assign(allocation))),
-                Ok(Event::InitDone) => self.keep_only(&std::mem::take(&mut listed)).await,
-                Ok(Event::Apply(allocation)) => drop(self.assign(allocation)),
-                Ok(Event::Delete(allocation)) => self.withdraw(&uid_of(&allocation)),
-                Err(error) => tracing::debug!("the watch of this node's allocations starts again: {error}"),
+    pub async fn follow(self: Arc<Self>) {
+        loop {
+            if let Err(error) = self.follow_list().await {
+                tracing::debug!("this node's allocations are listed again: {error}");
+                sleep(retry_delay(u32::MAX)).await;
             }
         }
+    }
+
+    /// Returns when a new list is needed to tell what is no longer wanted: the last may lack what was handed back.
+    async fn follow_list(self: &Arc<Self>) -> Result<(), Error> {
+        let credential = &self.host.credential;
+        let api: Api<DeserializeGuard<Allocation>> = Api::all(credential.client.kube());
+        let mut events =
+            pin!(drover_client::watch(api, Config::default().fields(&format!("spec.nodeName={}", credential.node))));
+        let (mut listed, mut is_held, mut reports) = (HashSet::new(), false, interval(REPORT_EVERY));
+        reports.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some(event) = events.next() => match event {
+                    Ok(Event::Init) => (listed, is_held) = Default::default(),
+                    Ok(Event::InitApply(allocation)) => drop(listed.insert(self.assign(allocation))),
+                    Ok(Event::InitDone) => {
+                        is_held = inventory::report(credential, Vec::new(), true).await?;
+                        if is_held {
+                            // The runners first compare what the list says with what they know.
+                            reports.reset();
+                            tracing::info!("the cluster has been restored; nothing is stopped until it has heard its agents");
+                        } else {
+                            self.keep_only(&std::mem::take(&mut listed)).await;
+                        }
+                    }
+                    Ok(Event::Apply(allocation)) => drop(self.assign(allocation)),
+                    Ok(Event::Delete(allocation)) => self.withdraw(&uid_of(&allocation)),
+                    Err(error) => tracing::debug!("the watch of this node's allocations starts again: {error}"),
+                },
+                _ = reports.tick(), if is_held => {
+                    let (unlisted, has_news) = self.take_stock(&mut listed);
+                    if !inventory::report(credential, unlisted, has_news).await? {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+
+    /// The allocations that have yet to be handed back, and whether there is more that the server has to hear.
+    fn take_stock(&self, listed: &mut HashSet<String>) -> (Vec<Allocation>, bool) {
+        let (mut unlisted, mut has_news) = (Vec::new(), false);
+        for (uid, known) in self.known.lock().iter().filter(|(_, known)| known.published.has_changed().is_ok()) {
+            let Published { status, allocation, is_reported, .. } = &*known.published.borrow();
+            match &*known.assignment.borrow() {
+                Assignment::Gone => {}
+                // Its runner has not taken its first step.
+                _ if allocation.metadata.uid.is_none() => has_news = true,
+                _ if listed.insert(uid.clone()) => {
+                    let mut allocation = Allocation::clone(allocation);
+                    allocation.status = status.clone();
+                    unlisted.push(allocation);
+                }
+                _ => has_news |= !is_reported,
+            }
+        }
+        (unlisted, has_news)
     }
 
     /// Returns its uid.

@@ -37,6 +37,7 @@ impl Condition {
     pub const DISK_PRESSURE: &str = "DiskPressure";
     pub const DEGRADED: &str = "Degraded";
     pub const LAGGING: &str = "Lagging";
+    pub const HELD: &str = "Held";
     pub const DRAINED: &str = "Drained";
 
     pub fn holds(&self) -> bool {

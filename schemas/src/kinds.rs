@@ -6,11 +6,13 @@ use std::sync::OnceLock;
 use serde_json::Value;
 
 use crate::names::{self, NameRule};
+use crate::rbac::{ClusterRole, ClusterRoleBinding, Role, RoleBinding, ServiceAccount};
 use crate::resource::Rules;
 use crate::table::{self, Table};
 use crate::validate::Checker;
 use crate::{
-    Allocation, ConfigMap, Deployment, Event, FieldPath, Job, JobVersion, Lease, Namespace, Node, Problem, Secret, Time,
+    Allocation, ConfigMap, Deployment, Event, FieldPath, Job, JobVersion, Lease, Namespace, Node, Problem,
+    ResourceQuota, Secret, Time, Token,
 };
 
 type Admit = fn(&Kind, &Value, Option<&Value>, Time) -> Result<Value, Vec<Problem>>;
@@ -48,7 +50,7 @@ macro_rules! entry {
     }};
 }
 
-pub static KINDS: [Kind; 10] = [
+pub static KINDS: [Kind; 17] = [
     entry!(Job {
         has_status: true,
         scalable: true,
@@ -79,6 +81,7 @@ pub static KINDS: [Kind; 10] = [
         name_rule: names::node_name,
         table: table::NODES,
     }),
+    entry!(Token { namespaced: false, name_rule: names::short_name, table: table::TOKENS }),
     entry!(Namespace {
         short_names: &["ns"],
         namespaced: false,
@@ -102,7 +105,13 @@ pub static KINDS: [Kind; 10] = [
         ],
         table: table::EVENTS,
     }),
+    entry!(ServiceAccount { short_names: &["sa"] }),
+    entry!(ResourceQuota { short_names: &["quota"], has_status: true, table: table::QUOTAS }),
     entry!(Lease { table: table::LEASES }),
+    entry!(Role { name_rule: names::role_name }),
+    entry!(ClusterRole { namespaced: false, name_rule: names::role_name }),
+    entry!(RoleBinding { name_rule: names::role_name, table: table::BINDINGS }),
+    entry!(ClusterRoleBinding { namespaced: false, name_rule: names::role_name, table: table::BINDINGS }),
 ];
 
 impl Kind {

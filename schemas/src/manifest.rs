@@ -23,6 +23,13 @@ pub struct Finding {
     pub problem: Problem,
 }
 
+impl Finding {
+    /// Whether the file is well formed, and only asks for too much.
+    pub fn is_past_limit(&self) -> bool {
+        [yaml::TOO_DEEP, yaml::TOO_EXPANSIVE].contains(&&*self.problem.cause)
+    }
+}
+
 impl fmt::Display for Finding {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}: {}", self.line, self.problem)

@@ -8,6 +8,8 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 /// Holds the Leases of the servers and the controllers.
 pub const SYSTEM_NAMESPACE: &str = "drover-system";
 
+/// The fact that holds a node's own name.
+pub const NAME_LABEL: &str = "drover.dev/name";
 pub const JOB_LABEL: &str = "drover.dev/job";
 pub const GROUP_LABEL: &str = "drover.dev/group";
 /// On a job that a periodic or parameterized job has launched: the name of that one.
@@ -30,6 +32,9 @@ pub const ORPHAN_FINALIZER: &str = "orphan";
 pub const REVERTED_ANNOTATION: &str = "drover.dev/reverted";
 /// On a Node: the labels with which its agent created it, as JSON. The agent would set them again.
 pub const FIRST_LABELS_ANNOTATION: &str = "drover.dev/first-labels";
+
+/// On a Node, after a restore: its agent has yet to say what it runs.
+pub const AWAITED_ANNOTATION: &str = "drover.dev/awaited";
 
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
@@ -60,6 +65,11 @@ pub fn short_name(name: &str) -> Result<(), String> {
 /// An RFC 1123 subdomain.
 pub fn long_name(name: &str) -> Result<(), String> {
     lower_case_name(name, 253, "-.")
+}
+
+/// The name of a role or a binding, in which Kubernetes users expect to write colons.
+pub fn role_name(name: &str) -> Result<(), String> {
+    lower_case_name(name, 253, "-.:")
 }
 
 /// A host name that also fits in a label value.
@@ -133,6 +143,13 @@ pub fn owned_by_job(namespace: &str, job: &str, uid: &str, label: &str, name: St
         owner_references: Some(vec![owner]),
         ..ObjectMeta::default()
     }
+}
+
+/// The metadata of an allocation of this job and group.
+pub fn of_allocation(namespace: &str, job: &str, uid: &str, group: &str, name: String) -> ObjectMeta {
+    let mut metadata = owned_by_job(namespace, job, uid, JOB_LABEL, name);
+    metadata.labels.get_or_insert_default().insert(GROUP_LABEL.into(), group.into());
+    ObjectMeta { finalizers: Some(vec![OUTCOME_FINALIZER.into()]), ..metadata }
 }
 
 /// The metadata of a job that another has launched.

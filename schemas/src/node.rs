@@ -85,6 +85,9 @@ pub struct NodeStatus {
     /// The agent's release.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub agent_version: String,
+    /// How new a spec its agent understands. It is given no allocation with fields of a higher level.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec_level: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::resource::is_default;
-use crate::{Cpu, Duration, Kind, Memory, ObjectMeta};
+use crate::{Allocation, Cpu, Duration, Kind, Memory, ObjectMeta};
 
 /// A watch on every kind at once, in one order.
 pub const CHANGES_PATH: &str = "/drover/v1/changes";
@@ -14,6 +14,14 @@ pub const CHANGES_PATH: &str = "/drover/v1/changes";
 pub const WRITES_PATH: &str = "/drover/v1/writes";
 /// Trades the join token and a [`Join`] for a node's credential.
 pub const JOIN_PATH: &str = "/drover/v1/join";
+/// Answers with an [`Authority`].
+pub const AUTHORITY_PATH: &str = "/drover/v1/authority";
+/// Answers with a snapshot of the whole cluster.
+pub const SNAPSHOT_PATH: &str = "/drover/v1/snapshot";
+/// With `/key`, `/authority` or `/admin-token`. They take only the credential that a server keeps in its data folder.
+pub const ROTATE_PATH: &str = "/drover/v1/rotate";
+/// The query with which an agent writes, since it may be newer than its server.
+pub const LENIENTLY: &str = "?fieldValidation=Ignore";
 pub const MAX_WRITES_PER_REQUEST: usize = 1000;
 
 /// Carries a controller's term: the `resourceVersion` that the Lease [`TERM_LEASE`] must still have.
@@ -22,6 +30,8 @@ pub const TERM_HEADER: &str = "drover-term";
 pub const TERM_LEASE: &str = "controllers-term";
 /// The Lease that the leading controllers renew.
 pub const LEADER_LEASE: &str = "controllers";
+/// The Lease that a restore leaves. While it exists, the controllers place and stop nothing.
+pub const RESTORE_LEASE: &str = "restore";
 /// The `reason` with which a write of an earlier term is refused.
 pub const DEPOSED: &str = "Deposed";
 
@@ -30,6 +40,17 @@ pub const SILENT_NODES_ANNOTATION: &str = "drover.dev/silent-nodes";
 
 /// On each server's Lease: the URLs at which the other servers may reach it, separated by commas.
 pub const PEER_URLS_ANNOTATION: &str = "drover.dev/peer-urls";
+
+/// On each server's Lease: its release, the highest level of spec that it knows, and the ids of the keys in its file.
+pub const VERSION_ANNOTATION: &str = "drover.dev/version";
+pub const SPEC_LEVEL_ANNOTATION: &str = "drover.dev/spec-level";
+pub const KEYS_ANNOTATION: &str = "drover.dev/keys";
+/// What the name of each server's Lease starts with.
+pub const SERVER_LEASE_PREFIX: &str = "server-";
+/// The `reason` with which a join is refused whose secret was revoked by a reset. The agent makes up another.
+pub const SECRET_REVOKED: &str = "SecretRevoked";
+/// In a server's data folder: the kubeconfig for [`ROTATE_PATH`].
+pub const HOST_KUBECONFIG: &str = "host-kubeconfig";
 
 /// The pace of bookmarks on a watch that allows them. It tells an idle stream from a dead one.
 pub const BOOKMARK_INTERVAL: Duration = Duration::millis(1500);
@@ -147,6 +168,45 @@ impl Join {
     }
 }
 
+/// The certificate by which clients know the cluster.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Authority {
+    /// In PEM.
+    pub certificate: String,
+}
+
+/// The answer of `allocations/NAME/token?task=TASK`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TaskToken {
+    pub token: String,
+    pub authority: Authority,
+}
+
+/// What an agent posts to `nodes/NAME/inventory`, after each list of its allocations.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Inventory {
+    /// Those that it has and the list did not.
+    pub unlisted: Vec<Allocation>,
+    /// A further request brings the rest.
+    pub has_more: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InventoryReply {
+    /// The cluster has just been restored, so an allocation that the server lacks may still be wanted.
+    pub is_held: bool,
+}
+
+/// The query of a heartbeat.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Heartbeat {
+    /// The hash of the authority that the agent trusts, in hexadecimal.
+    pub authority: String,
+}
+
 /// The answer to a heartbeat. The server holds it back until it has something to say or the next one is due.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -155,6 +215,9 @@ pub struct HeartbeatReply {
     pub ready: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub calls: Vec<Call>,
+    /// The hash of the cluster's authority, if the agent has named one that this has replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub authority: Option<String>,
 }
 
 /// A client's request that only a node can serve. The agent answers by posting to `nodes/NAME/calls/ID`.

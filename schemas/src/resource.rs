@@ -16,13 +16,13 @@ pub(crate) trait Rules:
     fn admit(&mut self, _stored: Option<&Self>, _now: Time, _problems: &mut Vec<Problem>) {}
 }
 
-/// Serializes as the `apiVersion` of Drover's own kinds.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct ApiVersion;
+/// Serializes as the `apiVersion` of `R`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct ApiVersion<R>(PhantomData<R>);
 
-impl Serialize for ApiVersion {
+impl<R: k8s_openapi::Resource> Serialize for ApiVersion<R> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.serialize_str("drover.dev/v1")
+        out.serialize_str(R::API_VERSION)
     }
 }
 
@@ -40,16 +40,19 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Declares a kind of the group `drover.dev/v1`.
+/// Declares a kind, of `drover.dev/v1` unless another group is given.
 macro_rules! resource {
     ($(#[$doc:meta])* $name:ident, $plural:literal, $scope:ident { $($fields:tt)* }) => {
+        resource! { $(#[$doc])* $name, "drover.dev", "drover.dev/v1", $plural, $scope { $($fields)* } }
+    };
+    ($(#[$doc:meta])* $name:ident, $group:literal, $version:literal, $plural:literal, $scope:ident { $($fields:tt)* }) => {
         $(#[$doc])*
         #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(rename_all = "camelCase")]
         pub struct $name {
             #[serde(skip_deserializing)]
             #[schemars(skip)]
-            api_version: crate::resource::ApiVersion,
+            api_version: crate::resource::ApiVersion<$name>,
             #[serde(skip_deserializing)]
             #[schemars(skip)]
             kind: crate::resource::KindName<$name>,
@@ -59,8 +62,8 @@ macro_rules! resource {
         }
 
         impl k8s_openapi::Resource for $name {
-            const API_VERSION: &'static str = "drover.dev/v1";
-            const GROUP: &'static str = "drover.dev";
+            const API_VERSION: &'static str = $version;
+            const GROUP: &'static str = $group;
             const KIND: &'static str = stringify!($name);
             const VERSION: &'static str = "v1";
             const URL_PATH_SEGMENT: &'static str = $plural;

@@ -39,8 +39,10 @@ pub(crate) const JOBS: Table = &[
     column("Running", |job| sum(&job["status"]["groups"], "running").to_string()),
     column("Version", |job| text(&job["status"]["version"])),
     column("Reason", |job| {
-        let failed = items(&job["status"]["conditions"]).find(|it| it["type"] == "Failed" && it["status"] == "True");
-        failed.map_or_else(|| first(&job["status"]["groups"], "reason"), |failed| text(&failed["reason"]))
+        let holding =
+            |kind: &str| items(&job["status"]["conditions"]).find(|it| it["type"] == kind && it["status"] == "True");
+        let cause = holding("Held").or_else(|| holding("Failed"));
+        cause.map_or_else(|| first(&job["status"]["groups"], "reason"), |cause| text(&cause["reason"]))
     }),
     wide("Priority", |job| {
         job["spec"]["priority"].as_u64().unwrap_or(crate::JobSpec::USUAL_PRIORITY.into()).to_string()
@@ -85,7 +87,7 @@ pub(crate) const NODES: Table = &[
         let healthy = entries(&node["status"]["drivers"]).filter(|(_, driver)| driver["healthy"] == true);
         healthy.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(",")
     }),
-    wide("Version", |node| text(&node["status"]["agentVersion"])),
+    column("Version", |node| text(&node["status"]["agentVersion"])),
     wide("Labels", |node| pairs(&node["metadata"]["labels"])),
 ];
 
@@ -107,6 +109,26 @@ pub(crate) const EVENTS: Table = &[
 ];
 
 pub(crate) const LEASES: Table = &[column("Holder", |lease| text(&lease["spec"]["holderIdentity"]))];
+
+pub(crate) const TOKENS: Table = &[
+    column("Role", |token| if token["spec"]["join"] == true { "(join)".into() } else { text(&token["spec"]["role"]) }),
+    column("Namespace", |token| text(&token["spec"]["namespace"])),
+    column("Expires", |token| token["spec"].get("expiresAt").map_or_else(|| "never".into(), text)),
+];
+
+pub(crate) const QUOTAS: Table = &[column("Used", |quota| {
+    let of =
+        |(name, hard): (&String, &Value)| format!("{name}: {}/{}", text(&quota["status"]["used"][name]), text(hard));
+    entries(&quota["status"]["hard"]).map(of).collect::<Vec<_>>().join(", ")
+})];
+
+pub(crate) const BINDINGS: Table = &[
+    column("Role", |binding| format!("{}/{}", text(&binding["roleRef"]["kind"]), text(&binding["roleRef"]["name"]))),
+    wide("Subjects", |binding| {
+        let subjects = items(&binding["subjects"]).map(|it| format!("{}/{}", text(&it["kind"]), text(&it["name"])));
+        subjects.collect::<Vec<_>>().join(",")
+    }),
+];
 
 const JOB: Column = column("Job", |object| text(&object["metadata"]["labels"][crate::names::JOB_LABEL]));
 

@@ -62,6 +62,13 @@ impl Cpu {
     }
 }
 
+impl Memory {
+    /// Rounded up to what is spelled without the unit `B`, which Kubernetes clients do not know.
+    pub fn as_quantity(self) -> Self {
+        if self.0.is_multiple_of(1000) { self } else { Self(self.0.div_ceil(1024).saturating_mul(1024)) }
+    }
+}
+
 impl FromStr for Cpu {
     type Err = String;
 
@@ -111,7 +118,7 @@ impl FromStr for Memory {
 impl fmt::Display for Memory {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let fits = |(_, factor): &(&str, u64)| self.0 >= *factor && self.0.is_multiple_of(*factor);
-        let (unit, factor) = MEMORY_UNITS.into_iter().find(fits).unwrap_or(("B", 1));
+        let (unit, factor) = MEMORY_UNITS.into_iter().find(fits).unwrap_or(("Mi", 1 << 20));
         write!(out, "{}{unit}", self.0 / factor)
     }
 }

@@ -9,13 +9,14 @@ use serde_json::{Value, json};
 
 use crate::problem::suggestion;
 use crate::schema::{self, allows};
-use crate::{Cpu, Duration, FieldPath, IndexSet, Memory, Problem, Time};
+use crate::{Count, Cpu, Duration, FieldPath, IndexSet, Memory, Problem, Time};
 
 const MAX_PROBLEMS: usize = 50;
 
 type Format = fn(&str) -> Result<(), String>;
 
-const FORMATS: [(&str, Format); 6] = [
+const FORMATS: [(&str, Format); 7] = [
+    ("count", |text| text.parse::<Count>().map(drop)),
     ("cpu", |text| text.parse::<Cpu>().map(drop)),
     ("memory", |text| text.parse::<Memory>().map(drop)),
     ("timespan", |text| text.parse::<Duration>().map(drop)),

@@ -47,7 +47,7 @@ pub(crate) enum EventType {
     Deleted,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Event {
     pub kind: EventType,
     pub version: Version,

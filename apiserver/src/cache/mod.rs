@@ -7,32 +7,41 @@ mod collection;
 mod filter;
 mod history;
 mod object;
+mod queue;
 mod watchers;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use bytes::Bytes;
 use drover_schemas::Kind;
 use parking_lot::RwLock;
-use tokio::sync::{mpsc, watch};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
 use self::collection::Collection;
 use self::filter::Transition;
 pub(crate) use self::filter::{Event, EventType, Filter, NODE_FIELD};
 use self::history::History;
 pub(crate) use self::object::{Object, Shared, encode, object_id};
+use self::queue::Queue;
 use self::watchers::{WatcherId, Watchers};
-use crate::store::{Change, Update, Version};
+use crate::store::{Change, Entry, Update, Version};
 
 /// The first segment of the keys of shared values. Objects have the plural of their kind there.
 pub(crate) const SHARED: &str = "shared";
 /// The first segment of the keys of the server's own records, which the API never serves.
 pub(crate) const PRIVATE: &str = "private";
 
+/// The first segments of the keys that decide who may do what.
+const OF_ACCESS: [&str; 7] =
+    [PRIVATE, "tokens", "serviceaccounts", "roles", "clusterroles", "rolebindings", "clusterrolebindings"];
+
 pub(crate) struct Cache {
     state: RwLock<State>,
+    access_epoch: AtomicU64,
     version: watch::Sender<Version>,
 }
 
@@ -42,6 +51,8 @@ struct State {
     collections: BTreeMap<&'static Kind, Collection>,
     shared: HashMap<String, SharedEntry>,
     private: HashMap<String, (Version, Bytes)>,
+    /// What a newer server of the cluster has stored of kinds that this one does not know.
+    foreign: HashMap<String, Bytes>,
     history: History,
     watchers: Watchers,
 }
@@ -57,12 +68,17 @@ pub(crate) struct Expired;
 
 impl Cache {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { state: RwLock::default(), version: watch::Sender::new(0) })
+        Arc::new(Self { state: RwLock::default(), access_epoch: 0.into(), version: watch::Sender::new(0) })
     }
 
     /// Fails with the key of a value that cannot be understood. The cache must not be served after that.
     pub fn apply(&self, mut update: Update) -> Result<(), String> {
         let mut state = self.state.write();
+        let is_of_access = |key: &str| key.split_once('/').is_some_and(|(first, _)| OF_ACCESS.contains(&first));
+        // Under the lock and before any event, so that no watcher gets one that follows the end of its rights.
+        if update.is_snapshot || update.changes.iter().any(|change| is_of_access(&change.key)) {
+            self.access_epoch.fetch_add(1, Ordering::SeqCst);
+        }
         if update.is_snapshot {
             let mut watchers = std::mem::take(&mut state.watchers);
             watchers.close_all();
@@ -85,6 +101,38 @@ impl Cache {
 
     pub fn version(&self) -> Version {
         *self.version.borrow()
+    }
+
+    /// Changes whenever a credential, a role or a binding does.
+    pub fn access_epoch(&self) -> u64 {
+        self.access_epoch.load(Ordering::SeqCst)
+    }
+
+    /// Every key of the store at one version, with its value unsealed.
+    pub fn dump(&self) -> (Vec<Entry>, Version) {
+        let state = self.state.read();
+        let objects = state.select(&Filter::default());
+        let entries = (state.private.iter().map(|(name, (_, json))| (format!("{PRIVATE}/{name}"), json.clone())))
+            .chain(state.shared.iter().map(|(hash, entry)| (format!("{SHARED}/{hash}"), entry.value.json.clone())))
+            .chain(objects.iter().map(|object| (format!("{}/{}", object.kind.plural, object.id), object.stored())))
+            .chain(state.foreign.iter().map(|(key, value)| (key.clone(), value.clone())));
+        (entries.collect(), state.version)
+    }
+
+    /// The unsealed value of a private record or of an object, by its key in the store.
+    pub fn stored(&self, key: &str) -> Option<(Version, Bytes)> {
+        match key.split_once('/')? {
+            (PRIVATE, name) => self.private(name),
+            (plural, id) => {
+                let object = self.state.read().collections.get(Kind::with_plural(plural)?)?.get(id)?.clone();
+                Some((object.version, object.stored()))
+            }
+        }
+    }
+
+    /// An object as its type.
+    pub fn typed<R: k8s_openapi::Resource + DeserializeOwned>(&self, namespace: &str, name: &str) -> Option<R> {
+        self.get(Kind::of::<R>(), namespace, name)?.parse().ok()
     }
 
     pub async fn reach(&self, version: Version) {
@@ -173,10 +221,11 @@ impl State {
                 self.shared.entry(hash.into()).or_insert_with(new).version = version;
             }
             ((SHARED, hash), None) => drop(self.shared.remove(hash)),
-            ((plural, id), value) => {
-                let kind = Kind::with_plural(plural)?;
+            ((plural, id), value) if let Some(kind) = Kind::with_plural(plural) => {
                 return Some(Some((kind, self.replace(kind, id, version, value)?)));
             }
+            (_, Some(value)) => drop(self.foreign.insert(key.clone(), value)),
+            (_, None) => drop(self.foreign.remove(key)),
         }
         Some(None)
     }
@@ -204,7 +253,7 @@ pub(crate) struct Subscription {
     pub backlog: VecDeque<Event>,
     /// The version that the backlog reaches.
     pub started_at: Version,
-    pub live: mpsc::Receiver<Event>,
+    pub live: Arc<Queue>,
     id: WatcherId,
     cache: Arc<Cache>,
 }
@@ -213,7 +262,7 @@ impl Subscription {
     /// The cache's version, if every event up to it has been taken.
     pub fn caught_up_to(&self) -> Option<Version> {
         let state = self.cache.state.read();
-        (self.backlog.is_empty() && self.live.is_empty() && !self.live.is_closed()).then_some(state.version)
+        (self.backlog.is_empty() && self.live.is_idle()).then_some(state.version)
     }
 }
 

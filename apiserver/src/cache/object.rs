@@ -119,6 +119,11 @@ impl Object {
         }
     }
 
+    /// The JSON as the store has it, unsealed.
+    pub fn stored(&self) -> Bytes {
+        self.json.clone()
+    }
+
     pub fn shared_hash(&self) -> Option<&str> {
         self.shared.as_ref().map(|(_, shared)| &*shared.hash)
     }

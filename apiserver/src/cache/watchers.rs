@@ -1,15 +1,13 @@
 //! The open watches, indexed so that a change meets only those that it may concern.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use drover_schemas::Kind;
-use tokio::sync::mpsc;
 
+use super::Filter;
 use super::filter::{Term, Transition};
-use super::{Event, Filter};
-
-/// A watcher that falls this far behind is cut off, and resumes from the history. Its events are never skipped.
-const QUEUE_LENGTH: usize = 16_384;
+use super::queue::Queue;
 
 type Shelf = (Option<&'static Kind>, Option<Term>);
 
@@ -17,17 +15,17 @@ pub(super) struct WatcherId(Shelf, u64);
 
 #[derive(Default)]
 pub(super) struct Watchers {
-    shelves: HashMap<Shelf, HashMap<u64, (Filter, mpsc::Sender<Event>)>>,
+    shelves: HashMap<Shelf, HashMap<u64, (Filter, Arc<Queue>)>>,
     added: u64,
 }
 
 impl Watchers {
-    pub fn add(&mut self, filter: Filter) -> (WatcherId, mpsc::Receiver<Event>) {
-        let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
+    pub fn add(&mut self, filter: Filter) -> (WatcherId, Arc<Queue>) {
+        let queue = Arc::<Queue>::default();
         let shelf = (filter.kind, filter.kind.and(filter.term()));
         self.added += 1;
-        self.shelves.entry(shelf.clone()).or_default().insert(self.added, (filter, sender));
-        (WatcherId(shelf, self.added), receiver)
+        self.shelves.entry(shelf.clone()).or_default().insert(self.added, (filter, queue.clone()));
+        (WatcherId(shelf, self.added), queue)
     }
 
     pub fn remove(&mut self, WatcherId(shelf, number): &WatcherId) {
@@ -40,7 +38,7 @@ impl Watchers {
     }
 
     pub fn close_all(&mut self) {
-        self.shelves.clear();
+        self.shelves.drain().flat_map(|(_, shelf)| shelf).for_each(|(_, (_, queue))| queue.close());
     }
 
     pub fn notify(&mut self, kind: &'static Kind, change: &Transition) {
@@ -52,7 +50,7 @@ impl Watchers {
         }
         for shelf in &shelves {
             if let Some(watchers) = self.shelves.get_mut(shelf) {
-                watchers.retain(|_, (filter, queue)| filter.event(change).is_none_or(|e| queue.try_send(e).is_ok()));
+                watchers.retain(|_, (filter, queue)| filter.event(change).is_none_or(|e| queue.push(e)));
             }
         }
     }

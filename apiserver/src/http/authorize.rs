@@ -1,107 +1,252 @@
 //! What each identity may do. The matches name every route, so a new one has to be decided on.
 
-use drover_schemas::names::is_nodes_own_label;
+use drover_schemas::rbac::{BUILT_IN_ROLES, ClusterRole};
+use drover_schemas::selector::NAME_FIELD;
 use drover_schemas::{Allocation, Kind, Node};
 use http::Method;
-use serde_json::Value;
 
 use super::Api;
-use super::query::Query;
-use super::route::Route;
-use crate::auth::Identity;
-use crate::cache::{Cache, NODE_FIELD};
+use super::nodes::exec_options;
+use super::request::Request;
+use super::route::{PodRoute, Route, Scope, Subresource, Target, TaskService};
+use crate::access::{Ask, Identity, User, check_node_write};
+use crate::audit::Entry;
+use crate::cache::NODE_FIELD;
 use crate::error::ApiError;
 use crate::mutation::{Action, Intent, Part};
 
-/// Whether the request may be handled. Each write in it is then put to [`write`].
-pub(super) fn request(identity: &Identity, method: &Method, route: &Route, query: &Query) -> Result<(), ApiError> {
-    let is_operator = matches!(identity, Identity::Administrator | Identity::Controllers);
-    let node = if let Identity::Node(name) = identity { Some(name.as_str()) } else { None };
-    let node_writes = node.is_some() && method != Method::GET;
-    let allowed = match route {
-        Route::Liveness | Route::Readiness => true,
-        Route::Join => *identity == Identity::Joiner,
-        Route::Heartbeat { .. } if method == Method::GET => is_operator,
-        Route::Heartbeat { node: name } | Route::CallAnswer { node: name, .. } => node == Some(name),
-        Route::Changes | Route::Task(..) | Route::Dispatch(_) | Route::Pods(_) => is_operator,
-        Route::Discovery(_) | Route::Writes => is_operator || node.is_some(),
-        Route::Object(target, _) => {
-            is_operator || node_writes || (target.kind == Kind::of::<Node>() && node == Some(&target.name))
-        }
-        Route::Collection(_) if method == Method::DELETE => is_operator,
-        Route::Collection(scope) => {
-            let own_allocations = || Ok::<_, ApiError>(query.filter(scope)?.fields.pinned(NODE_FIELD) == node);
-            is_operator
-                || node_writes
-                || (node.is_some() && scope.kind == Kind::of::<Allocation>() && own_allocations()?)
-        }
-    };
-    if allowed { Ok(()) } else { Err(refusal(identity)) }
+const OWN_GROUP: &str = "drover.dev";
+
+/// What a request or a write is, in the words of roles and of the audit log.
+pub(super) struct Deed {
+    verb: &'static str,
+    group: &'static str,
+    resource: String,
+    namespace: String,
+    name: String,
 }
 
-pub(super) fn write(identity: &Identity, intent: &Intent, api: &Api) -> Result<(), ApiError> {
-    let cache = &api.storage.cache;
-    let allowed = match (identity, &intent.action) {
-        (Identity::Controllers, _) => true,
-        (Identity::Administrator, Action::Create(_)) if intent.kind.managed => {
-            return Err(ApiError::forbidden(format!("only the controllers create {}", intent.kind.plural)));
+impl Deed {
+    fn of_cluster(verb: &'static str, group: &'static str, resource: &str, name: &str) -> Self {
+        Self { verb, group, resource: resource.into(), namespace: String::new(), name: name.into() }
+    }
+
+    fn on(verb: &'static str, Target { kind, namespace, name }: &Target, part: &str) -> Self {
+        let deed = Self::of_cluster(verb, kind.group(), &format!("{}{part}", kind.plural), name);
+        Self { namespace: namespace.clone(), ..deed }
+    }
+
+    fn on_pods(self) -> Self {
+        Self { group: "", resource: self.resource.replacen("allocations", "pods", 1), ..self }
+    }
+
+    pub fn of_write(Intent { kind, namespace, name, action, .. }: &Intent) -> Self {
+        let (verb, part) = match action {
+            Action::Create(_) | Action::Reinstate(_) => ("create", &Part::Main),
+            Action::Delete(_) => ("delete", &Part::Main),
+            Action::Apply { .. } => ("patch", &Part::Main),
+            Action::Replace(part, _) => ("update", part),
+            Action::Patch(part, _) | Action::JsonPatch(part, _) | Action::StrategicPatch(part, _) => ("patch", part),
+        };
+        let part = match part {
+            Part::Main => "",
+            Part::Status => "/status",
+            Part::Scale(_) => "/scale",
+        };
+        Self::on(verb, &Target { kind, namespace: namespace.clone(), name: name.clone() }, part)
+    }
+
+    fn of(Request { route, head, query, .. }: &Request) -> Self {
+        let verb = match head.method {
+            Method::POST => "create",
+            Method::PUT => "update",
+            Method::PATCH => "patch",
+            Method::DELETE => "delete",
+            _ => "get",
+        };
+        let on_list = |scope: &Scope| {
+            let verb = match verb {
+                "get" if query.watches() => "watch",
+                "get" => "list",
+                "delete" => "deletecollection",
+                other => other,
+            };
+            // As in Kubernetes, a right to one object covers the list that is narrowed to it.
+            let filter = query.filter(scope).ok().filter(|_| head.method == Method::GET);
+            let name = filter.and_then(|filter| filter.fields.pinned(NAME_FIELD).map(String::from)).unwrap_or_default();
+            Self::on(
+                verb,
+                &Target { kind: scope.kind, namespace: scope.namespace.clone().unwrap_or_default(), name },
+                "",
+            )
+        };
+        let own = |resource: &str, name: &str| Self::of_cluster(verb, OWN_GROUP, resource, name);
+        match route {
+            Route::Collection(scope) => on_list(scope),
+            Route::Object(target, Subresource::None) => Self::on(verb, target, ""),
+            Route::Object(target, Subresource::Status) => Self::on(verb, target, "/status"),
+            Route::Object(target, Subresource::Scale) => Self::on(verb, target, "/scale"),
+            Route::Task(target, TaskService::Log) => Self::on(verb, target, "/log"),
+            Route::Task(target, TaskService::Usage) => Self::on(verb, target, "/usage"),
+            Route::Task(target, TaskService::Exec) => Self::on(verb, target, "/exec"),
+            Route::TaskToken(target) | Route::AccountToken(target) => Self::on(verb, target, "/token"),
+            Route::Dispatch(target) => Self::on(verb, target, "/dispatch"),
+            Route::Pods(PodRoute::List(scope)) => on_list(scope).on_pods(),
+            Route::Pods(PodRoute::One(target)) => Self::on(verb, target, "").on_pods(),
+            Route::Pods(PodRoute::Log(target)) => Self::on(verb, target, "/log").on_pods(),
+            // A WebSocket begins with a GET, and must not pass for a read.
+            Route::Pods(PodRoute::Exec(target)) => Self::on("create", target, "/exec").on_pods(),
+            Route::Changes => Self::of_cluster("watch", "*", "*", ""),
+            Route::Snapshot => own("snapshots", ""),
+            Route::Reset { node } => own("nodes/reset", node),
+            Route::Heartbeat { node } => own("nodes/heartbeat", node),
+            Route::Inventory { node } => own("nodes/inventory", node),
+            Route::CallAnswer { node, .. } => own("nodes/calls", node),
+            Route::Rotate(what) => own("rotations", what.name()),
+            Route::Join => own("nodes/join", ""),
+            Route::Liveness
+            | Route::Readiness
+            | Route::Discovery(_)
+            | Route::Review(_)
+            | Route::Writes
+            | Route::Authority => own(head.uri.path(), ""),
         }
-        (Identity::Administrator, Action::Apply { .. }) if intent.kind.managed => {
-            return Err(ApiError::forbidden(format!(
-                "only the controllers create {}, so they cannot be applied; patch them",
-                intent.kind.plural
-            )));
+    }
+
+    fn check(&self, user: &User, api: &Api) -> Result<(), ApiError> {
+        // As in Kubernetes, a right to create cannot be narrowed to names.
+        let name = if self.verb == "create" && !self.resource.contains('/') { "" } else { &self.name };
+        let ask =
+            Ask { verb: self.verb, group: self.group, resource: &self.resource, namespace: &self.namespace, name };
+        let outcome = api.gate.policy().rights(user).check(ask);
+        outcome.map_err(|lacking| ApiError::forbidden(format!("user {:?} cannot {lacking}", user.name)))
+    }
+
+    pub fn entry(self) -> Entry {
+        let [resource, namespace, name] = [self.resource, self.namespace, self.name].map(|text| format!("{text:.253}"));
+        Entry { verb: self.verb, resource, namespace, name, ..Entry::default() }
+    }
+}
+
+pub(super) fn deed(request: &Request) -> Entry {
+    let is_exec = matches!(request.route, Route::Task(_, TaskService::Exec) | Route::Pods(PodRoute::Exec(_)));
+    let command = exec_options(&request.head.uri).ok().filter(|_| is_exec).map(|options| options.command);
+    Entry { command: command.unwrap_or_default(), ..Deed::of(request).entry() }
+}
+
+/// Whether the audit log has the request itself. Writes and joins are recorded one by one, where they are made.
+pub(super) fn is_of_note(Request { identity, route, head, .. }: &Request) -> bool {
+    !matches!(identity, Identity::Controllers | Identity::Peer)
+        && match route {
+            Route::Collection(Scope { kind, .. }) | Route::Object(Target { kind, .. }, _) => {
+                kind.sealed && head.method == Method::GET
+            }
+            Route::Task(_, service) => *service != TaskService::Usage,
+            Route::Pods(route) => matches!(route, PodRoute::Log(_) | PodRoute::Exec(_)),
+            Route::TaskToken(_) | Route::AccountToken(_) | Route::Reset { .. } | Route::Rotate(_) => true,
+            Route::Changes | Route::Snapshot => true,
+            Route::Liveness | Route::Readiness | Route::Discovery(_) | Route::Review(_) | Route::Authority => false,
+            Route::Dispatch(_) | Route::Writes | Route::Join => false,
+            Route::Heartbeat { .. } | Route::Inventory { .. } | Route::CallAnswer { .. } => false,
         }
-        (Identity::Administrator, _) => true,
-        (Identity::Joiner, _) => false,
-        (Identity::Node(node), action) if intent.kind == Kind::of::<Node>() && intent.name == *node => match action {
-            Action::Create(_) | Action::Replace(Part::Status, _) => true,
-            Action::Patch(Part::Main, patch) if patch.get("spec").is_some() => sets_own_drain(patch, node, cache),
-            Action::Patch(Part::Main, patch) => return check_labels(patch, identity, &api.node_label_prefixes),
+}
+
+/// Whether the request may be handled. Each write in it is then put to [`write`].
+pub(super) async fn request(request: &Request) -> Result<(), ApiError> {
+    freshly(&request.api, || check(&request.identity, request)).await
+}
+
+/// A refusal can rest on an object that another server has only just changed.
+pub(super) async fn freshly(api: &Api, decide: impl Fn() -> Result<(), ApiError>) -> Result<(), ApiError> {
+    if decide().is_ok() {
+        return Ok(());
+    }
+    api.storage.catch_up().await?;
+    decide()
+}
+
+pub(super) fn check(identity: &Identity, request: &Request) -> Result<(), ApiError> {
+    let Request { api, route, head, .. } = request;
+    let is_get = head.method == Method::GET;
+    let allowed = match identity {
+        Identity::Joiner(_) => matches!(route, Route::Join),
+        Identity::Host => matches!(route, Route::Rotate(_)),
+        Identity::Peer => matches!(route, Route::Task(..)) || (is_get && matches!(route, Route::Heartbeat { .. })),
+        Identity::Node(node) => node_may(node, request)?,
+        Identity::Controllers | Identity::User(_) => match route {
+            Route::Liveness | Route::Readiness | Route::Discovery(_) | Route::Review(_) | Route::Authority => true,
+            Route::Writes => true,
+            Route::Heartbeat { .. } if !is_get => false,
+            Route::Join
+            | Route::Rotate(_)
+            | Route::TaskToken(_)
+            | Route::Inventory { .. }
+            | Route::CallAnswer { .. } => false,
+            Route::Collection(_)
+            | Route::Object(..)
+            | Route::Task(..)
+            | Route::AccountToken(_)
+            | Route::Dispatch(_)
+            | Route::Pods(_)
+            | Route::Changes
+            | Route::Snapshot
+            | Route::Heartbeat { .. }
+            | Route::Reset { .. } => {
+                return if let Identity::User(user) = identity { Deed::of(request).check(user, api) } else { Ok(()) };
+            }
+        },
+    };
+    if allowed { Ok(()) } else { Err(identity.refusal()) }
+}
+
+fn node_may(node: &str, Request { api, route, head, query, .. }: &Request) -> Result<bool, ApiError> {
+    let (nodes, allocations) = (Kind::of::<Node>(), Kind::of::<Allocation>());
+    let is_own = |Target { kind, namespace, name }: &Target| {
+        let runs_it =
+            || api.storage.cache.get(kind, namespace, name).is_some_and(|it| it.field(NODE_FIELD) == Some(node));
+        (*kind == nodes && name == node) || (*kind == allocations && runs_it())
+    };
+    Ok(match route {
+        Route::Liveness | Route::Readiness | Route::Discovery(_) | Route::Authority | Route::Writes => true,
+        Route::Heartbeat { node: name } | Route::Inventory { node: name } | Route::CallAnswer { node: name, .. } => {
+            name == node && head.method == Method::POST
+        }
+        Route::Object(target, _) | Route::TaskToken(target) => is_own(target),
+        Route::Collection(scope) => match head.method {
+            Method::GET => scope.kind == allocations && query.filter(scope)?.fields.pinned(NODE_FIELD) == Some(node),
+            Method::POST => scope.kind == nodes,
             _ => false,
         },
-        (Identity::Node(node), Action::Replace(Part::Status, _)) if intent.kind == Kind::of::<Allocation>() => {
-            let allocation = cache.get(intent.kind, &intent.namespace, &intent.name);
-            let allocation = allocation.ok_or_else(|| ApiError::not_found(intent.kind, &intent.name))?;
-            allocation.field(NODE_FIELD) == Some(node)
-        }
-        (Identity::Node(_), _) => false,
-    };
-    if allowed { Ok(()) } else { Err(refusal(identity)) }
-}
-
-fn has_only(object: &Value, fields: &[&str]) -> bool {
-    object.as_object().is_some_and(|object| object.keys().all(|key| fields.contains(&key.as_str())))
-}
-
-/// A node may set its facts, and the labels that the operator has left to it.
-fn check_labels(patch: &Value, identity: &Identity, prefixes: &[String]) -> Result<(), ApiError> {
-    let is_of_labels = has_only(patch, &["metadata"]) && has_only(&patch["metadata"], &["labels"]);
-    let labels = patch["metadata"]["labels"].as_object().filter(|_| is_of_labels).ok_or_else(|| refusal(identity))?;
-    let Some(key) = labels.keys().find(|key| !is_nodes_own_label(key, prefixes)) else { return Ok(()) };
-    let allowed = if prefixes.is_empty() { "none".into() } else { prefixes.join(", ") };
-    Err(ApiError::forbidden(format!(
-        "a node may not set the label {key:?}; the server's --node-label-prefixes are: {allowed}"
-    )))
-}
-
-/// A node may ask for a drain and lift that again, but not touch an operator's. The patch names the version that is
-/// judged here, so the write fails if an operator gets in between.
-fn sets_own_drain(patch: &Value, node: &str, cache: &Cache) -> bool {
-    let Some(stored) = cache.get(Kind::of::<Node>(), "", node) else { return false };
-    let is_operators = stored.parse::<Node>().map_or(true, |node| node.spec.drain.is_some_and(|drain| !drain.by_agent));
-    let drain = &patch["spec"]["drain"];
-    has_only(patch, &["metadata", "spec"])
-        && patch["metadata"] == serde_json::json!({"resourceVersion": stored.version.to_string()})
-        && has_only(&patch["spec"], &["drain"])
-        && (drain.is_null() || drain["byAgent"] == true)
-        && !is_operators
-}
-
-fn refusal(identity: &Identity) -> ApiError {
-    ApiError::forbidden(match identity {
-        Identity::Joiner => "the join token is good for joining and nothing else".into(),
-        Identity::Node(name) => format!("node {name} may use only its own Node and its own allocations"),
-        Identity::Administrator | Identity::Controllers => "this route is for agents".to_owned(),
+        Route::Task(..) | Route::AccountToken(_) | Route::Dispatch(_) | Route::Pods(_) | Route::Review(_) => false,
+        Route::Changes | Route::Join | Route::Snapshot | Route::Rotate(_) | Route::Reset { .. } => false,
     })
+}
+
+pub(super) fn write(Request { api, identity, route, .. }: &Request, intent: &Intent) -> Result<(), ApiError> {
+    let user = match identity {
+        Identity::Controllers => return Ok(()),
+        Identity::Node(node) => return check_node_write(node, intent, &api.storage.cache, &api.node_label_prefixes),
+        Identity::User(user) => user,
+        Identity::Peer | Identity::Host | Identity::Joiner(_) => return Err(identity.refusal()),
+    };
+    if matches!(route, Route::Writes) {
+        Deed::of_write(intent).check(user, api)?;
+    }
+    let (kind, plural) = (intent.kind, intent.kind.plural);
+    Err(ApiError::forbidden(match intent.action {
+        Action::Create(_) if kind.managed => format!("only the controllers create {plural}"),
+        Action::Apply { .. } if kind.managed => {
+            format!("only the controllers create {plural}, so they cannot be applied; patch them")
+        }
+        _ if kind == Kind::of::<ClusterRole>() && BUILT_IN_ROLES.contains(&&*intent.name) => {
+            format!("the role {:?} is built in; make one of another name", intent.name)
+        }
+        _ => return Ok(()),
+    }))
+}
+
+/// A server-side apply is a patch that can create.
+pub(super) fn creation(request: &Request, intent: &Intent) -> Result<(), ApiError> {
+    let (Identity::User(user), Action::Apply { .. }) = (&request.identity, &intent.action) else { return Ok(()) };
+    Deed { verb: "create", ..Deed::of_write(intent) }.check(user, &request.api)
 }

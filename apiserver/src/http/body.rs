@@ -3,9 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use bytes::Bytes;
-use drover_schemas::{Kind, manifest};
+use drover_schemas::Kind;
+use drover_schemas::manifest::{self, Finding};
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -16,22 +17,29 @@ use super::protobuf;
 use crate::error::ApiError;
 
 pub(super) const MAX_BYTES: usize = 3 << 20;
+pub(super) const MAX_BATCH_BYTES: usize = 16 << 20;
 const BODY_WITHIN: Duration = Duration::from_secs(30);
 
 pub(super) async fn bytes(body: Body, limit: usize) -> Result<Bytes, ApiError> {
+    let too_long = || ApiError::too_large(format!("the body is longer than {limit} bytes"));
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_long());
+    }
     match tokio::time::timeout(BODY_WITHIN, Limited::new(body, limit).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => {
-            Err(ApiError::too_large(format!("the body is longer than {limit} bytes")))
-        }
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_long()),
         Ok(Err(error)) => Err(ApiError::bad_request(format!("the body broke off: {error}"))),
         Err(_) => Err(ApiError::request_timeout(format!("the body did not arrive within {BODY_WITHIN:?}"))),
     }
 }
 
 pub(super) fn json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
-    serde_json::from_slice(bytes)
-        .map_err(|error| ApiError::bad_request(format!("cannot read the body as JSON: {error}")))
+    serde_json::from_slice(bytes).map_err(|error| match error.to_string() {
+        cause if cause.starts_with("recursion limit") => {
+            ApiError::past_limit("the body is nested 128 levels deep or more")
+        }
+        cause => ApiError::bad_request(format!("cannot read the body as JSON: {cause}")),
+    })
 }
 
 /// For a request whose body may be left out.
@@ -55,11 +63,21 @@ pub(super) async fn object(headers: &HeaderMap, body: Body, kind: &Kind) -> Resu
         // `kubectl scale` sends no type.
         "" | "application/json" => value(&bytes),
         "application/yaml" => yaml(&bytes, kind),
-        protobuf::MEDIA_TYPE if let Some(object) = protobuf::object(&bytes, kind) => {
-            object.map_err(|cause| ApiError::bad_request(format!("cannot read the body as protobuf: {cause}")))
-        }
+        protobuf::MEDIA_TYPE if let Some(object) = protobuf::object(&bytes, kind.name) => object,
         other => Err(ApiError::unsupported_media_type(other, "application/json or application/yaml")),
     }
+}
+
+/// The `spec` of a kind that is answered and not stored.
+pub(super) async fn spec<T: DeserializeOwned>(headers: &HeaderMap, body: Body, kind: &str) -> Result<T, ApiError> {
+    let bytes = bytes(body, MAX_BYTES).await?;
+    let object = match media_type(headers) {
+        "" | "application/json" => value(&bytes),
+        protobuf::MEDIA_TYPE if let Some(object) = protobuf::object(&bytes, kind) => object,
+        other => Err(ApiError::unsupported_media_type(other, "application/json")),
+    }?;
+    let spec = object.get("spec").filter(|spec| !spec.is_null()).cloned().unwrap_or(Value::Object(Map::new()));
+    T::deserialize(spec).map_err(|error| ApiError::bad_request(format!("cannot read the spec of the {kind}: {error}")))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,7 +109,9 @@ pub(super) async fn patch(headers: &HeaderMap, body: Body, kind: &Kind) -> Resul
 fn yaml(bytes: &[u8], kind: &Kind) -> Result<Value, ApiError> {
     manifest::read_unchecked(bytes, kind).map_err(|findings| {
         let listed: Vec<String> = findings.iter().map(|finding| format!("line {finding}")).collect();
-        ApiError::bad_request(listed.join("; "))
+        let refuse =
+            if findings.iter().any(Finding::is_past_limit) { ApiError::past_limit } else { ApiError::bad_request };
+        refuse(listed.join("; "))
     })
 }
 

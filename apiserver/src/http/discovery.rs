@@ -5,9 +5,10 @@ use axum::response::{IntoResponse, Response};
 use drover_schemas::{KINDS, Kind};
 use serde_json::{Value, json};
 
+use super::review::Review;
 use super::{openapi, write};
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Document {
     Version,
     CoreVersions,
@@ -15,6 +16,33 @@ pub(super) enum Document {
     Resources(&'static str),
     OpenApiIndex,
     OpenApi(&'static str),
+}
+
+/// The groups and versions that are served, each once.
+fn api_versions() -> Vec<&'static str> {
+    let mut all: Vec<_> =
+        KINDS.iter().map(|kind| kind.api_version).chain(Review::ALL.map(Review::api_version)).collect();
+    all.dedup();
+    all
+}
+
+/// Each with its path.
+pub(super) fn documents() -> Vec<(String, Document)> {
+    let fixed = [
+        ("/version", Document::Version),
+        ("/api", Document::CoreVersions),
+        ("/apis", Document::Groups),
+        ("/openapi/v3", Document::OpenApiIndex),
+    ];
+    let mut documents: Vec<_> = fixed.map(|(path, document)| (path.to_owned(), document)).into();
+    for api_version in api_versions() {
+        let root = format!("/{}/{api_version}", if api_version == "v1" { "api" } else { "apis" });
+        if KINDS.iter().any(|kind| kind.api_version == api_version) {
+            documents.push((format!("/openapi/v3{root}"), Document::OpenApi(api_version)));
+        }
+        documents.push((root, Document::Resources(api_version)));
+    }
+    documents
 }
 
 pub(super) fn serve(document: Document) -> Response {
@@ -33,13 +61,16 @@ pub(super) fn serve(document: Document) -> Response {
         }),
         Document::CoreVersions => json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []}),
         Document::Groups => {
-            let mut groups: Vec<Value> = KINDS.iter().filter_map(group).collect();
-            groups.dedup();
+            let groups: Vec<Value> = api_versions().into_iter().filter_map(group).collect();
             json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": groups})
         }
         Document::Resources(api_version) => {
             let own = KINDS.iter().filter(|kind| kind.api_version == api_version).flat_map(resources);
-            let resources: Value = own.chain(pods().into_iter().filter(|_| api_version == "v1")).collect();
+            let reviews = Review::ALL.into_iter().filter(|review| review.api_version() == api_version).map(|review| {
+                json!({"name": review.plural(), "singularName": "", "namespaced": false, "kind": review.kind(), "verbs": ["create"]})
+            });
+            let resources: Value =
+                own.chain(reviews).chain(pods().into_iter().filter(|_| api_version == "v1")).collect();
             json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": api_version, "resources": resources})
         }
         Document::OpenApiIndex => openapi::index(),
@@ -48,9 +79,9 @@ pub(super) fn serve(document: Document) -> Response {
     Json(body).into_response()
 }
 
-fn group(kind: &Kind) -> Option<Value> {
-    let (name, version) = kind.api_version.split_once('/')?;
-    let version = json!({"groupVersion": kind.api_version, "version": version});
+fn group(api_version: &str) -> Option<Value> {
+    let (name, version) = api_version.split_once('/')?;
+    let version = json!({"groupVersion": api_version, "version": version});
     Some(json!({"name": name, "versions": [version], "preferredVersion": version}))
 }
 
@@ -83,5 +114,14 @@ fn resources(kind: &Kind) -> impl Iterator<Item = Value> {
     let status = kind.has_status.then(|| entry("/status", json!({})));
     let scale =
         kind.scalable.then(|| entry("/scale", json!({"group": "autoscaling", "version": "v1", "kind": "Scale"})));
-    [Some(main), status, scale].into_iter().flatten()
+    // `kubectl create role` takes only the resources that are listed.
+    let actions: &[(&str, &str)] = match kind.name {
+        "Job" => &[("/dispatch", "create"), ("/host", "use")],
+        "Allocation" => &[("/log", "get"), ("/usage", "get"), ("/exec", "create")],
+        "Node" => &[("/reset", "create")],
+        "ServiceAccount" => &[("/token", "create")],
+        _ => &[],
+    };
+    let actions: Vec<Value> = actions.iter().map(|(suffix, verb)| entry(suffix, json!({"verbs": [verb]}))).collect();
+    [Some(main), status, scale].into_iter().flatten().chain(actions)
 }

@@ -1,96 +1,133 @@
 //! The routes between agents and the server: joining, heartbeats, and the calls by which logs and exec pass through.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::Allocation;
-use drover_schemas::protocol::{CallOutcome, CallRequest, ExecOptions, HeartbeatReply};
+use drover_schemas::protocol::{CallOutcome, CallRequest, ExecOptions, Heartbeat, HeartbeatReply, Join};
 use futures::StreamExt;
-use http::Uri;
 use http::header::CONTENT_TYPE;
-use http::request::Parts;
+use http::{Method, Uri};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use super::leash::Leash;
 use super::query::{Query, parameters};
+use super::request::Request;
 use super::route::{Target, TaskService};
-use super::{Api, body};
-use crate::auth;
+use super::{Api, authorize, body, success};
+use crate::access;
+use crate::audit::Entry;
 use crate::error::ApiError;
 use crate::peers::{ADDRESSEE_HEADER, Peer};
 
 const RECONNECT_WITHIN: Duration = Duration::from_secs(4);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
-pub(super) async fn join(api: &Api, body: Body) -> Result<Response, ApiError> {
-    auth::join(&api.storage, &body::json(&body::bytes(body, 4096).await?)?).await?;
-    Ok(Json(json!({})).into_response())
+pub(super) async fn join(request: &Request, body: Body) -> Result<Response, ApiError> {
+    let join: Join = body::json(&body::bytes(body, 4096).await?)?;
+    let entry = request.audit(Entry { name: format!("{:.253}", join.name), ..authorize::deed(request) });
+    let outcome = access::join(&request.api.storage, &join).await;
+    entry.end(outcome.as_ref().map(|()| 200));
+    outcome.map(|()| success())
 }
 
-pub(super) async fn heartbeat(api: &Api, node: &str) -> Result<Response, ApiError> {
+pub(super) async fn reset(request: &Request, node: &str) -> Result<Response, ApiError> {
+    if request.query.dry_run.is_some() {
+        return Err(ApiError::bad_request("a reset has no dry run"));
+    }
+    access::reset(&request.api.storage, node).await.map(|()| success())
+}
+
+pub(super) async fn heartbeat(api: &Api, node: &str, uri: &Uri) -> Result<Response, ApiError> {
+    let Heartbeat { authority: trusted } = parameters(uri)?;
     let ready = api.heartbeats.hear(node);
     api.storage.check_in_touch()?;
     // An agent that has only just got through learns so at once, since `stopOnClientAfter` may be running out.
     let hold = if ready && api.calls.holds(node) { api.heartbeats.interval() } else { Duration::ZERO };
-    Ok(Json(HeartbeatReply { ready, calls: api.calls.collect(node, hold).await }).into_response())
+    let calls = api.stopping.run_until_cancelled(api.calls.collect(node, hold)).await.unwrap_or_default();
+    // Only forwards, so that a server that lags cannot lead an agent back to an authority that has been replaced.
+    let cluster = api.gate.cluster()?;
+    let is_outdated = cluster.earlier_hashes.iter().any(|hash| hex::encode(hash) == trusted);
+    let authority = is_outdated.then(|| hex::encode(cluster.authority_hash));
+    Ok(Json(HeartbeatReply { ready, calls, authority }).into_response())
 }
 
 /// Answers the agent with the client's input, or else once the client has read all of its body, or has left.
-pub(super) async fn answer(api: &Api, node: &str, id: &str, uri: &Uri, body: Body) -> Result<Response, ApiError> {
-    let CallOutcome { error } = parameters(uri)?;
+pub(super) async fn answer(request: &Arc<Request>, node: &str, id: &str, body: Body) -> Result<Response, ApiError> {
+    let CallOutcome { error } = parameters(&request.head.uri)?;
     let done = CancellationToken::new();
     let guard = done.clone().drop_guard();
     let body = Body::from_stream(body.into_data_stream().inspect(move |_| {
         let _held_until_dropped = &guard;
     }));
-    if let Some(input) = api.calls.answer(node, id, error.map_or(Ok(body), Err))? {
-        return Ok(input.into_response());
+    if let Some(input) = request.api.calls.answer(node, id, error.map_or(Ok(body), Err))? {
+        return Ok(Leash::new(request).on(input).into_response());
     }
-    done.cancelled().await;
+    Leash::new(request).hold(done.cancelled()).await?;
     Ok(Json(json!({})).into_response())
 }
 
+/// `uri` is that of the allocation's own route, whichever the request has come by.
 pub(super) async fn call(
-    api: &Api,
+    request: &Arc<Request>,
     target: &Target,
     service: TaskService,
-    query: &Query,
-    head: &Parts,
+    uri: &Uri,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let (request, content_type) = match service {
-        TaskService::Log => (CallRequest::Logs(parameters(&head.uri)?), "text/plain; charset=utf-8"),
+    let (api, query) = (&request.api, Query::parse(uri)?);
+    let (asked, content_type) = match service {
+        TaskService::Log => (CallRequest::Logs(parameters(uri)?), "text/plain; charset=utf-8"),
         TaskService::Usage => (CallRequest::Usage, "application/json"),
-        TaskService::Exec => (CallRequest::Exec(exec_options(&head.uri)?), "application/octet-stream"),
+        TaskService::Exec => (CallRequest::Exec(exec_options(uri)?), "application/octet-stream"),
     };
-    api.storage.catch_up().await?;
-    let object = api.storage.cache.get(target.kind, &target.namespace, &target.name);
-    let object = object.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?;
-    let Allocation { metadata, spec, .. } = object.parse().map_err(ApiError::internal)?;
+    let Allocation { metadata, spec, .. } = reachable(request, target, service).await?;
     let names: Vec<&str> = spec.group.tasks.iter().map(|task| &*task.name).collect();
     let task = match (query.task.as_deref(), &names[..]) {
         (None, [only]) => only,
         (Some(task), _) if names.contains(&task) => task,
         _ => return Err(ApiError::bad_request(format!("name one of the allocation's tasks: {}", names.join(", ")))),
     };
-    let is_passed_on = head.headers.contains_key(ADDRESSEE_HEADER);
+    let is_passed_on = request.head.headers.contains_key(ADDRESSEE_HEADER);
+    let input = (service == TaskService::Exec).then(|| Leash::new(request).on(body));
     let body = match if is_passed_on { None } else { find_holder(api, &spec.node_name).await? } {
-        Some(peer) => peer.pass_on(head, body).await?,
+        Some(peer) => {
+            let method = if input.is_some() { Method::POST } else { Method::GET };
+            peer.pass_on(method, uri, input.unwrap_or_default()).await?
+        }
         None => {
-            let input = (service == TaskService::Exec).then_some(body);
-            api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), request, input).await?
+            api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), asked, input).await?
         }
     };
-    Ok(([(CONTENT_TYPE, content_type)], body).into_response())
+    Ok(([(CONTENT_TYPE, content_type)], Leash::new(request).on(body)).into_response())
+}
+
+/// The allocation, unless a command in it would have rights that the user lacks.
+pub(super) async fn reachable(
+    request: &Request,
+    target: &Target,
+    service: TaskService,
+) -> Result<Allocation, ApiError> {
+    request.api.storage.catch_up().await?;
+    let allocation = request.api.storage.cache.typed(&target.namespace, &target.name);
+    let allocation = allocation.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?;
+    if service == TaskService::Exec {
+        request.vet(&target.namespace, |vetting| vetting.allocation(&allocation))?;
+    }
+    Ok(allocation)
 }
 
 /// The server to which the node's agent is connected. `None` is this one.
 async fn find_holder(api: &Api, node: &str) -> Result<Option<Peer>, ApiError> {
     let give_up_at = Instant::now() + RECONNECT_WITHIN;
     while !api.calls.holds(node) {
-        if let Some(peer) = api.peers.holder_of(node, &api.heartbeats.lease_name, &api.storage.cache).await {
+        if let Some(peer) =
+            api.peers.holder_of(node, &api.heartbeats.lease_name, &api.storage.cache, &*api.gate.cluster()?).await
+        {
             return Ok(Some(peer));
         }
         if Instant::now() >= give_up_at {
@@ -110,7 +147,7 @@ pub(super) fn is_held(api: &Api, node: &str) -> Result<Response, ApiError> {
     held.ok_or_else(|| ApiError::missing(format!("the agent of node {node} is not connected to this server")))
 }
 
-fn exec_options(uri: &Uri) -> Result<ExecOptions, ApiError> {
+pub(super) fn exec_options(uri: &Uri) -> Result<ExecOptions, ApiError> {
     let pairs: Vec<(String, String)> = parameters(uri)?;
     let tty = pairs.iter().any(|(name, value)| name == "tty" && value == "true");
     let command: Vec<String> = pairs.into_iter().filter(|(name, _)| name == "command").map(|(_, word)| word).collect();

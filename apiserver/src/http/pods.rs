@@ -12,14 +12,14 @@ use drover_client::{Frame, stream_body};
 use drover_schemas::{Allocation, AllocationPhase, Task, TaskState};
 use futures::channel::mpsc;
 use futures::{SinkExt, StreamExt, TryStreamExt};
-use http::Method;
-use http::request::Parts;
+use http::{StatusCode, Uri};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::query::{Query, parameters};
+use super::nodes;
+use super::query::parameters;
+use super::request::Request;
 use super::route::{Target, TaskService};
-use super::{Api, nodes};
 use crate::error::ApiError;
 
 const EXEC_PROTOCOL: &str = "v5.channel.k8s.io";
@@ -63,28 +63,34 @@ pub(super) fn of(allocation: &Value) -> Value {
 }
 
 /// Makes the request one for the allocation's own route, which another server may have to serve.
-fn translate(head: &mut Parts, target: &Target, route: &str, kept: &[&str]) -> Result<Query, ApiError> {
-    let mut pairs: Vec<(String, String)> = parameters(&head.uri)?;
+fn translate(uri: &Uri, target: &Target, route: &str, kept: &[&str]) -> Result<Uri, ApiError> {
+    let mut pairs: Vec<(String, String)> = parameters(uri)?;
     pairs.retain(|(name, _)| name == "container" || kept.contains(&&**name));
     pairs.iter_mut().filter(|(name, _)| name == "container").for_each(|(name, _)| *name = "task".into());
     let (Target { kind, namespace, name }, query) =
         (target, serde_urlencoded::to_string(pairs).map_err(ApiError::bad_request)?);
     let path = format!("{}/namespaces/{namespace}/{}/{name}/{route}?{query}", kind.api_root(), kind.plural);
-    head.uri = path.parse().map_err(ApiError::bad_request)?;
-    Query::parse(&head.uri)
+    path.parse().map_err(ApiError::bad_request)
 }
 
-pub(super) async fn log(api: &Api, target: &Target, mut head: Parts) -> Result<Response, ApiError> {
-    let asked: Vec<(String, String)> = parameters(&head.uri)?;
+pub(super) async fn log(request: &Arc<Request>, target: &Target) -> Result<Response, ApiError> {
+    let asked: Vec<(String, String)> = parameters(&request.head.uri)?;
     let lacking = ["previous", "timestamps", "sinceSeconds", "sinceTime", "limitBytes"];
     if let Some((name, _)) = asked.iter().find(|(name, value)| lacking.contains(&&**name) && value != "false") {
         return Err(ApiError::bad_request(format!("{name} is not supported; a log takes follow and tailLines")));
     }
-    let query = translate(&mut head, target, "log", &["follow", "tailLines"])?;
-    nodes::call(api, target, TaskService::Log, &query, &head, Body::empty()).await
+    let uri = translate(&request.head.uri, target, "log", &["follow", "tailLines"])?;
+    nodes::call(request, target, TaskService::Log, &uri, Body::empty()).await
 }
 
-pub(super) async fn exec(api: Arc<Api>, target: Target, mut head: Parts) -> Result<Response, ApiError> {
+pub(super) async fn exec(request: Arc<Request>, target: Target) -> Result<Response, ApiError> {
+    // Before the upgrade, so that the audit log has the refusal.
+    if let Err(error) = nodes::reachable(&request, &target, TaskService::Exec).await
+        && error.code == StatusCode::FORBIDDEN
+    {
+        return Err(error);
+    }
+    let mut head = request.head.clone();
     let upgrade =
         WebSocketUpgrade::from_request_parts(&mut head, &()).await.ok().map(|it| it.protocols([EXEC_PROTOCOL]));
     let upgrade = upgrade.filter(|upgrade| upgrade.selected_protocol().is_some());
@@ -95,14 +101,13 @@ pub(super) async fn exec(api: Arc<Api>, target: Target, mut head: Parts) -> Resu
         asked.iter().any(|(name, value)| name == wanted && ["true", "1"].contains(&&*value.to_lowercase()))
     };
     let has_input = has("stdin") || has("tty");
-    let query = translate(&mut head, &target, "exec", &["command", "tty"])?;
-    head.method = Method::POST;
+    let uri = translate(&head.uri, &target, "exec", &["command", "tty"])?;
     Ok(upgrade.max_message_size(LONGEST_MESSAGE).on_upgrade(move |socket| async move {
         let (mut input, frames) = mpsc::channel(1);
         if !has_input {
             let _ = input.try_send(Frame::StdinClosed);
         }
-        let answer = nodes::call(&api, &target, TaskService::Exec, &query, &head, Body::new(Frame::body(frames))).await;
+        let answer = nodes::call(&request, &target, TaskService::Exec, &uri, Body::new(Frame::body(frames))).await;
         converse(socket, input, answer.map(Response::into_body)).await;
     }))
 }

@@ -7,16 +7,17 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures::stream;
+use http::header::CONTENT_TYPE;
 use serde_json::json;
 
-use super::query::Query;
+use super::request::Request;
 use super::route::{Scope, Subresource, Target};
 use super::shape::Shape;
 use super::{Api, json_response};
 use crate::cache::Object;
 use crate::error::ApiError;
-use crate::scale;
 use crate::store::Version;
+use crate::{scale, snapshot};
 
 /// The size of the pieces in which lists and watches are sent, so that a long one is never whole in memory.
 pub(super) const PIECE_BYTES: usize = 64 << 10;
@@ -30,16 +31,17 @@ pub(super) async fn freshen(api: &Api, at_least: Option<Version>) -> Result<(), 
 }
 
 pub(super) async fn get(
-    api: &Api,
+    request: &Request,
     target: &Target,
     part: Subresource,
-    query: &Query,
     shape: Shape,
 ) -> Result<Response, ApiError> {
+    let Request { api, query, .. } = request;
     if query.watches() {
         return Err(ApiError::bad_request("to watch one object, watch its list with fieldSelector=metadata.name=NAME"));
     }
     freshen(api, query.version()?).await?;
+    let _turn = request.turn().await;
     let object = api.storage.cache.get(target.kind, &target.namespace, &target.name);
     let object = object.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?;
     if part == Subresource::Scale {
@@ -69,16 +71,19 @@ impl Continuation {
     }
 }
 
-async fn select(api: &Api, scope: &Scope, query: &Query) -> Result<(Vec<Arc<Object>>, Version), ApiError> {
+async fn select(request: &Request, scope: &Scope) -> Result<(Vec<Arc<Object>>, Version), ApiError> {
+    let Request { api, query, .. } = request;
     let (filter, asked) = (query.filter(scope)?, query.version()?);
     if !query.continue_token.is_empty() {
         let unknown = || ApiError::bad_request("the continue token is not one that this cluster gave");
         let Continuation { version, after } = Continuation::of(&query.continue_token).ok_or_else(unknown)?;
         freshen(api, Some(version)).await?;
+        let _turn = request.turn().await;
         let mut objects = api.storage.cache.list_at(&filter, version).map_err(|_| ApiError::expired(version))?;
         return Ok((objects.split_off(objects.partition_point(|object| *object.id <= *after)), version));
     }
     freshen(api, asked).await?;
+    let _turn = request.turn().await;
     let (objects, version) = api.storage.cache.list(&filter);
     let exact = query.resource_version_match == "Exact";
     match asked.filter(|asked| *asked > version || (exact && *asked != version)) {
@@ -87,8 +92,8 @@ async fn select(api: &Api, scope: &Scope, query: &Query) -> Result<(Vec<Arc<Obje
     }
 }
 
-pub(super) async fn list(api: &Api, scope: &Scope, query: &Query, shape: Shape) -> Result<Response, ApiError> {
-    let (mut objects, version) = select(api, scope, query).await?;
+pub(super) async fn list(request: &Arc<Request>, scope: &Scope, shape: Shape) -> Result<Response, ApiError> {
+    let (query, (mut objects, version)) = (&request.query, select(request, scope).await?);
     let mut metadata = json!({"resourceVersion": version.to_string()});
     if (1..objects.len()).contains(&query.limit) {
         metadata["remainingItemCount"] = objects.split_off(query.limit).len().into();
@@ -112,5 +117,22 @@ pub(super) async fn list(api: &Api, scope: &Scope, query: &Query, shape: Shape) 
         piece.extend_from_slice(b"]}\n");
         Some(piece)
     });
-    Ok(json_response(Body::from_stream(stream::iter(pieces.map(Ok::<_, Infallible>)))))
+    Ok(json_response(in_turns(request, pieces)))
+}
+
+pub(super) async fn snapshot(request: &Arc<Request>) -> Result<Response, ApiError> {
+    request.api.storage.catch_up().await?;
+    let _turn = request.turn().await;
+    let pieces = snapshot::take(&request.api.storage, PIECE_BYTES)?;
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], in_turns(request, pieces)).into_response())
+}
+
+/// Makes each piece only when the client is ready for it, and has a turn.
+fn in_turns(request: &Arc<Request>, pieces: impl Iterator<Item = Vec<u8>> + Send + 'static) -> Body {
+    Body::from_stream(stream::unfold((request.clone(), pieces), async |(request, mut pieces)| {
+        let turn = request.turn().await;
+        let piece = pieces.next()?;
+        drop(turn);
+        Some((Ok::<_, Infallible>(piece), (request, pieces)))
+    }))
 }

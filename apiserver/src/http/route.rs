@@ -1,9 +1,16 @@
-//! What a path names.
+//! What a path names. Nothing is served that is not in the one table here.
 
-use drover_schemas::protocol::{CHANGES_PATH, JOIN_PATH, WRITES_PATH};
+use std::sync::LazyLock;
+
+use drover_schemas::protocol::{AUTHORITY_PATH, CHANGES_PATH, JOIN_PATH, ROTATE_PATH, SNAPSHOT_PATH, WRITES_PATH};
+use drover_schemas::rbac::ServiceAccount;
 use drover_schemas::{Allocation, Job, KINDS, Kind, Node};
+use http::Method;
 
-use super::discovery::Document;
+use super::discovery::{self, Document};
+use super::host::Rotation;
+use super::review::Review;
+use super::write::deletes_collections;
 use crate::error::ApiError;
 
 #[derive(Debug)]
@@ -14,12 +21,20 @@ pub(super) enum Route {
     Collection(Scope),
     Object(Target, Subresource),
     Task(Target, TaskService),
+    TaskToken(Target),
+    AccountToken(Target),
     Dispatch(Target),
     Pods(PodRoute),
+    Review(Review),
     Changes,
     Writes,
     Join,
+    Authority,
+    Snapshot,
+    Rotate(Rotation),
     Heartbeat { node: String },
+    Inventory { node: String },
+    Reset { node: String },
     CallAnswer { node: String, id: String },
 }
 
@@ -39,7 +54,7 @@ pub(super) struct Scope {
     pub namespace: Option<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Target {
     pub kind: &'static Kind,
     pub namespace: String,
@@ -61,70 +76,139 @@ pub(super) enum TaskService {
     Usage,
 }
 
-impl Route {
-    pub fn parse(path: &str) -> Result<Self, ApiError> {
-        let path = path.strip_suffix('/').unwrap_or(path);
-        let segments: Vec<&str> = path.split('/').skip(1).collect();
-        let route = match (path, &segments[..]) {
-            ("/livez", _) => Some(Self::Liveness),
-            ("/readyz", _) => Some(Self::Readiness),
-            (CHANGES_PATH, _) => Some(Self::Changes),
-            (WRITES_PATH, _) => Some(Self::Writes),
-            (JOIN_PATH, _) => Some(Self::Join),
-            (_, ["version"]) => Some(Self::Discovery(Document::Version)),
-            (_, ["api"]) => Some(Self::Discovery(Document::CoreVersions)),
-            (_, ["apis"]) => Some(Self::Discovery(Document::Groups)),
-            (_, ["openapi", "v3"]) => Some(Self::Discovery(Document::OpenApiIndex)),
-            (_, ["openapi", "v3", ..]) => {
-                let kind = KINDS.iter().find(|kind| path.strip_prefix("/openapi/v3") == Some(&kind.api_root()));
-                kind.map(|kind| Self::Discovery(Document::OpenApi(kind.api_version)))
-            }
-            (_, ["api", "v1", "pods"]) => Self::of_pods(None, &[]),
-            (_, ["api", "v1", "namespaces", namespace, "pods", rest @ ..]) => Self::of_pods(Some(namespace), rest),
-            (_, ["api", version, rest @ ..]) => Self::within(version, rest),
-            (_, ["apis", group, version, rest @ ..]) => Self::within(&format!("{group}/{version}"), rest),
-            _ => None,
-        };
-        route.ok_or_else(|| ApiError::missing(format!("nothing is served at {path:?}")))
+/// The parts of a path that vary.
+struct Parts<'a>(&'a matchit::Params<'a, 'a>);
+
+impl Parts<'_> {
+    /// The colon of a role's name is the only letter of any name that clients escape.
+    fn get(&self, part: &str) -> Option<String> {
+        self.0.get(part).map(|text| text.replace("%3A", ":").replace("%3a", ":"))
     }
 
-    fn of_pods(namespace: Option<&str>, segments: &[&str]) -> Option<Self> {
-        let kind = Kind::of::<Allocation>();
-        let target = |name: &str| Target { kind, namespace: namespace.unwrap_or_default().into(), name: name.into() };
-        Some(Self::Pods(match segments {
-            [] => PodRoute::List(Scope { kind, namespace: namespace.map(String::from) }),
-            [name] => PodRoute::One(target(name)),
-            [name, "log"] => PodRoute::Log(target(name)),
-            [name, "exec"] => PodRoute::Exec(target(name)),
-            _ => return None,
-        }))
+    fn name(&self) -> String {
+        self.get("name").unwrap_or_default()
     }
 
-    fn within(api_version: &str, segments: &[&str]) -> Option<Self> {
-        let served = || KINDS.iter().filter(|kind| kind.api_version == api_version);
-        let (namespace, plural, rest) = match segments {
-            [] => return served().next().map(|kind| Self::Discovery(Document::Resources(kind.api_version))),
-            ["namespaces", namespace, plural, rest @ ..] if *plural != "status" => (Some(*namespace), plural, rest),
-            [plural, rest @ ..] => (None, plural, rest),
-        };
-        let kind = served().find(|kind| kind.plural == *plural && (kind.namespaced || namespace.is_none()))?;
-        let Some((name, rest)) = rest.split_first() else {
-            return Some(Self::Collection(Scope { kind, namespace: namespace.map(String::from) }));
-        };
-        let namespace = if kind.namespaced { namespace?.to_owned() } else { String::new() };
-        let target = Target { kind, namespace, name: (*name).to_owned() };
-        let (is_node, is_allocation) = (kind == Kind::of::<Node>(), kind == Kind::of::<Allocation>());
-        match rest {
-            [] => Some(Self::Object(target, Subresource::None)),
-            ["status"] if kind.has_status => Some(Self::Object(target, Subresource::Status)),
-            ["scale"] if kind.scalable => Some(Self::Object(target, Subresource::Scale)),
-            ["dispatch"] if kind == Kind::of::<Job>() => Some(Self::Dispatch(target)),
-            ["log"] if is_allocation => Some(Self::Task(target, TaskService::Log)),
-            ["exec"] if is_allocation => Some(Self::Task(target, TaskService::Exec)),
-            ["usage"] if is_allocation => Some(Self::Task(target, TaskService::Usage)),
-            ["heartbeat"] if is_node => Some(Self::Heartbeat { node: target.name }),
-            ["calls", id] if is_node => Some(Self::CallAnswer { node: target.name, id: (*id).to_owned() }),
-            _ => None,
+    fn scope(&self, kind: &'static Kind) -> Scope {
+        Scope { kind, namespace: self.get("namespace") }
+    }
+
+    fn target(&self, kind: &'static Kind) -> Target {
+        Target { kind, namespace: self.get("namespace").unwrap_or_default(), name: self.name() }
+    }
+}
+
+type Build = Box<dyn Fn(Parts<'_>) -> Route + Send + Sync>;
+
+#[derive(Default)]
+struct Table {
+    entries: Vec<(String, &'static str, Build)>,
+    paths: matchit::Router<usize>,
+}
+
+static TABLE: LazyLock<Table> = LazyLock::new(|| {
+    let mut table = Table::default();
+    table.add("/livez", "GET HEAD", |_| Route::Liveness);
+    table.add("/readyz", "GET HEAD", |_| Route::Readiness);
+    table.add(CHANGES_PATH, "GET", |_| Route::Changes);
+    table.add(WRITES_PATH, "POST", |_| Route::Writes);
+    table.add(JOIN_PATH, "POST", |_| Route::Join);
+    table.add(AUTHORITY_PATH, "GET", |_| Route::Authority);
+    table.add(SNAPSHOT_PATH, "GET", |_| Route::Snapshot);
+    for (name, what) in Rotation::ALL {
+        table.add(format!("{ROTATE_PATH}/{name}"), "POST", move |_| Route::Rotate(what));
+    }
+    for (path, document) in discovery::documents() {
+        table.add(path, "GET", move |_| Route::Discovery(document));
+    }
+    for review in Review::ALL {
+        table
+            .add(format!("/apis/{}/{}", review.api_version(), review.plural()), "POST", move |_| Route::Review(review));
+    }
+    KINDS.iter().for_each(|kind| table.add_kind(kind));
+    table.add_pods();
+    table
+});
+
+impl Table {
+    /// `methods` are separated by spaces.
+    fn add(
+        &mut self,
+        path: impl Into<String>,
+        methods: &'static str,
+        build: impl Fn(Parts<'_>) -> Route + Send + Sync + 'static,
+    ) {
+        let path = path.into();
+        let added = self.paths.insert(&path, self.entries.len());
+        debug_assert!(added.is_ok(), "{path}: {added:?}");
+        self.entries.push((path, methods, Box::new(build)));
+    }
+
+    fn add_kind(&mut self, kind: &'static Kind) {
+        let (root, plural) = (kind.api_root(), kind.plural);
+        let collection = move |parts: Parts<'_>| Route::Collection(parts.scope(kind));
+        let mut list = format!("{root}/{plural}");
+        if kind.namespaced {
+            self.add(list, "GET", collection);
+            list = format!("{root}/namespaces/{{namespace}}/{plural}");
         }
+        self.add(&list, if deletes_collections(kind) { "GET POST DELETE" } else { "GET POST" }, collection);
+        let below = |rest: &str| format!("{list}/{{name}}{rest}");
+        let parts = [
+            (true, "", "GET PUT PATCH DELETE", Subresource::None),
+            (kind.has_status, "/status", "GET PUT PATCH", Subresource::Status),
+            (kind.scalable, "/scale", "GET PUT PATCH", Subresource::Scale),
+        ];
+        for (_, rest, methods, part) in parts.into_iter().filter(|(has, ..)| *has) {
+            self.add(below(rest), methods, move |parts| Route::Object(parts.target(kind), part));
+        }
+        if kind == Kind::of::<Job>() {
+            self.add(below("/dispatch"), "POST", move |parts| Route::Dispatch(parts.target(kind)));
+        } else if kind == Kind::of::<ServiceAccount>() {
+            self.add(below("/token"), "POST", move |parts| Route::AccountToken(parts.target(kind)));
+        } else if kind == Kind::of::<Allocation>() {
+            self.add(below("/token"), "POST", move |parts| Route::TaskToken(parts.target(kind)));
+            self.add(below("/log"), "GET", move |parts| Route::Task(parts.target(kind), TaskService::Log));
+            self.add(below("/usage"), "GET", move |parts| Route::Task(parts.target(kind), TaskService::Usage));
+            self.add(below("/exec"), "POST", move |parts| Route::Task(parts.target(kind), TaskService::Exec));
+        } else if kind == Kind::of::<Node>() {
+            self.add(below("/heartbeat"), "GET POST", |parts| Route::Heartbeat { node: parts.name() });
+            self.add(below("/inventory"), "POST", |parts| Route::Inventory { node: parts.name() });
+            self.add(below("/reset"), "POST", |parts| Route::Reset { node: parts.name() });
+            self.add(below("/calls/{id}"), "POST", |parts| Route::CallAnswer {
+                node: parts.name(),
+                id: parts.get("id").unwrap_or_default(),
+            });
+        }
+    }
+
+    fn add_pods(&mut self) {
+        let (kind, list) = (Kind::of::<Allocation>(), "/api/v1/namespaces/{namespace}/pods");
+        for path in ["/api/v1/pods", list] {
+            self.add(path, "GET", move |parts| Route::Pods(PodRoute::List(parts.scope(kind))));
+        }
+        self.add(format!("{list}/{{name}}"), "GET", move |parts| Route::Pods(PodRoute::One(parts.target(kind))));
+        self.add(format!("{list}/{{name}}/log"), "GET", move |parts| Route::Pods(PodRoute::Log(parts.target(kind))));
+        self.add(format!("{list}/{{name}}/exec"), "GET POST", move |parts| {
+            Route::Pods(PodRoute::Exec(parts.target(kind)))
+        });
+    }
+}
+
+/// Every method and path that a server answers. A path has `{namespace}`, `{name}` and `{id}` where it varies.
+pub fn routes() -> impl Iterator<Item = (&'static str, &'static str)> {
+    TABLE.entries.iter().flat_map(|(path, methods, _)| methods.split(' ').map(|method| (method, path.as_str())))
+}
+
+impl Route {
+    pub fn parse(method: &Method, path: &str) -> Result<Self, ApiError> {
+        let found = TABLE.paths.at(path.strip_suffix('/').unwrap_or(path)).ok();
+        let found = found.filter(|found| found.params.iter().all(|(_, part)| !part.is_empty()));
+        let found = found.ok_or_else(|| ApiError::missing(format!("nothing is served at {path:?}")))?;
+        let (_, methods, build) = &TABLE.entries[*found.value];
+        if !methods.split(' ').any(|known| known == method) {
+            return Err(ApiError::method_not_allowed(method, methods));
+        }
+        Ok(build(Parts(&found.params)))
     }
 }

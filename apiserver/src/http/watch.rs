@@ -12,20 +12,23 @@ use futures::stream;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use super::query::{Flag, Query};
+use super::json_response;
+use super::leash::Leash;
+use super::query::Flag;
 use super::read::{PIECE_BYTES, freshen};
+use super::request::Request;
 use super::shape::Shape;
-use super::{Api, json_response};
 use crate::cache::{Event, EventType, Expired, Filter, Subscription};
 use crate::error::ApiError;
-use crate::storage::Storage;
 use crate::store::Version;
 
-pub(super) async fn serve(api: &Api, filter: Filter, query: &Query, shape: Shape) -> Result<Response, ApiError> {
+pub(super) async fn serve(request: &Arc<Request>, filter: Filter, shape: Shape) -> Result<Response, ApiError> {
+    let Request { api, query, .. } = &**request;
     let asked = query.version()?.filter(|version| *version > 0);
     let wants_initial = query.send_initial_events.map_or(asked.is_none(), |flag| flag.0);
     // Even version 0 starts from the present, so that no client's view goes backwards when it changes servers.
     freshen(api, asked.filter(|_| !wants_initial)).await?;
+    let _turn = request.turn().await;
     let since = (!wants_initial).then(|| asked.unwrap_or_else(|| api.storage.cache.version()));
     let kind = filter.kind;
     let subscription = match api.storage.cache.watch(filter, since) {
@@ -34,21 +37,24 @@ pub(super) async fn serve(api: &Api, filter: Filter, query: &Query, shape: Shape
     };
     let watch = Watch {
         subscription,
-        storage: api.storage.clone(),
+        request: request.clone(),
         kind,
         shape,
         owes_initial_end: query.send_initial_events == Some(Flag(true)),
         bookmarks: query.allow_watch_bookmarks.0,
         ends_at: query.timeout_seconds.filter(|s| *s > 0).map(|s| Instant::now() + Duration::from_secs(s.into())),
     };
-    let pieces =
-        stream::unfold(watch, |mut watch| async { Some((Ok::<_, Infallible>(watch.next_piece().await?), watch)) });
+    // It ends as any watch may, and the client learns the cause when it comes back.
+    let pieces = stream::unfold((watch, Leash::new(request)), async |(mut watch, mut leash)| {
+        let piece = leash.hold(watch.next_piece()).await.ok()??;
+        Some((Ok::<_, Infallible>(piece), (watch, leash)))
+    });
     Ok(json_response(Body::from_stream(pieces)))
 }
 
 struct Watch {
     subscription: Subscription,
-    storage: Arc<Storage>,
+    request: Arc<Request>,
     kind: Option<&'static Kind>,
     shape: Shape,
     owes_initial_end: bool,
@@ -59,6 +65,7 @@ struct Watch {
 impl Watch {
     async fn next_piece(&mut self) -> Option<Vec<u8>> {
         if !self.subscription.backlog.is_empty() {
+            let _turn = self.request.turn().await;
             return Some(piece(self.shape, || self.subscription.backlog.pop_front()));
         }
         if std::mem::take(&mut self.owes_initial_end) {
@@ -70,13 +77,16 @@ impl Watch {
                 return None;
             }
             let wake = self.ends_at.into_iter().fold(now + BOOKMARK_INTERVAL.into(), Instant::min);
-            let live = &mut self.subscription.live;
-            if let Ok(first) = timeout_at(wake, live.recv()).await {
+            let live = &self.subscription.live;
+            if let Ok(first) = timeout_at(wake, live.next()).await {
                 let mut first = Some(first?);
-                return Some(piece(self.shape, || first.take().or_else(|| live.try_recv().ok())));
+                let _turn = self.request.turn().await;
+                return Some(piece(self.shape, || first.take().or_else(|| live.pop())));
             }
-            if let Some(version) =
-                self.subscription.caught_up_to().filter(|_| self.bookmarks && self.storage.check_in_touch().is_ok())
+            if let Some(version) = self
+                .subscription
+                .caught_up_to()
+                .filter(|_| self.bookmarks && self.request.api.storage.check_in_touch().is_ok())
             {
                 return Some(self.bookmark(version, false));
             }

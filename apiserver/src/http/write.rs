@@ -6,7 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::protocol::{MAX_WRITES_PER_REQUEST, TERM_HEADER, Verb, Write, WriteResult};
-use drover_schemas::{FieldPath, Kind, Namespace};
+use drover_schemas::{FieldPath, Job, Kind, Namespace};
 use futures::{StreamExt, TryStreamExt};
 use http::header::{USER_AGENT, WARNING};
 use http::request::Parts;
@@ -15,18 +15,19 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Preconditions;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::authorize::Deed;
 use super::body::PatchType;
 use super::query::{DryRun, FieldValidation, Query};
-use super::route::{Scope, Subresource, Target};
-use super::{Api, authorize, body};
-use crate::auth::Identity;
+use super::request::Request;
+use super::route::{Route, Scope, Subresource, Target};
+use super::{authorize, body, success};
+use crate::access::{Identity, check_levels};
 use crate::cache::Object;
 use crate::error::ApiError;
 use crate::mutation::{Action, Intent, Part, Propagation};
 use crate::scale;
 use crate::writer::{Options, Written};
 
-const MAX_BATCH_BYTES: usize = 16 << 20;
 const MAX_WARNINGS: usize = 20;
 const DELETIONS_AT_ONCE: usize = 128;
 
@@ -38,48 +39,33 @@ struct DeleteOptions {
     dry_run: Option<Vec<DryRun>>,
 }
 
-pub(super) async fn create(
-    api: &Api,
-    identity: &Identity,
-    scope: &Scope,
-    query: &Query,
-    head: &Parts,
-    body: Body,
-) -> Result<Response, ApiError> {
-    if scope.kind.namespaced && scope.namespace.is_none() {
-        return Err(ApiError::method_not_allowed("POST without a namespace"));
-    }
+pub(super) async fn create(request: &Request, scope: &Scope, body: Body) -> Result<Response, ApiError> {
+    let Request { query, head, .. } = request;
     let mut object = body::object(&head.headers, body, scope.kind).await?;
     let dropped = drop_unknown_fields(scope.kind, &mut object, query);
     let given = |field: &str| object["metadata"][field].as_str().filter(|text| !text.is_empty());
     let generated = || given("generateName").map(|prefix| format!("{prefix}{:.8}", uuid::Uuid::new_v4().to_string()));
     let name = given("name").map(String::from).or_else(generated).unwrap_or_default();
     let intent = Intent::new(scope.kind, scope.namespace.as_deref().unwrap_or_default(), &name, Action::Create(object));
-    let written = perform(api, identity, &intent, options(query, head)?).await?;
+    let written = perform(request, &intent, options(request)?).await?;
     Ok(respond(StatusCode::CREATED, written.object, &dropped))
 }
 
 pub(super) async fn change(
-    api: &Api,
-    identity: &Identity,
+    request: &Request,
     target: &Target,
     subresource: Subresource,
-    query: &Query,
-    head: &Parts,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let options = options(query, head)?;
+    let (Request { query, head, .. }, options) = (request, options(request)?);
     let intent = |action| Intent {
         manager: manager(query, head),
         ..Intent::new(target.kind, &target.namespace, &target.name, action)
     };
     if head.method == Method::DELETE {
-        if subresource != Subresource::None {
-            return Err(ApiError::method_not_allowed(Method::DELETE));
-        }
         let (action, Preconditions { uid, resource_version: version }, options) =
             deletion(query, body, options).await?;
-        let written = perform(api, identity, &Intent { uid, version, ..intent(action) }, options).await?;
+        let written = perform(request, &Intent { uid, version, ..intent(action) }, options).await?;
         return Ok(Json(written.object).into_response());
     }
 
@@ -110,7 +96,7 @@ pub(super) async fn change(
         }
         Some(PatchType::Apply) => Action::Apply { object: content, force: query.force.0 },
     };
-    let Written { mut object, is_new, .. } = perform(api, identity, &intent(action), options).await?;
+    let Written { mut object, is_new, .. } = perform(request, &intent(action), options).await?;
     if subresource == Subresource::Scale {
         object = scale::view(&object, query.group.as_deref())?;
     }
@@ -118,18 +104,9 @@ pub(super) async fn change(
 }
 
 /// Deletes what the selectors match. It stops at the first object that cannot be deleted.
-pub(super) async fn delete_all(
-    api: &Api,
-    identity: &Identity,
-    scope: &Scope,
-    query: &Query,
-    head: &Parts,
-    body: Body,
-) -> Result<Response, ApiError> {
-    if scope.namespace.is_none() && (scope.kind.namespaced || !deletes_collections(scope.kind)) {
-        return Err(ApiError::method_not_allowed("DELETE of namespaces, or across them,"));
-    }
-    let (action, preconditions, options) = deletion(query, body, options(query, head)?).await?;
+pub(super) async fn delete_all(request: &Request, scope: &Scope, body: Body) -> Result<Response, ApiError> {
+    let Request { api, query, head, .. } = request;
+    let (action, preconditions, options) = deletion(query, body, options(request)?).await?;
     // A script whose variable for the name is empty means one object, and so does a precondition.
     if head.uri.path().ends_with('/')
         || preconditions != Preconditions::default()
@@ -147,14 +124,14 @@ pub(super) async fn delete_all(
         async move {
             let uid =
                 object.parse::<Value>().map_err(ApiError::internal)?["metadata"]["uid"].as_str().map(String::from);
-            match perform(api, identity, &Intent { uid, ..intent }, options).await {
+            match perform(request, &Intent { uid, ..intent }, options).await {
                 Err(error) if ![StatusCode::NOT_FOUND, StatusCode::CONFLICT].contains(&error.code) => Err(error),
                 _ => Ok(()),
             }
         }
     };
     futures::stream::iter(objects).map(delete).buffer_unordered(DELETIONS_AT_ONCE).try_collect::<()>().await?;
-    Ok(Json(json!({"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success"})).into_response())
+    Ok(success())
 }
 
 /// One slip would take everything with the namespaces.
@@ -183,20 +160,14 @@ fn manager(query: &Query, head: &Parts) -> String {
 }
 
 /// The writes queue together, so they usually share one commit. Each has its own result.
-pub(super) async fn many(
-    api: &Api,
-    identity: &Identity,
-    query: &Query,
-    head: &Parts,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let writes: Vec<Write> = body::json(&body::bytes(body, MAX_BATCH_BYTES).await?)?;
+pub(super) async fn many(request: &Request, body: Body) -> Result<Response, ApiError> {
+    let writes: Vec<Write> = body::json(&body::bytes(body, body::MAX_BATCH_BYTES).await?)?;
     if writes.len() > MAX_WRITES_PER_REQUEST {
         return Err(ApiError::too_large(format!("a request holds at most {MAX_WRITES_PER_REQUEST} writes")));
     }
-    let options = options(query, head)?;
+    let options = options(request)?;
     let results = writes.into_iter().map(|write| async move {
-        match async { perform(api, identity, &intent_of(write)?, options).await }.await {
+        match async { perform(request, &intent_of(write, &request.query)?, options).await }.await {
             Ok(Written { version, .. }) => {
                 WriteResult { code: 200, resource_version: version.map(|v| v.to_string()), ..WriteResult::default() }
             }
@@ -208,17 +179,21 @@ pub(super) async fn many(
     Ok(Json(futures::future::join_all(results).await).into_response())
 }
 
-fn intent_of(write: Write) -> Result<Intent, ApiError> {
+fn intent_of(write: Write, query: &Query) -> Result<Intent, ApiError> {
     let kind = Kind::with_plural(&write.resource).filter(|kind| kind.namespaced != write.namespace.is_empty());
     let unknown =
         || ApiError::bad_request(format!("there are no {:?} in namespace {:?}", write.resource, write.namespace));
     let kind = kind.ok_or_else(unknown)?;
-    let content = body::value(write.body.get().as_bytes())?;
+    let mut content = body::value(write.body.get().as_bytes())?;
+    if matches!(write.verb, Verb::SetStatus | Verb::PatchStatus) {
+        content = Value::from_iter([("status", content)]);
+    }
+    drop_unknown_fields(kind, &mut content, query);
     let action = match write.verb {
         Verb::Create => Action::Create(content),
         Verb::Patch => Action::Patch(Part::Main, content),
-        Verb::SetStatus => Action::Replace(Part::Status, Value::from_iter([("status", content)])),
-        Verb::PatchStatus => Action::Patch(Part::Status, Value::from_iter([("status", content)])),
+        Verb::SetStatus => Action::Replace(Part::Status, content),
+        Verb::PatchStatus => Action::Patch(Part::Status, content),
         Verb::Delete => Action::Delete(Propagation::Background),
     };
     Ok(Intent {
@@ -228,21 +203,43 @@ fn intent_of(write: Write) -> Result<Intent, ApiError> {
     })
 }
 
-pub(super) async fn perform(
-    api: &Api,
-    identity: &Identity,
-    intent: &Intent,
-    options: Options,
-) -> Result<Written, ApiError> {
-    if authorize::write(identity, intent, api).is_err() {
-        // The answer can depend on an object that another server has only just written.
-        api.storage.catch_up().await?;
-        authorize::write(identity, intent, api)?;
+/// Authorizes one write, makes it, and puts it in the audit log.
+pub(super) async fn perform(request: &Request, intent: &Intent, options: Options) -> Result<Written, ApiError> {
+    let api = &request.api;
+    if request.identity == Identity::Controllers {
+        return api.writer.write_vetted(intent, options, &|_, _| Ok(())).await;
     }
-    api.writer.write(intent, options).await
+    let audit = || request.audit(Deed::of_write(intent).entry());
+    // What agents report would drown the rest, and a dry run changes nothing.
+    let is_report =
+        matches!((&request.identity, &intent.action), (Identity::Node(_), Action::Replace(Part::Status, _)));
+    let entry = (!is_report && !options.dry_run).then(audit);
+    let outcome = checked(request, intent, options).await;
+    let is_refused = outcome.as_ref().is_err_and(|error| error.code == StatusCode::FORBIDDEN);
+    if let Some(mut entry) = entry.or_else(|| is_refused.then(audit)) {
+        entry.entry.resource_version = outcome.as_ref().ok().and_then(|written| Some(written.version?.to_string()));
+        entry.end(outcome.as_ref().map(|written| if written.is_new { 201 } else { 200 }));
+    }
+    outcome
 }
 
-pub(super) fn options(query: &Query, head: &Parts) -> Result<Options, ApiError> {
+async fn checked(request: &Request, intent: &Intent, options: Options) -> Result<Written, ApiError> {
+    let (api, Intent { kind, namespace, name, .. }) = (&request.api, intent);
+    authorize::freshly(api, || authorize::write(request, intent)).await?;
+    let _room = request.room_to_write(api.storage.cache.get(kind, namespace, name).map_or(0, |it| it.weight())).await?;
+    let named = if let Route::Dispatch(parent) = &request.route { &parent.name } else { name };
+    let vet = |before: Option<&Object>, after: &Value| {
+        if before.is_none() {
+            authorize::creation(request, intent)?;
+        }
+        request.vet(namespace, |vetting| vetting.write(kind, named, before, after))?;
+        let is_wanted_job = *kind == Kind::of::<Job>() && after["metadata"]["deletionTimestamp"].is_null();
+        if is_wanted_job { check_levels(name, after, &api.storage.cache) } else { Ok(()) }
+    };
+    api.writer.write_vetted(intent, options, &vet).await
+}
+
+pub(super) fn options(Request { query, head, .. }: &Request) -> Result<Options, ApiError> {
     let term = head.headers.get(TERM_HEADER).map(|header| header.to_str().ok().and_then(|text| text.parse().ok()));
     let term = term.map(|term| term.ok_or_else(|| ApiError::bad_request(format!("{TERM_HEADER} is not a number"))));
     Ok(Options { term: term.transpose()?, dry_run: query.dry_run.is_some() })

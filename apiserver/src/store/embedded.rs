@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
 use super::witness::Witness;
-use super::{Change, Expect, FORMAT, Store, StoreError, Update, Version, Write, record};
+use super::{Change, Entry, Expect, FORMAT, Store, StoreError, Update, Version, Write, record};
 
 /// Version to record. A record holds the key, a NUL, and then a 1 and the value, or a 0 for a deletion.
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
@@ -58,14 +58,18 @@ struct Log {
 
 enum Fault {
     Io(String),
+    Full(String),
     Damage(String),
     Newer(u64),
 }
 
 impl<E: Into<redb::Error>> From<E> for Fault {
     fn from(error: E) -> Self {
-        use std::io::ErrorKind::{InvalidData, UnexpectedEof};
+        use std::io::ErrorKind::{FileTooLarge, InvalidData, QuotaExceeded, StorageFull, UnexpectedEof};
         match error.into() {
+            redb::Error::Io(error) if matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge) => {
+                Self::Full(error.to_string())
+            }
             redb::Error::Io(error) if !matches!(error.kind(), InvalidData | UnexpectedEof) => {
                 Self::Io(error.to_string())
             }
@@ -78,10 +82,24 @@ impl<E: Into<redb::Error>> From<E> for Fault {
 impl Embedded {
     /// Opens the file, or creates it if there is none, and verifies all of it.
     pub async fn open(path: &Path) -> Result<Self, StoreError> {
-        let name = format!("the store {}", path.display());
-        let store = Self(Arc::new(Shared { name, path: path.into(), head: 0.into(), state: Mutex::default() }));
+        let store = Self(Arc::new(Shared::at(path)));
         store.with_log(|_, _, _| Ok(())).await?;
         Ok(store)
+    }
+
+    /// Creates the file with these entries, at versions above `base`, and with no history.
+    pub fn restore(path: &Path, base: Version, entries: Vec<Entry>) -> Result<(), StoreError> {
+        let shared = Shared::at(path);
+        if path.try_exists().map_err(|error| shared.error(error.into()))? {
+            return Err(StoreError::Refused {
+                store: shared.name,
+                cause: "it exists; restore into a new folder".into(),
+            });
+        }
+        create(path, base, entries).map_err(|fault| {
+            let _ = std::fs::remove_file(path.with_added_extension("new"));
+            shared.error(fault)
+        })
     }
 
     async fn with_log<T: Send + 'static>(
@@ -95,6 +113,11 @@ impl Embedded {
 }
 
 impl Shared {
+    fn at(path: &Path) -> Self {
+        let name = format!("the store {}", path.display());
+        Self { name, path: path.into(), head: 0.into(), state: Mutex::default() }
+    }
+
     fn with_log<T>(
         &self,
         work: impl FnOnce(&Self, &mut Log, &mut Vec<Follower>) -> Result<T, Fault>,
@@ -110,7 +133,7 @@ impl Shared {
         let outcome = outcome.unwrap_or_else(|_| Err(Fault::Damage("its pages contradict each other".into())));
         outcome.map_err(|fault| {
             let error = self.error(fault);
-            if !matches!(error, StoreError::Unavailable { .. }) {
+            if !error.may_pass() {
                 followers.drain(..).for_each(|follower| drop(follower.unbounded_send(Err(error.clone()))));
             }
             error
@@ -120,7 +143,7 @@ impl Shared {
     fn reopen(&self, followers: &mut Vec<Follower>) -> Result<Log, Fault> {
         let known = self.head.load(Ordering::Acquire);
         if known == 0 && !self.path.try_exists()? {
-            create(&self.path)?;
+            create(&self.path, 0, Vec::new())?;
         }
         let log = Log::open(&self.path)?;
         if log.head < known {
@@ -142,6 +165,7 @@ impl Shared {
         let store = self.name.clone();
         match fault {
             Fault::Io(cause) => StoreError::Unavailable { store, cause },
+            Fault::Full(cause) => StoreError::Full { store, cause },
             Fault::Damage(cause) => StoreError::Damaged { store, cause },
             Fault::Newer(found) => StoreError::Newer { store, found },
         }
@@ -149,14 +173,19 @@ impl Shared {
 }
 
 /// The file gets its name only once it is whole, so a file of that name without a format is damage and never new.
-fn create(path: &Path) -> Result<(), Fault> {
+fn create(path: &Path, base: Version, entries: Vec<Entry>) -> Result<(), Fault> {
     use std::os::unix::fs::OpenOptionsExt;
     let draft = path.with_added_extension("new");
     std::fs::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
     let database = Database::create(&draft)?;
     let transaction = database.begin_write()?;
-    transaction.open_table(LOG)?;
-    for (name, value) in [("format", FORMAT), ("head", 0), ("floor", 0)] {
+    let (mut log, mut head) = (transaction.open_table(LOG)?, base);
+    for (key, value) in entries {
+        head += 1;
+        log.insert(head, &*encode(&Change { key, version: head, value: Some(value) }))?;
+    }
+    drop(log);
+    for (name, value) in [("format", FORMAT), ("head", head), ("floor", head)] {
         transaction.open_table(META)?.insert(name, value)?;
     }
     transaction.commit()?;

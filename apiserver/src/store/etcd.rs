@@ -2,160 +2,169 @@
 //!
 //! etcd gives a whole transaction one revision, and each change needs a version of its own. So a version is
 //! `revision × 256 + position`. A put stores its position in its value, and a deletion takes the position after the
-//! previous change of its revision. Every transaction ends by putting the head key.
+//! previous change of its revision. Every transaction ends by putting the head key. After a restore, revisions are
+//! shifted by a constant, so that every version is above those of the cluster before.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::Instant;
 
-use etcd_client::{
-    Client, Compare, CompareOp, ConnectOptions, GetOptions, GetResponse, KvClient, Txn, TxnOp, TxnOpResponse,
-};
+use etcd_client::{Compare, CompareOp, GetOptions, GetResponse, KeyValue, Txn, TxnOp, TxnOpResponse, TxnResponse};
 use futures::stream::BoxStream;
+use tokio::sync::Mutex;
 
+use super::etcd_members::{EtcdAccess, Members, Repeat};
 use super::{Expect, FORMAT, Store, StoreError, Update, Version, Write, record};
 
-const FORMAT_KEY: &str = "/drover/format";
-pub(super) const DATA_PREFIX: &str = "/drover/data/";
-pub(super) const HEAD_KEY: &str = "/drover/data/head";
 pub(super) const POSITIONS: u64 = 256;
 pub(super) const LAST_POSITION: u8 = 255;
-pub(super) const CALL_WITHIN: Duration = Duration::from_secs(3);
+/// What the format key holds until a restore is whole.
+pub(super) const RESTORING: &str = "restoring";
 
 #[derive(Clone)]
-pub struct Etcd(Arc<Members>);
-
-struct Members {
-    name: String,
-    clients: Vec<Client>,
-    /// The member in use. A failed call moves it on.
-    current: AtomicUsize,
+pub struct Etcd {
+    pub(super) members: Arc<Members>,
+    pub(super) keys: Arc<Keys>,
+    /// Added to a revision to make its version.
+    shift: i64,
+    /// No revision before this one holds a whole store.
+    pub(super) first_revision: i64,
+    compacts: bool,
+    /// The latest reading of the head, and when it began.
+    last_head: Arc<Mutex<Option<(Instant, Result<Version, StoreError>)>>>,
 }
 
-pub(super) fn version_of(revision: i64, position: u8) -> Version {
-    revision.unsigned_abs().saturating_mul(POSITIONS).saturating_add(position.into())
+pub(super) struct Keys {
+    pub format: String,
+    /// Holds the version of its own revision. Only a restore writes it.
+    pub base: String,
+    /// What every other key starts with.
+    pub data: String,
+    pub head: String,
 }
 
-pub(super) fn revision_of(version: Version) -> i64 {
-    i64::try_from(version / POSITIONS).unwrap_or(i64::MAX)
+impl Keys {
+    fn under(prefix: &str) -> Self {
+        let key = |name: &str| format!("{}/{name}", prefix.trim_end_matches('/'));
+        Self { format: key("format"), base: key("base"), data: key("data/"), head: key("data/head") }
+    }
 }
 
 impl Etcd {
-    /// Connects, and claims the key prefix for this format if it is new.
+    /// As [`Self::open`], with no more than URLs.
     pub async fn connect(urls: &[String]) -> Result<Self, StoreError> {
-        let name = format!("etcd at {}", urls.join(","));
-        let unavailable = |cause: String| StoreError::Unavailable { store: name.clone(), cause };
-        if urls.is_empty() || urls.iter().any(|url| url.starts_with("https://")) {
-            return Err(unavailable("give URLs such as http://127.0.0.1:2379; TLS to etcd is not supported".into()));
+        Self::open(&EtcdAccess { urls: urls.into(), ..EtcdAccess::default() }).await
+    }
+
+    /// Connects, and claims the key prefix for this format if it is new.
+    pub async fn open(access: &EtcdAccess) -> Result<Self, StoreError> {
+        let mut store = Self::unchecked(access)?;
+        store.first_revision = store.check_format().await?;
+        if let Some(entry) = store.entry(&store.keys.base).await? {
+            let base = entry.value_str().ok().and_then(|text| text.parse::<i64>().ok());
+            let base = base.ok_or_else(|| store.damaged(format!("{} is not a number", store.keys.base)))?;
+            store.shift = (base / POSITIONS.cast_signed()).saturating_sub(entry.mod_revision());
         }
-        let options = ConnectOptions::new()
-            .with_connect_timeout(CALL_WITHIN)
-            .with_keep_alive(Duration::from_secs(10), CALL_WITHIN)
-            .with_keep_alive_while_idle(false);
-        let mut clients = Vec::new();
-        for url in urls {
-            let client = Client::connect([url], Some(options.clone())).await;
-            clients.push(client.map_err(|error| unavailable(describe(&error)))?);
-        }
-        let store = Self(Arc::new(Members { name, clients, current: 0.into() }));
-        store.check_format().await?;
         Ok(store)
     }
 
-    async fn check_format(&self) -> Result<(), StoreError> {
-        let claim = Txn::new().when([Compare::version(FORMAT_KEY, CompareOp::Equal, 0)]).and_then([TxnOp::put(
-            FORMAT_KEY,
-            FORMAT.to_string(),
-            None,
-        )]);
-        self.on_any_member(|mut kv| {
-            let claim = claim.clone();
-            async move { kv.txn(claim).await }
+    pub(super) fn unchecked(access: &EtcdAccess) -> Result<Self, StoreError> {
+        let members = Members::new(access)?;
+        let prefix = access.prefix.as_deref().unwrap_or("/drover");
+        // Within another cluster's data, its keys would be taken for that cluster's own.
+        if !prefix.starts_with('/') || prefix.split('/').any(|segment| segment == "data") {
+            let cause = format!("the prefix {prefix:?} must start with a slash, and have no segment \"data\"");
+            return Err(StoreError::Refused { store: members.name, cause });
+        }
+        Ok(Self {
+            members: members.into(),
+            keys: Keys::under(prefix).into(),
+            shift: 0,
+            first_revision: 1,
+            compacts: !access.leaves_history,
+            last_head: Arc::default(),
         })
-        .await?;
-        let stated = self.get(FORMAT_KEY.into(), GetOptions::new()).await?;
-        match stated.kvs().first().and_then(|entry| entry.value_str().ok()?.parse().ok()) {
-            Some(found) if found > FORMAT => Err(StoreError::Newer { store: self.0.name.clone(), found }),
-            Some(_) => Ok(()),
-            None => Err(self.damaged(format!("{FORMAT_KEY} is not a number"))),
+    }
+
+    /// Returns the revision at which the format was written.
+    async fn check_format(&self) -> Result<i64, StoreError> {
+        let (key, store) = (&*self.keys.format, self.name().into());
+        // An etcd that is full refuses even a put whose condition does not hold.
+        if self.entry(key).await?.is_none() {
+            let claim = Txn::new().when([Compare::version(key, CompareOp::Equal, 0)]);
+            self.transact(Repeat::Always, claim.and_then([TxnOp::put(key, FORMAT.to_string(), None)])).await?;
         }
-    }
-
-    /// Runs one call on the member in use, within the deadline.
-    pub(super) async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Result<T, StoreError>
-    where
-        F: Future<Output = Result<T, etcd_client::Error>>,
-    {
-        let Members { name, clients, current } = &*self.0;
-        let used = current.load(Ordering::Relaxed);
-        let cause = match tokio::time::timeout(CALL_WITHIN, call(clients[used].clone())).await {
-            Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(error)) => describe(&error),
-            Err(_) => format!("no answer within {CALL_WITHIN:?}"),
-        };
-        let _ = current.compare_exchange(used, (used + 1) % clients.len(), Ordering::Relaxed, Ordering::Relaxed);
-        Err(StoreError::Unavailable { store: name.clone(), cause })
-    }
-
-    /// For a call that is safe to repeat.
-    async fn on_any_member<T, F>(&self, call: impl Fn(KvClient) -> F) -> Result<T, StoreError>
-    where
-        F: Future<Output = Result<T, etcd_client::Error>>,
-    {
-        let mut untried = self.0.clients.len();
-        loop {
-            let outcome = self.call(|client| call(client.kv_client().max_decoding_message_size(usize::MAX))).await;
-            untried -= 1;
-            if outcome.is_ok() || untried == 0 {
-                return outcome;
+        let stated = self.entry(key).await?;
+        let text = stated.as_ref().and_then(|entry| entry.value_str().ok()).unwrap_or_default();
+        match text.parse() {
+            Ok(found) if found > FORMAT => Err(StoreError::Newer { store, found }),
+            Ok(_) => Ok(stated.map_or(1, |entry| entry.mod_revision())),
+            Err(_) if text == RESTORING => {
+                Err(StoreError::Refused { store, cause: "a restore into it has not finished; run it again".into() })
             }
+            Err(_) => Err(self.damaged(format!("{key} is not a number"))),
         }
+    }
+
+    pub(super) fn version_of(&self, revision: i64, position: u8) -> Version {
+        let shifted = u64::try_from(revision.saturating_add(self.shift)).unwrap_or(0);
+        shifted.saturating_mul(POSITIONS).saturating_add(position.into())
+    }
+
+    pub(super) fn revision_of(&self, version: Version) -> i64 {
+        (version / POSITIONS).cast_signed().saturating_sub(self.shift)
     }
 
     pub(super) async fn get(&self, key: Vec<u8>, options: GetOptions) -> Result<GetResponse, StoreError> {
-        self.on_any_member(|mut kv| {
+        let get = |client: etcd_client::Client| {
             let (key, options) = (key.clone(), options.clone());
-            async move { kv.get(key, Some(options)).await }
-        })
-        .await
+            async move { client.kv_client().max_decoding_message_size(usize::MAX).get(key, Some(options)).await }
+        };
+        self.members.call(Repeat::Always, get).await
+    }
+
+    pub(super) async fn entry(&self, key: &str) -> Result<Option<KeyValue>, StoreError> {
+        Ok(self.get(key.into(), GetOptions::new()).await?.take_kvs().pop())
+    }
+
+    pub(super) async fn transact(&self, repeat: Repeat, transaction: Txn) -> Result<TxnResponse, StoreError> {
+        let send = |mut client: etcd_client::Client| {
+            let transaction = transaction.clone();
+            async move { client.txn(transaction).await }
+        };
+        self.members.call(repeat, send).await
     }
 
     pub(super) fn damaged(&self, cause: String) -> StoreError {
-        StoreError::Damaged { store: self.0.name.clone(), cause }
+        StoreError::Damaged { store: self.name().into(), cause }
+    }
+
+    fn guarded(&self, write: &Write, position: u8) -> TxnOp {
+        let key = format!("{}{}", self.keys.data, write.key);
+        // Revision 0 would match a key that is absent. No key has revision 1.
+        let at = |key: &str, version| Compare::mod_revision(key, CompareOp::Equal, self.revision_of(version).max(1));
+        let expected = match write.expect {
+            Expect::Anything => None,
+            Expect::Absent => Some(Compare::mod_revision(&*key, CompareOp::Equal, 0)),
+            Expect::At(version) => Some(at(&key, version)),
+        };
+        let fence = write.fence.as_ref().map(|(fence, version)| at(&format!("{}{fence}", self.keys.data), *version));
+        // Deleting nothing makes no event, and so could have no version.
+        let exists = write.value.is_none().then(|| Compare::mod_revision(&*key, CompareOp::Greater, 0));
+        let conditions: Vec<Compare> = [expected, fence, exists].into_iter().flatten().collect();
+        let operation =
+            write.value.as_ref().map_or_else(|| TxnOp::delete(&*key, None), |value| put(&key, position, value));
+        TxnOp::txn(Txn::new().when(conditions).and_then([operation]))
     }
 }
 
-fn describe(error: &etcd_client::Error) -> String {
-    let etcd_client::Error::GRpcStatus(status) = error else { return error.to_string() };
-    let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
-    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
-}
-
-fn put(key: &str, position: u8, value: &[u8]) -> TxnOp {
+pub(super) fn put(key: &str, position: u8, value: &[u8]) -> TxnOp {
     TxnOp::put(key, record::wrap(key.as_bytes(), &[&[position], value]), None)
-}
-
-fn guarded(write: &Write, position: u8) -> TxnOp {
-    let key = format!("{DATA_PREFIX}{}", write.key);
-    // Revision 0 would match a key that is absent. No key has revision 1.
-    let at = |key: &str, version: Version| Compare::mod_revision(key, CompareOp::Equal, revision_of(version).max(1));
-    let expected = match write.expect {
-        Expect::Anything => None,
-        Expect::Absent => Some(Compare::mod_revision(&*key, CompareOp::Equal, 0)),
-        Expect::At(version) => Some(at(&key, version)),
-    };
-    let fence = write.fence.as_ref().map(|(fence, version)| at(&format!("{DATA_PREFIX}{fence}"), *version));
-    // Deleting nothing makes no event, and so could have no version.
-    let exists = write.value.is_none().then(|| Compare::mod_revision(&*key, CompareOp::Greater, 0));
-    let conditions: Vec<Compare> = [expected, fence, exists].into_iter().flatten().collect();
-    let operation = write.value.as_ref().map_or_else(|| TxnOp::delete(&*key, None), |value| put(&key, position, value));
-    TxnOp::txn(Txn::new().when(conditions).and_then([operation]))
 }
 
 #[async_trait::async_trait]
 impl Store for Etcd {
     fn name(&self) -> &str {
-        &self.0.name
+        &self.members.name
     }
 
     // By default etcd takes 128 operations, nested ones included, and 1.5 MiB.
@@ -165,9 +174,9 @@ impl Store for Etcd {
 
     async fn commit(&self, writes: Vec<Write>) -> Result<Vec<Option<Version>>, StoreError> {
         let positioned = || writes.iter().zip(0..LAST_POSITION);
-        let mut operations: Vec<TxnOp> = positioned().map(|(write, position)| guarded(write, position)).collect();
-        operations.push(put(HEAD_KEY, LAST_POSITION, &[]));
-        let response = self.call(|mut client| async move { client.txn(Txn::new().and_then(operations)).await }).await?;
+        let mut operations: Vec<TxnOp> = positioned().map(|(write, position)| self.guarded(write, position)).collect();
+        operations.push(put(&self.keys.head, LAST_POSITION, &[]));
+        let response = self.transact(Repeat::IfUnsent, Txn::new().and_then(operations)).await?;
         let revision = response.header().map_or(0, |header| header.revision());
         let results = response.op_responses();
         if results.len() != writes.len() + 1 {
@@ -178,15 +187,24 @@ impl Store for Etcd {
             matches!(result, TxnOpResponse::Txn(nested) if nested.succeeded()).then(|| {
                 let position = if write.value.is_some() { position } else { next_position };
                 next_position = position + 1;
-                version_of(revision, position)
+                self.version_of(revision, position)
             })
         });
         Ok(versions.collect())
     }
 
+    // One reading serves all who asked before it began, so a flood of reads does not reach etcd.
     async fn head(&self) -> Result<Version, StoreError> {
-        let head = self.get(HEAD_KEY.into(), GetOptions::new().with_keys_only()).await?;
-        Ok(head.kvs().first().map_or(0, |entry| version_of(entry.mod_revision(), LAST_POSITION)))
+        let asked = Instant::now();
+        let mut last = self.last_head.lock().await;
+        if let Some((_, head)) = last.as_ref().filter(|(began, _)| *began > asked) {
+            return head.clone();
+        }
+        let began = Instant::now();
+        let entry = self.entry(&self.keys.head).await;
+        let head = entry.map(|entry| entry.map_or(0, |entry| self.version_of(entry.mod_revision(), LAST_POSITION)));
+        *last = Some((began, head.clone()));
+        head
     }
 
     fn follow(&self) -> BoxStream<'static, Result<Update, StoreError>> {
@@ -195,13 +213,13 @@ impl Store for Etcd {
 
     async fn compact(&self, version: Version) -> Result<(), StoreError> {
         // The revision of `version` may hold later changes too, so it has to stay in the history.
-        let revision = revision_of(version.saturating_add(1)) - 1;
-        self.call(|mut client| async move {
+        let revision = self.revision_of(version.saturating_add(1)) - 1;
+        let compact = |mut client: etcd_client::Client| async move {
             match client.compact(revision, None).await {
                 Err(etcd_client::Error::GRpcStatus(status)) if status.message().contains("been compacted") => Ok(()),
                 other => other.map(drop),
             }
-        })
-        .await
+        };
+        if self.compacts { self.members.call(Repeat::Always, compact).await } else { Ok(()) }
     }
 }

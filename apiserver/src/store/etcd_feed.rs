@@ -6,7 +6,8 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use tokio::time::{sleep, timeout};
 
-use super::etcd::{CALL_WITHIN, DATA_PREFIX, Etcd, HEAD_KEY, LAST_POSITION, revision_of, version_of};
+use super::etcd::{Etcd, LAST_POSITION};
+use super::etcd_members::{CALL_WITHIN, Repeat};
 use super::{Change, Store, StoreError, Update, Version, record};
 
 /// How much history a starting server replays. etcd sends old revisions at about this many a second.
@@ -50,7 +51,7 @@ impl Feed {
                     return Ok(update);
                 }
                 Ok(None) => {}
-                Err(error @ StoreError::Unavailable { .. }) => {
+                Err(error) if error.may_pass() => {
                     if failures == 0 {
                         tracing::warn!("{error}; trying again");
                     }
@@ -64,12 +65,12 @@ impl Feed {
 
     /// Starts in the past, so that watches can resume across a server's restart.
     async fn start(&mut self) -> Result<Option<Update>, StoreError> {
-        let head = revision_of(self.etcd.head().await?);
+        let head = self.etcd.head().await?;
         self.next = Next::Snapshot;
         if head == 0 {
             return Ok(None);
         }
-        let mut oldest = (head - REPLAYED_REVISIONS).max(1);
+        let mut oldest = (self.etcd.revision_of(head) - REPLAYED_REVISIONS).max(self.etcd.first_revision);
         if let Ok(update) = self.snapshot(oldest).await {
             return Ok(Some(update));
         }
@@ -85,8 +86,9 @@ impl Feed {
 
     /// Revision 0 is the present.
     async fn snapshot(&mut self, mut revision: i64) -> Result<Update, StoreError> {
-        let end = format!("{}0", DATA_PREFIX.trim_end_matches('/'));
-        let (mut changes, mut from, mut head) = (Vec::new(), DATA_PREFIX.as_bytes().to_vec(), 0);
+        let keys = self.etcd.keys.clone();
+        let end = format!("{}0", keys.data.trim_end_matches('/'));
+        let (mut changes, mut from, mut head) = (Vec::new(), keys.data.as_bytes().to_vec(), 0);
         loop {
             let options = GetOptions::new().with_range(&*end).with_revision(revision).with_limit(PAGE);
             let page = self.etcd.get(from, options).await?;
@@ -95,9 +97,9 @@ impl Feed {
             }
             for entry in page.kvs() {
                 let key = String::from_utf8_lossy(entry.key());
-                let (_, change) =
-                    put(entry).ok_or_else(|| self.etcd.damaged(format!("the checksum of {key} is wrong")))?;
-                if key == HEAD_KEY { head = change.version } else { changes.push(change) }
+                let (_, change) = put(&self.etcd, entry)
+                    .ok_or_else(|| self.etcd.damaged(format!("the checksum of {key} is wrong")))?;
+                if key == keys.head { head = change.version } else { changes.push(change) }
             }
             match page.kvs().last().filter(|_| page.more()) {
                 Some(last) => from = [last.key(), &[0]].concat(),
@@ -106,15 +108,16 @@ impl Feed {
         }
         self.advance_head(head)?;
         self.watch = None;
-        Ok(Update { is_snapshot: true, changes, version: version_of(revision, LAST_POSITION) })
+        Ok(Update { is_snapshot: true, changes, version: self.etcd.version_of(revision, LAST_POSITION) })
     }
 
     async fn watch_from(&self, revision: i64) -> Result<WatchStream, StoreError> {
         let options = WatchOptions::new().with_prefix().with_start_revision(revision);
-        let open = |client: etcd_client::Client| async move {
-            client.watch_client().max_decoding_message_size(usize::MAX).watch(DATA_PREFIX, Some(options)).await
+        let open = |client: etcd_client::Client| {
+            let (prefix, options) = (self.etcd.keys.data.clone(), Some(options.clone()));
+            async move { client.watch_client().max_decoding_message_size(usize::MAX).watch(prefix, options).await }
         };
-        self.etcd.call(open).await
+        self.etcd.members.call(Repeat::Always, open).await
     }
 
     async fn changes(&mut self) -> Result<Option<Update>, StoreError> {
@@ -122,7 +125,7 @@ impl Feed {
             Some(watch) => watch,
             // From the revision that it already has: on etcd 3.4, a watch that starts exactly where the history was
             // compacted misses that revision's deletions. This way such a watch is refused.
-            None => self.watch_from(revision_of(self.version)).await?,
+            None => self.watch_from(self.etcd.revision_of(self.version)).await?,
         };
         let response = match timeout(CALL_WITHIN, watch.message()).await {
             Ok(Ok(Some(response))) => response,
@@ -145,14 +148,17 @@ impl Feed {
         }
         self.watch = Some(watch);
         let events = response.events();
-        let fresh = &events[events.partition_point(|event| revision(event) <= revision_of(self.version))..];
+        let fresh = &events[events.partition_point(|event| revision(event) <= self.etcd.revision_of(self.version))..];
         let Some(last) = fresh.last() else { return Ok(None) };
-        let Some(changes) = commits(fresh) else {
-            tracing::warn!("something other than Drover has changed keys under {DATA_PREFIX}; reading them all again");
+        let Some(changes) = commits(&self.etcd, fresh) else {
+            tracing::warn!(
+                "something other than Drover has changed keys under {}; reading them all again",
+                self.etcd.keys.data
+            );
             self.next = Next::Snapshot;
             return Ok(None);
         };
-        self.advance_head(version_of(revision(last), LAST_POSITION))?;
+        self.advance_head(self.etcd.version_of(revision(last), LAST_POSITION))?;
         Ok(Some(Update { is_snapshot: false, changes, version: self.head }))
     }
 
@@ -174,16 +180,16 @@ fn revision(event: &Event) -> i64 {
 }
 
 /// The changes of whole revisions. `None` unless each of them is an intact commit of ours.
-fn commits(events: &[Event]) -> Option<Vec<Change>> {
+fn commits(etcd: &Etcd, events: &[Event]) -> Option<Vec<Change>> {
     let mut changes = Vec::new();
     for commit in events.chunk_by(|a, b| revision(a) == revision(b)) {
         let (head, events) = commit.split_last()?;
-        head.kv().filter(|entry| entry.key() == HEAD_KEY.as_bytes() && head.event_type() == EventType::Put)?;
+        head.kv().filter(|entry| entry.key() == etcd.keys.head.as_bytes() && head.event_type() == EventType::Put)?;
         let mut next_position = 0;
         for event in events {
             let (position, change) = match event.event_type() {
-                EventType::Put => put(event.kv()?)?,
-                EventType::Delete => (next_position, change(event.kv()?, next_position, None)?),
+                EventType::Put => put(etcd, event.kv()?)?,
+                EventType::Delete => (next_position, change(etcd, event.kv()?, next_position, None)?),
             };
             next_position = position.checked_add(1)?;
             changes.push(change);
@@ -192,12 +198,12 @@ fn commits(events: &[Event]) -> Option<Vec<Change>> {
     Some(changes)
 }
 
-fn put(entry: &KeyValue) -> Option<(u8, Change)> {
+fn put(etcd: &Etcd, entry: &KeyValue) -> Option<(u8, Change)> {
     let (position, value) = record::unwrap(entry.key(), entry.value())?.split_first()?;
-    Some((*position, change(entry, *position, Some(Bytes::copy_from_slice(value)))?))
+    Some((*position, change(etcd, entry, *position, Some(Bytes::copy_from_slice(value)))?))
 }
 
-fn change(entry: &KeyValue, position: u8, value: Option<Bytes>) -> Option<Change> {
-    let key = entry.key_str().ok()?.strip_prefix(DATA_PREFIX)?.to_owned();
-    Some(Change { key, version: version_of(entry.mod_revision(), position), value })
+fn change(etcd: &Etcd, entry: &KeyValue, position: u8, value: Option<Bytes>) -> Option<Change> {
+    let key = entry.key_str().ok()?.strip_prefix(&etcd.keys.data)?.to_owned();
+    Some(Change { key, version: etcd.version_of(entry.mod_revision(), position), value })
 }

@@ -3,6 +3,8 @@
 mod embedded;
 mod etcd;
 mod etcd_feed;
+mod etcd_members;
+mod etcd_restore;
 pub(crate) mod group;
 mod record;
 mod witness;
@@ -12,6 +14,7 @@ use futures::stream::BoxStream;
 
 pub use self::embedded::Embedded;
 pub use self::etcd::Etcd;
+pub use self::etcd_members::EtcdAccess;
 
 /// The version of the stored layout. A store that names a newer one is refused and left untouched.
 pub const FORMAT: u64 = 1;
@@ -58,11 +61,25 @@ pub enum StoreError {
     /// A commit that fails this way may still have been made.
     #[error("{store} is unavailable: {cause}")]
     Unavailable { store: String, cause: String },
+    #[error("{store} is full, so nothing can be written until it has room again: {cause}")]
+    Full { store: String, cause: String },
+    #[error("{store} cannot be used: {cause}")]
+    Refused { store: String, cause: String },
     #[error("{store} is damaged, and will not be served: {cause}")]
     Damaged { store: String, cause: String },
     #[error("{store} has format {found}, and this release reads up to {FORMAT}; use a newer release")]
     Newer { store: String, found: u64 },
 }
+
+impl StoreError {
+    /// Whether it may end by itself, or by a change that needs no restart.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Unavailable { .. } | Self::Full { .. })
+    }
+}
+
+/// A key and its value, as a snapshot holds them.
+pub type Entry = (String, Bytes);
 
 #[async_trait::async_trait]
 pub trait Store: Send + Sync {

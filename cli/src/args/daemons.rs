@@ -4,24 +4,83 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
+use drover_apiserver::store::EtcdAccess;
 use drover_client::ServerUrl;
 use drover_schemas::{Cpu, Driver, Duration, Memory, names};
 
 use super::{checked, label};
 
 #[derive(Args)]
+pub(crate) struct EtcdArgs {
+    /// Keep the cluster in this etcd instead of the embedded store
+    #[arg(long, value_name = "URLS", value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// What the cluster's keys in etcd start with [default: /drover]
+    #[arg(long, value_name = "PREFIX", requires = "etcd")]
+    etcd_prefix: Option<String>,
+    /// The authority of etcd's certificates, for https:// URLs
+    #[arg(long, value_name = "FILE", requires = "etcd")]
+    etcd_ca_file: Option<PathBuf>,
+    /// A client certificate for etcd
+    #[arg(long, value_name = "FILE", requires_all = ["etcd_ca_file", "etcd_key_file"])]
+    etcd_cert_file: Option<PathBuf>,
+    /// The key of that certificate
+    #[arg(long, value_name = "FILE", requires = "etcd_cert_file")]
+    etcd_key_file: Option<PathBuf>,
+    /// A user of etcd
+    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
+    etcd_user: Option<String>,
+    /// Holds that user's password
+    #[arg(long, value_name = "FILE", requires = "etcd_user")]
+    etcd_password_file: Option<PathBuf>,
+    /// Leave the compaction of etcd's history to etcd, or to its other users
+    #[arg(long, requires = "etcd")]
+    etcd_no_compaction: bool,
+}
+
+impl From<EtcdArgs> for EtcdAccess {
+    fn from(args: EtcdArgs) -> Self {
+        Self {
+            urls: args.etcd,
+            prefix: args.etcd_prefix,
+            ca_file: args.etcd_ca_file,
+            identity: args.etcd_cert_file.zip(args.etcd_key_file),
+            user: args.etcd_user.zip(args.etcd_password_file),
+            leaves_history: args.etcd_no_compaction,
+        }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct TlsArgs {
+    /// Further host names and addresses for the server's certificate
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = host_name)]
+    pub tls_names: Vec<String>,
+    /// Your own certificate chain, for clients that ask for one of its host names. It is read again when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The key of that certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// How long a certificate that the server issues itself is valid. It is replaced half way
+    #[arg(long, value_name = "DURATION", default_value = "90d", value_parser = at_least(5))]
+    pub certificate_lifetime: Duration,
+}
+
+#[derive(Args)]
 pub(crate) struct StoreArgs {
     /// The address to listen on. Port 0 takes a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7646", value_parser = listen_address)]
     pub listen: SocketAddr,
-    /// Keep the cluster in this etcd instead of the embedded store
-    #[arg(long, value_name = "URLS", value_delimiter = ',')]
-    pub etcd: Vec<String>,
+    #[command(flatten)]
+    pub etcd: EtcdArgs,
+    #[command(flatten)]
+    pub tls: TlsArgs,
     /// The cluster's key [default: cluster-key in the data folder]
     #[arg(long, value_name = "FILE")]
     pub key_file: Option<PathBuf>,
     /// How long a node may be silent before it is not ready
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = node_timeout)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = at_least(1))]
     pub node_timeout: Duration,
     /// How long finished allocations, old versions, events and dead nodes are kept
     #[arg(long, value_name = "DURATION", default_value = "1h")]
@@ -129,9 +188,17 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
     spelled.parse().map_err(|_| "give an IP address and a port, such as 0.0.0.0:7646 or [::]:7646".into())
 }
 
-fn node_timeout(text: &str) -> Result<Duration, String> {
-    let timeout: Duration = text.parse()?;
-    if timeout >= Duration::seconds(1) { Ok(timeout) } else { Err("it must be at least 1s".into()) }
+fn at_least(seconds: u64) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| {
+        let span: Duration = text.parse()?;
+        if span >= Duration::seconds(seconds) { Ok(span) } else { Err(format!("it must be at least {seconds}s")) }
+    }
+}
+
+fn host_name(text: &str) -> Result<String, String> {
+    let name = text.to_lowercase();
+    let is_valid = name.parse::<std::net::IpAddr>().is_ok() || names::long_name(name.trim_start_matches("*.")).is_ok();
+    if is_valid { Ok(name) } else { Err("give a host name or an IP address, without a port".into()) }
 }
 
 fn driver(text: &str) -> Result<Driver, String> {

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod care;
 mod daemons;
 mod steering;
 
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use drover_schemas::{Duration, names};
 
+pub(crate) use self::care::*;
 pub(crate) use self::daemons::*;
 pub(crate) use self::steering::*;
 use crate::connect::Target;
@@ -66,7 +68,7 @@ pub(crate) enum Command {
     /// Follow, steer or undo the rollout of a job's version
     #[command(subcommand)]
     Rollout(RolloutCommand),
-    /// Cordon, drain or label nodes
+    /// Cordon, drain, label or reset nodes
     #[command(subcommand)]
     Node(NodeCommand),
     /// Launch a parameterized job
@@ -77,6 +79,14 @@ pub(crate) enum Command {
     /// Delete objects, and wait until they and their processes are gone
     #[command(after_help = "Examples:\n  drover delete job web\n  drover delete -f web.yaml")]
     Delete(DeleteArgs),
+    /// Create, list or revoke tokens
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Back the cluster up, or restore it
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// On a running server's host, replace one of the cluster's own secrets
+    Rotate(RotateArgs),
 }
 
 #[derive(Args)]

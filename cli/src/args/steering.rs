@@ -68,6 +68,8 @@ pub(crate) enum NodeCommand {
         after_help = "Examples:\n  drover node label node-7 zone=a canary-\n  drover node label --data-dir /var/lib/drover-agent meta.example.com/load=low"
     )]
     Label(LabelArgs),
+    /// Revoke the credentials of nodes, so that a rebuilt machine can join under its old name
+    Reset(NodeNames),
 }
 
 #[derive(Args)]

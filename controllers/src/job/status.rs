@@ -12,12 +12,14 @@ use crate::events::{ALLOCATION_FAILED, Note};
 /// What every job's status has.
 pub(super) fn bare(context: &Context<'_>) -> JobStatus {
     let job = context.job;
+    let mut conditions = job.status.conditions.clone();
+    conditions.remove(Condition::HELD);
     JobStatus {
         observed_generation: job.generation,
         version: context.version,
         version_hash: job.blueprint.version_hash.clone(),
         serial: context.serial,
-        conditions: job.status.conditions.clone(),
+        conditions,
         ..JobStatus::default()
     }
 }
@@ -123,8 +125,9 @@ fn group_news(context: &Context<'_>, before: Option<&GroupStatus>, after: &Group
     for (old, new) in before.map(failures).unwrap_or_default().into_iter().zip(failures(after)) {
         notes.extend((old != new && !new.is_empty()).then(|| Note::warning(job, ALLOCATION_FAILED, new)));
     }
-    let is_worth_telling = ["Unplaced", "NoEligibleNode", "NoRoomToReplace", "DependencyCycle", "DependencyFailed"]
-        .contains(&&*after.reason);
+    let is_worth_telling =
+        ["Unplaced", "QuotaExceeded", "NoEligibleNode", "NoRoomToReplace", "DependencyCycle", "DependencyFailed"]
+            .contains(&&*after.reason);
     if is_worth_telling && before.is_none_or(|before| before.reason != after.reason) {
         notes.push(Note::warning(job, &after.reason, format!("group {name}: {}", after.message)));
     }

@@ -196,6 +196,7 @@ impl AllocationRecord {
             resources: group.resources,
             ports,
             is_system: *job_type == JobType::System,
+            is_live: self.is_live(),
             promised_to: preemption.as_ref().map(|preemption| preemption.priority),
         })
     }

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use drover_schemas::names::FIRST_LABELS_ANNOTATION;
+use drover_schemas::names::{AWAITED_ANNOTATION, FIRST_LABELS_ANNOTATION};
 use drover_schemas::protocol::SILENT_NODES_ANNOTATION;
 use drover_schemas::{AGENT_STOPPED, CLEAN_EXIT_GRACE, Condition, LeaseSpec, NodeSpec, NodeStatus, Resources, Time};
 
@@ -16,6 +16,8 @@ pub(crate) struct NodeRecord {
     pub labels: BTreeMap<String, String>,
     /// Those with which its agent created it.
     pub first_labels: BTreeMap<String, String>,
+    /// Its agent has not reported since a restore.
+    pub is_awaited: bool,
     pub spec: NodeSpec,
     pub status: NodeStatus,
 }
@@ -27,6 +29,7 @@ impl NodeRecord {
             handle,
             labels: object.metadata.labels.clone().unwrap_or_default(),
             first_labels: first.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
+            is_awaited: object.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(AWAITED_ANNOTATION)),
             spec: object.spec()?,
             status: object.status()?,
         })
@@ -62,9 +65,9 @@ impl NodeRecord {
 
     /// All that decides what it can take, its labels aside.
     pub(super) fn offer(&self) -> impl PartialEq {
-        let NodeStatus { capacity, drivers, conditions, .. } = &self.status;
+        let NodeStatus { capacity, drivers, conditions, spec_level, .. } = &self.status;
         let is_pressed = conditions.holds(Condition::DISK_PRESSURE);
-        (self.status.is_ready(), self.handle.deleting, &self.spec, capacity, drivers, is_pressed)
+        (self.status.is_ready(), self.handle.deleting, &self.spec, capacity, drivers, is_pressed, spec_level)
     }
 }
 
@@ -119,9 +122,34 @@ impl Usage {
     }
 }
 
-/// By node name. A node need not exist to have allocations.
+/// What a namespace's live allocations reserve. One that is lost does not count, so that it can be replaced.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Spent {
+    pub millicores: u64,
+    pub bytes: u64,
+    pub count: u64,
+}
+
+impl Spent {
+    pub fn plus(self, other: Self) -> Self {
+        self.with(other, u64::saturating_add)
+    }
+
+    fn with(self, other: Self, step: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            millicores: step(self.millicores, other.millicores),
+            bytes: step(self.bytes, other.bytes),
+            count: step(self.count, other.count),
+        }
+    }
+}
+
 #[derive(Default)]
-pub(crate) struct Usages(HashMap<String, Usage>);
+pub(crate) struct Usages {
+    /// A node need not exist to have allocations.
+    by_node: HashMap<String, Usage>,
+    by_namespace: HashMap<String, Spent>,
+}
 
 /// What one allocation reserves.
 #[derive(Clone, Copy, PartialEq)]
@@ -132,13 +160,18 @@ pub(crate) struct Claim<'a> {
     pub resources: Resources,
     pub ports: &'a BTreeMap<String, u16>,
     pub is_system: bool,
+    pub is_live: bool,
     /// The priority of the job that has preempted it.
     pub promised_to: Option<u32>,
 }
 
 impl Usages {
     pub fn get(&self, node: &str) -> Option<&Usage> {
-        self.0.get(node)
+        self.by_node.get(node)
+    }
+
+    pub fn spent(&self, namespace: &str) -> Spent {
+        self.by_namespace.get(namespace).copied().unwrap_or_default()
     }
 
     pub fn reserve(&mut self, claim: Claim<'_>) {
@@ -148,7 +181,7 @@ impl Usages {
 
     /// Keeps jobs of a lower priority off the node.
     pub fn promise(&mut self, node: &str, priority: u32) {
-        count(&mut self.0.entry(node.to_owned()).or_default().promises, priority, 1);
+        count(&mut self.by_node.entry(node.to_owned()).or_default().promises, priority, 1);
     }
 
     pub(super) fn free(&mut self, claim: Claim<'_>) {
@@ -157,15 +190,22 @@ impl Usages {
             tenants.remove(claim.job);
         }
         if tenants.is_empty() {
-            self.0.remove(claim.node);
+            self.by_node.remove(claim.node);
         }
     }
 
     fn change(&mut self, claim: Claim<'_>, sign: i32) -> &mut Usage {
-        let usage = self.0.entry(claim.node.to_owned()).or_default();
         let step = |total: u64, amount: u64| {
             if sign > 0 { total.saturating_add(amount) } else { total.saturating_sub(amount) }
         };
+        if claim.is_live {
+            let (namespace, Resources { cpu, memory }) = (&*claim.job.namespace, claim.resources);
+            match self.spent(namespace).with(Spent { millicores: cpu.0, bytes: memory.0, count: 1 }, step) {
+                Spent { count: 0, .. } => self.by_namespace.remove(namespace),
+                spent => self.by_namespace.insert(namespace.into(), spent),
+            };
+        }
+        let usage = self.by_node.entry(claim.node.to_owned()).or_default();
         usage.millicores = step(usage.millicores, claim.resources.cpu.0);
         usage.bytes = step(usage.bytes, claim.resources.memory.0);
         usage.workloads = usage.workloads.saturating_add_signed(if claim.is_system { 0 } else { sign });

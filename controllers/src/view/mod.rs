@@ -2,6 +2,7 @@
 //!
 //! Applying a change says which keys it makes due. The planners are never told why.
 
+mod bounds;
 mod family;
 mod fleet;
 mod interest;
@@ -14,11 +15,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use drover_schemas::names::{self, JOB_LABEL, SYSTEM_NAMESPACE};
+use drover_schemas::protocol::RESTORE_LEASE;
 use drover_schemas::{JobSpec, JobVersionSpec, Kind, Time};
 
+pub(crate) use self::bounds::{Hold, QuotaRecord};
 pub use self::family::JobKey;
 pub(crate) use self::family::{AllocationRecord, DeploymentRecord, Family, JobRecord, VersionRecord};
-pub(crate) use self::fleet::{Claim, NodeRecord, ServerRecord, Usage, Usages};
+pub(crate) use self::fleet::{Claim, NodeRecord, ServerRecord, Spent, Usage, Usages};
 pub(crate) use self::interest::Interest;
 use self::interest::Interests;
 pub use self::observed::Observed;
@@ -39,6 +42,11 @@ pub struct View {
     pub(crate) servers: BTreeMap<String, ServerRecord>,
     pub(crate) events: HashMap<EventId, EventRecord>,
     pub(crate) ownership: Ownership,
+    /// By namespace and name.
+    pub(crate) quotas: HashMap<String, BTreeMap<String, QuotaRecord>>,
+    pub(crate) hold: Option<Hold>,
+    /// Those of Tokens.
+    pub(crate) expiries: HashMap<Uid, Time>,
     /// Why the server refuses a job's writes, while it does.
     pub(crate) refusals: HashMap<JobKey, String>,
     pub(crate) interests: Interests,
@@ -81,6 +89,11 @@ impl View {
             "Event" => {
                 self.apply_event(change);
                 Ok(())
+            }
+            "ResourceQuota" => self.apply_quota(change, due),
+            "Token" => self.apply_token(change, due),
+            "Lease" if (object.namespace(), object.name()) == (SYSTEM_NAMESPACE, RESTORE_LEASE) => {
+                self.apply_hold(change, due)
             }
             "Lease" if object.namespace() == SYSTEM_NAMESPACE => {
                 set(&mut self.servers, object.name(), ServerRecord::of(object, now).filter(|_| exists));
@@ -203,6 +216,7 @@ impl View {
         if old != new {
             old.into_iter().for_each(|claim| self.usages.free(claim));
             new.into_iter().for_each(|claim| self.usages.reserve(claim));
+            self.wake_quotas(&key.namespace, old.is_some_and(|claim| claim.is_live), due);
         }
         let record = self.nodes.get(node);
         if old.is_some() && new.is_none() {

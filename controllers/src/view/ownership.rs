@@ -99,6 +99,10 @@ impl Ownership {
         self.objects.get(uid).map(Arc::as_ref)
     }
 
+    pub(super) fn uids(&self) -> impl Iterator<Item = &Uid> {
+        self.objects.keys()
+    }
+
     pub fn namespace(&self, name: &str) -> Option<&Handle> {
         self.namespaces.get(name).map(Arc::as_ref)
     }

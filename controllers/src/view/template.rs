@@ -13,6 +13,7 @@ pub(crate) struct Template {
     pub checks_hash: String,
     pub content_hash: String,
     pub resources: Resources,
+    pub level: u32,
     constraints: OnceLock<Vec<Matcher>>,
     affinities: OnceLock<Vec<(Matcher, i32)>>,
 }
@@ -24,6 +25,7 @@ impl Template {
             checks_hash: group.checks_hash(),
             content_hash: short_hash(&group),
             resources: group.resources(),
+            level: group.level(),
             constraints: OnceLock::new(),
             affinities: OnceLock::new(),
             group,
@@ -46,6 +48,7 @@ impl Template {
     pub fn asks_no_more_than(&self, other: &Self) -> bool {
         let (own, theirs) = (&self.group, &other.group);
         self.fits_within(other)
+            && self.level <= other.level
             && (theirs.distinct_hosts || !own.distinct_hosts)
             && own.constraints.iter().all(|constraint| theirs.constraints.contains(constraint))
             && own.tasks.iter().all(|task| theirs.tasks.iter().any(|known| known.driver == task.driver))

@@ -139,7 +139,10 @@ fn the_host_is_out_of_reach_without_the_agents_permission() {
     let plain = bench.image.as_ref().map(|image| image.docker(&["run", "--rm", "--privileged", &image.name])).unwrap();
     assert_eq!(privileged.code == Some(0), plain.code == Some(0), "{privileged:?}");
     assert!(!privileged.stderr.contains("--allow-privileged"));
-    jobs[1..].iter().for_each(|(job, _)| bench.cluster.apply_and_wait(job));
+    jobs[1..4].iter().for_each(|(job, _)| bench.cluster.apply_and_wait(job));
+    // An editor may write that job, so no agent follows its link.
+    bench.cluster.try_apply(&jobs[4].0, &["--wait"]).fails_with("end its path with a slash");
+    bench.cluster.apply_and_wait(&with_config(&bench, jobs[4].0.clone(), bind("../alloc/link/")));
 }
 
 #[test]

@@ -125,8 +125,13 @@ pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> 
         [("name", name), ("arch", arch), ("os", "linux"), ("datacenter", &datacenter), ("kernel", &host.kernel)];
     let facts = facts.into_iter().filter(|(_, value)| !value.is_empty() && names::label_value(value).is_ok());
     let facts = facts.map(|(key, value)| (format!("{}{key}", names::FACT_PREFIX), value.to_owned())).collect();
-    let status =
-        NodeStatus { capacity, host, agent_version: env!("CARGO_PKG_VERSION").into(), ..NodeStatus::default() };
+    let status = NodeStatus {
+        capacity,
+        host,
+        agent_version: env!("CARGO_PKG_VERSION").into(),
+        spec_level: drover_schemas::SPEC_LEVEL,
+        ..NodeStatus::default()
+    };
     Found { profile: Profile { facts, status, complaints: complaints.0, disk_pressure: None }, cgroups, boot }
 }
 

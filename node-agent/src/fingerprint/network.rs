@@ -20,10 +20,9 @@ pub(super) fn addresses(advertise: Option<&str>) -> Result<Vec<String>, String> 
             Some((interface.interface_name, address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(v6)?))
         })
         .collect();
-    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
-    let default =
-        routes.lines().find_map(|line| line.split_once("\t00000000\t").filter(|(name, _)| !name.contains('\t')));
-    let preferred = advertise.or(default.map(|(interface, _)| interface));
+    let [v4, v6] =
+        ["route", "ipv6_route"].map(|name| std::fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default());
+    let preferred = advertise.or_else(|| default_interface(&v4, &v6));
     found.sort_by_key(|(interface, ip)| (Some(&**interface) != preferred, ip.is_loopback(), ip.is_ipv6()));
     let given: Option<IpAddr> = advertise.and_then(|text| text.parse().ok());
     if let Some(name) = advertise.filter(|name| given.is_none() && found.first().is_none_or(|(first, _)| first != name))
@@ -32,4 +31,13 @@ pub(super) fn addresses(advertise: Option<&str>) -> Result<Vec<String>, String> 
     }
     let others = found.into_iter().map(|(_, ip)| ip).filter(|ip| Some(*ip) != given);
     Ok(given.into_iter().chain(others).take(MOST_ADDRESSES).map(|ip| ip.to_string()).collect())
+}
+
+fn default_interface<'a>(v4_routes: &'a str, v6_routes: &'a str) -> Option<&'a str> {
+    let of_v4 = |line: &'a str| Some(line.split_once("\t00000000\t")?.0).filter(|name| !name.contains('\t'));
+    // The kernel keeps a default route on loopback, which refuses everything.
+    let of_v6 = |line: &'a str| {
+        line.strip_prefix("00000000000000000000000000000000 00 ")?.split(' ').next_back().filter(|name| *name != "lo")
+    };
+    v4_routes.lines().find_map(of_v4).or_else(|| v6_routes.lines().find_map(of_v6))
 }

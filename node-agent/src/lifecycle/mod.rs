@@ -23,6 +23,8 @@ use crate::driver::{Order, Outcome, Progress};
 pub(crate) enum Input {
     /// The server has stored the acknowledgement.
     Acknowledged,
+    /// Why its preparation takes longer.
+    Hindered(Failure),
     Prepared(Result<(), Failure>),
     /// The allocation is no longer wanted.
     Stop(String),
@@ -73,6 +75,8 @@ enum Ending {
 pub(crate) struct Machine {
     acknowledged: bool,
     prepared: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hindrance: Option<Failure>,
     /// Set until every main task has run once.
     start_by: Option<Time>,
     /// Set until it has been healthy once.
@@ -148,7 +152,8 @@ impl Machine {
         self.follow_checks(world);
         match input {
             Input::Acknowledged => self.acknowledged = true,
-            Input::Prepared(Ok(())) => self.prepared = true,
+            Input::Hindered(cause) => self.hindrance = Some(cause),
+            Input::Prepared(Ok(())) => (self.prepared, self.hindrance) = (true, None),
             Input::Prepared(Err(failure)) => self.end(Ending::Failed(failure)),
             Input::Stop(why) => self.end(Ending::Stopped { since: now, why }),
             Input::CutOff => {
@@ -201,6 +206,10 @@ impl Machine {
     }
 
     /// Whether the allocation's folders are to be made and its ports probed.
+    pub fn is_prepared(&self) -> bool {
+        self.prepared
+    }
+
     pub fn needs_preparing(&self) -> bool {
         self.acknowledged && !self.prepared && self.ending.is_none()
     }

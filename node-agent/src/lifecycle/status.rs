@@ -64,6 +64,7 @@ impl Machine {
             _ => None,
         });
         of_task
+            .or_else(|| self.hindrance.clone().map(|it| (it.reason, it.message, self.start_by)))
             .unwrap_or_else(|| ("Preparing".into(), "making its folders and probing its ports".into(), self.start_by))
     }
 }

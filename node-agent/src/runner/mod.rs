@@ -1,5 +1,6 @@
 //! The loop around one allocation's state machine: step, save, act, report.
 
+mod preparation;
 mod report;
 mod vigil;
 
@@ -14,14 +15,16 @@ use futures::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use self::preparation::Preparation;
 use self::report::Report;
 use crate::checks::Checker;
+use crate::credential::Credential;
 use crate::driver::{Drivers, Order, Outcome, RunId};
-use crate::lifecycle::{Failure, Input, Machine, WantedRun, World};
+use crate::environment;
+use crate::lifecycle::{Input, Machine, WantedRun, World};
 use crate::reporter::Reporter;
 use crate::state::{DataDir, Record, blocking, file};
 use crate::supervisor::protocol::RunFiles;
-use crate::{environment, setup};
 
 /// How long a restored allocation launches nothing, so that the server can say first whether it is still wanted.
 const CONFIRM_WITHIN: Duration = Duration::from_secs(5);
@@ -34,6 +37,7 @@ const SAVE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What all the runners of a node share.
 pub(crate) struct Host {
+    pub credential: Credential,
     pub dir: DataDir,
     pub boot: String,
     pub drivers: Drivers,
@@ -101,7 +105,7 @@ pub(crate) struct Runner {
     save_error: Option<String>,
     /// The orders of the runs that a driver is seeing to, by task and number.
     orders: HashMap<(String, u32), watch::Sender<Order>>,
-    preparing: bool,
+    preparation: Preparation,
     effects: FuturesUnordered<BoxFuture<'static, Input>>,
     report: Report,
     checker: Option<Checker>,
@@ -112,8 +116,11 @@ pub(crate) struct Runner {
 
 /// What of an allocation is worth saving: the rest changes with every report.
 fn essence(allocation: &Allocation) -> Allocation {
-    let ObjectMeta { name, namespace, uid, labels, .. } = allocation.metadata.clone();
-    Allocation::new(ObjectMeta { name, namespace, uid, labels, ..ObjectMeta::default() }, allocation.spec.clone())
+    let ObjectMeta { name, namespace, uid, labels, owner_references, .. } = allocation.metadata.clone();
+    Allocation::new(
+        ObjectMeta { name, namespace, uid, labels, owner_references, ..ObjectMeta::default() },
+        allocation.spec.clone(),
+    )
 }
 
 fn why_unwanted(allocation: &Allocation) -> Option<&'static str> {
@@ -155,7 +162,8 @@ impl Runner {
 
     fn new(host: Arc<Host>, record: Record) -> Self {
         let uid = record.allocation.metadata.uid.clone().unwrap_or_default();
-        let (saved, saving, save_error, orders, preparing, effects, report, checker, last_output) = Default::default();
+        let (saved, saving, save_error, orders, preparation, effects, report, checker, last_output) =
+            Default::default();
         Self {
             host,
             uid,
@@ -164,7 +172,7 @@ impl Runner {
             saving,
             save_error,
             orders,
-            preparing,
+            preparation,
             effects,
             report,
             checker,
@@ -234,7 +242,10 @@ impl Runner {
         let mut inputs = Vec::new();
         match assigned {
             Assignment::Present(allocation) => {
-                if allocation.spec != self.record.allocation.spec {
+                let known = &self.record.allocation;
+                if (&allocation.spec, &allocation.metadata.owner_references)
+                    != (&known.spec, &known.metadata.owner_references)
+                {
                     self.record.allocation = essence(allocation);
                 }
                 inputs.extend(why_unwanted(allocation).map(|why| Input::Stop(why.into())));
@@ -277,14 +288,8 @@ impl Runner {
 
     /// Makes the world match the machine. Nothing is launched that is not on disk.
     fn act(&mut self, may_launch: bool, progress: &mpsc::UnboundedSender<Input>) {
+        self.provide(progress);
         let Record { allocation, machine } = &self.record;
-        if machine.needs_preparing() && !std::mem::replace(&mut self.preparing, true) {
-            let (spec, work, runs) =
-                (allocation.spec.clone(), self.host.dir.work(&self.uid), self.host.dir.runs(&self.uid));
-            let prepared = blocking(move || setup::prepare(&spec, &work, &runs));
-            let lost = |error: std::io::Error| Err(Failure::new("SetupFailed", error.to_string()));
-            self.effects.push(prepared.map(move |outcome| Input::Prepared(outcome.unwrap_or_else(lost))).boxed());
-        }
         let mut current = HashMap::new();
         for run in machine.runs(&allocation.spec) {
             let key = (run.task.name.clone(), run.number);

@@ -101,8 +101,8 @@ pub struct Mount {
     /// A `bind` mounts a file or folder, a `volume` one of Docker's volumes, and a `tmpfs` memory.
     #[serde(rename = "type")]
     pub kind: MountKind,
-    /// `local`, `secrets`, `../alloc`, or a file in one of them. Any other path, or a volume's name, needs the
-    /// agent's `--allow-host-paths`.
+    /// `local`, `secrets`, `../alloc`, or a file in one of them. Any other path, a folder within those (written
+    /// with a closing slash), or a volume's name, reaches the host and needs the agent's `--allow-host-paths`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Text>,
     /// The path in the container.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::names::{self, NameRule};
 use crate::{
     Affinity, Constraint, Cpu, Driver, Duration, FieldPath, Group, Hook, JobType, Memory, Problem, Spread, Task,
-    UpdatePolicy,
+    TaskIdentity, UpdatePolicy,
 };
 
 /// The allocation's shared folder has this name, beside the folders of its tasks.
@@ -146,6 +146,12 @@ fn check_task(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut V
 
     if let Some(Err(cause)) = task.dispatch_payload.as_ref().map(|payload| names::file_name(&payload.file)) {
         refuse(true, path.field("dispatchPayload").field("file"), &cause);
+    }
+
+    if let Some(identity) = &task.identity {
+        let (path, name) = (path.field("identity"), names::long_name(&identity.service_account));
+        refuse(name.is_err(), path.field("serviceAccount"), &name.err().unwrap_or_default());
+        refuse(!TaskIdentity::TTL_RANGE.contains(&identity.ttl()), path.field("ttl"), "must be from 10s to 24h");
     }
 
     let user = task.user.as_deref().unwrap_or("0");

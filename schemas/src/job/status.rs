@@ -31,7 +31,7 @@ pub struct JobStatus {
     /// Where a periodic job stands in its schedule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule: Option<ScheduleStatus>,
-    /// `Ready`, `Complete` and `Failed`.
+    /// `Ready`, `Complete` and `Failed`, and `Held` while the controllers wait after a restore.
     #[serde(skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The state of each group.

@@ -28,6 +28,9 @@ pub struct Task {
     /// image's for `docker`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<Text>,
+    /// Gives it a token of its own for Drover's API, in `secrets/token`, with `ca.crt` and `kubeconfig` beside it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub identity: Option<TaskIdentity>,
     /// How much of its output is kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub logs: LogPolicy,
@@ -70,6 +73,24 @@ impl Task {
     /// Whether exit code 0 is this task's success. Any other task should keep running, and any exit is a failure.
     pub fn is_finite(&self, job_type: super::JobType) -> bool {
         self.lifecycle.map_or(job_type.is_finite(), |lifecycle| !lifecycle.sidecar)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskIdentity {
+    /// The ServiceAccount, of the job's namespace, whose rights the token has.
+    pub service_account: String,
+    /// How long one token is valid, from 10s to 24h. The agent replaces it half way. Default 1h.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl: Option<Duration>,
+}
+
+impl TaskIdentity {
+    pub const TTL_RANGE: std::ops::RangeInclusive<Duration> = Duration::seconds(10)..=Duration::minutes(24 * 60);
+
+    pub fn ttl(&self) -> Duration {
+        self.ttl.unwrap_or(Duration::minutes(60))
     }
 }
 

@@ -9,7 +9,7 @@ mod encoding;
 mod tree;
 
 pub use emit::to_string;
-pub(crate) use tree::Node;
+pub(crate) use tree::{Node, TOO_DEEP, TOO_EXPANSIVE};
 
 /// Why a file is not YAML that can be read with certainty.
 #[derive(Debug)]

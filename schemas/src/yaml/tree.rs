@@ -12,6 +12,8 @@ use crate::problem::Step;
 const MAX_DEPTH: usize = 64;
 /// How many bytes aliases may add to one file. Counted as the tree is built, before anything is expanded.
 const MAX_EXPANSION: usize = 16 << 20;
+pub(crate) const TOO_DEEP: &str = "nested more than 64 levels deep";
+pub(crate) const TOO_EXPANSIVE: &str = "aliases expand this file beyond 16 MiB";
 /// What a value costs in memory besides its text.
 const NODE_WEIGHT: usize = 64;
 
@@ -144,7 +146,7 @@ impl<'a> Builder<'a> {
     }
 
     fn node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<Node, SyntaxError> {
-        let too_deep = || SyntaxError::at(line, format!("nested more than {MAX_DEPTH} levels deep"));
+        let too_deep = || SyntaxError::at(line, TOO_DEEP);
         if depth > MAX_DEPTH {
             return Err(too_deep());
         }
@@ -154,7 +156,7 @@ impl<'a> Builder<'a> {
                 let node = node.ok_or_else(|| self.error(line, "an alias cannot stand inside its own anchor"))?;
                 self.expansion += node.weight;
                 if self.expansion > MAX_EXPANSION {
-                    return Err(self.error(line, "aliases expand this file beyond 16 MiB"));
+                    return Err(self.error(line, TOO_EXPANSIVE));
                 }
                 return if depth + node.height > MAX_DEPTH { Err(too_deep()) } else { Ok(node) };
             }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use drover_schemas::names::{GROUP_LABEL, OUTCOME_FINALIZER};
+use drover_schemas::names::of_allocation;
 use drover_schemas::protocol::{Verb, Write};
 use drover_schemas::{Allocation, AllocationSpec, Duration, IndexSet, Preemption, Time, short_hash};
 use serde_json::json;
@@ -113,7 +113,9 @@ impl<'a> GroupPlanner<'a> {
     fn without_room(&mut self, mut placer: Placer<'_>, unplaced: u32, role: Role) -> Vacancies {
         let (Context { job, now, .. }, template) = (self.context, self.edition(role).template);
         placer.ruled_out.await_change(template, self.plan);
-        let (promised, victims) = if job.spec().preempt { placer.preempt(unplaced) } else { Default::default() };
+        let is_over_quota = placer.ruled_out.quota.is_some();
+        let (promised, victims) =
+            if job.spec().preempt && !is_over_quota { placer.preempt(unplaced) } else { Default::default() };
         for victim in victims {
             let name = format!("{}/{}", job.handle.namespace, job.handle.name);
             let preemption =
@@ -129,6 +131,7 @@ impl<'a> GroupPlanner<'a> {
         }
         let cause = match promised == unplaced {
             true => ("Preempting", "allocations that are to go are making room".into()),
+            false if is_over_quota => ("QuotaExceeded", placer.ruled_out.message(template)),
             false => ("Unplaced", placer.ruled_out.message(template)),
         };
         Vacancies { unplaced, cause: Some(cause), ruled_out: placer.ruled_out.counts(template), next_retry: None }
@@ -183,9 +186,7 @@ impl<'a> GroupPlanner<'a> {
         };
 
         self.created.extend(context.view.nodes.get_key_value(&node).map(|(node, _)| (&**node, template)));
-        let mut metadata = context.child_metadata(name);
-        metadata.labels.get_or_insert_default().insert(GROUP_LABEL.into(), group.name.clone());
-        metadata.finalizers = Some(vec![OUTCOME_FINALIZER.into()]);
+        let metadata = of_allocation(&job.namespace, &job.name, &job.uid, &group.name, name);
         let spec = AllocationSpec {
             node_name: node,
             index: if own_node.is_some() { 0 } else { index },

@@ -85,6 +85,13 @@ impl<'a> GroupPlanner<'a> {
                 self.misplaced.insert(&allocation.handle.name);
                 self.plan.interest.labels.extend(newest.constrained_labels());
             }
+            // Or else a change in place would hand its agent a field that it does not know.
+            if allocation.template().level < newest.level
+                && self.node_of(allocation).is_some_and(|node| node.status.spec_level < newest.level)
+            {
+                self.misplaced.insert(&allocation.handle.name);
+                self.plan.interest.nodes = true;
+            }
         }
         if newest.group.distinct_hosts && !self.job_type.is_per_node() {
             let is_rival = |group: &str| context.job.spec().distinct_hosts || group == self.group.name;

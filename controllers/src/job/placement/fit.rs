@@ -16,6 +16,8 @@ pub(in crate::job) enum Obstacle {
     Driver(Driver),
     DiskPressure,
     Lagging,
+    /// Its agent does not know every field of the group.
+    Outdated,
     DistinctHosts,
     Promised,
     Cpu,
@@ -44,6 +46,7 @@ impl Obstacle {
             Self::Driver(driver) => format!("the driver {}", driver.name()),
             Self::DiskPressure => "a nearly full disk".into(),
             Self::Lagging => "a lagging agent".into(),
+            Self::Outdated => "an agent of too old a release".into(),
             Self::DistinctHosts => "distinctHosts".into(),
             Self::Promised => "a preemption by another job".into(),
             Self::Cpu => format!("cpu (needs {})", resources.cpu),
@@ -64,7 +67,8 @@ pub(in crate::job) fn suitability(view: &View, node: &NodeRecord, template: &Tem
         refuse(!node.status.drivers.get(driver.name()).is_some_and(|status| status.healthy), Obstacle::Driver(driver))?;
     }
     refuse(node.status.conditions.holds(Condition::DISK_PRESSURE), Obstacle::DiskPressure)?;
-    refuse(view.is_lagging(&node.handle.name), Obstacle::Lagging)
+    refuse(view.is_lagging(&node.handle.name), Obstacle::Lagging)?;
+    refuse(node.status.spec_level < template.level, Obstacle::Outdated)
 }
 
 /// What is reserved on a node: in the view, and by the present round.

@@ -20,8 +20,8 @@ pub(super) use self::fit::{Obstacle, suitability};
 use self::preempt::Prospect;
 use self::spread::{Class, Distribution, SCALE};
 use super::Context;
-use crate::Plan;
 use crate::view::{AllocationRecord, Claim, NodeRecord, Template, Usages};
+use crate::{Plan, quota};
 
 /// Below Linux's ephemeral range, from which outgoing connections take their ports.
 const DYNAMIC_PORTS: Range<u16> = 20_000..32_000;
@@ -50,22 +50,27 @@ struct Candidate<'a> {
 
 /// How many nodes each cause rules out.
 #[derive(Default)]
-pub(super) struct RuledOut(BTreeMap<Obstacle, u32>);
+pub(super) struct RuledOut {
+    nodes: BTreeMap<Obstacle, u32>,
+    /// What rules them all out, if the namespace's quota does.
+    pub quota: Option<String>,
+}
 
 impl RuledOut {
     pub fn add(&mut self, obstacle: Obstacle) {
-        *self.0.entry(obstacle).or_default() += 1;
+        *self.nodes.entry(obstacle).or_default() += 1;
     }
 
     pub fn counts(&self, template: &Template) -> BTreeMap<String, u32> {
-        self.0.iter().map(|(obstacle, nodes)| (obstacle.describe(template), *nodes)).collect()
+        self.nodes.iter().map(|(obstacle, nodes)| (obstacle.describe(template), *nodes)).collect()
     }
 
     pub fn message(&self, template: &Template) -> String {
         let describe =
             |(obstacle, nodes): (&Obstacle, &u32)| format!("{} rules out {nodes}", obstacle.describe(template));
-        let causes = self.0.iter().map(describe).collect::<Vec<_>>().join(", ");
-        match self.0.values().sum() {
+        let causes = self.nodes.iter().map(describe).collect::<Vec<_>>().join(", ");
+        match self.nodes.values().sum() {
+            _ if let Some(refusal) = &self.quota => refusal.clone(),
             0 => "no node has joined the cluster".into(),
             1u32 => format!("the only node does not fit: {causes}"),
             total => format!("none of {total} nodes fits: {causes}"),
@@ -76,7 +81,7 @@ impl RuledOut {
     pub fn await_change(&self, template: &Template, plan: &mut Plan) {
         plan.interest.nodes = true;
         plan.interest.labels.extend(template.constrained_labels());
-        plan.interest.room |= self.0.keys().any(|obstacle| obstacle.is_lack_of_room());
+        plan.interest.room |= self.quota.is_some() || self.nodes.keys().any(|obstacle| obstacle.is_lack_of_room());
     }
 }
 
@@ -132,6 +137,10 @@ impl<'a> Placer<'a> {
     /// Books a node: `avoid` only if no other will do.
     pub fn place(&mut self, allocation: &str, avoid: Option<&str>) -> Option<Placement> {
         let (Context { view, key, job, .. }, resources) = (self.context, self.template.resources);
+        self.ruled_out.quota = quota::refusal(view, self.booked, &key.namespace, resources);
+        if self.ruled_out.quota.is_some() {
+            return None;
+        }
         loop {
             let (class, best) = self.best(avoid).or_else(|| self.best(None))?;
             self.classes.get_mut(&class)?.remove(&best);
@@ -147,6 +156,7 @@ impl<'a> Placer<'a> {
                 resources,
                 ports: &ports,
                 is_system,
+                is_live: true,
                 promised_to: None,
             });
             self.siblings.insert(node, Siblings { staying: best.siblings.staying + 1, all: best.siblings.all + 1 });

@@ -13,24 +13,6 @@ use nix::unistd::linkat;
 use crate::driver::{RunId, RunSpec};
 use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
 
-/// What Docker grants anyway.
-const USUAL_CAPABILITIES: [&str; 14] = [
-    "AUDIT_WRITE",
-    "CHOWN",
-    "DAC_OVERRIDE",
-    "FOWNER",
-    "FSETID",
-    "KILL",
-    "MKNOD",
-    "NET_BIND_SERVICE",
-    "NET_RAW",
-    "SETFCAP",
-    "SETGID",
-    "SETPCAP",
-    "SETUID",
-    "SYS_CHROOT",
-];
-
 /// What containers may have only with the operator's consent.
 #[derive(Clone, Copy, Default)]
 pub struct Permissions {
@@ -55,11 +37,7 @@ pub(super) fn describe(
 ) -> Result<ContainerCreateBody, String> {
     let RunSpec { task, env, work_dir, port_map } = spec;
     let config = &task.config;
-    let is_usual = |name: &&String| USUAL_CAPABILITIES.contains(&name.to_uppercase().trim_start_matches("CAP_"));
-    let special = config.cap_add.iter().find(|name| !is_usual(name)).map(|name| format!("the capability {name}"));
-    if let Some(what) =
-        config.privileged.then(|| "a privileged container".into()).or(special).filter(|_| !permissions.privileged)
-    {
+    if let Some(what) = config.privilege().filter(|_| !permissions.privileged) {
         return Err(format!("{what} needs an agent with --allow-privileged"));
     }
 
@@ -129,14 +107,17 @@ fn mount(
     pin: &Path,
     permissions: Permissions,
 ) -> Result<Mount, String> {
+    // Whoever may not reach the host can still ask for one of the task's own, so that is held to them on any agent.
+    let is_free = permissions.host_paths && !asked.is_own();
     let source = match (asked.kind, asked.source.as_deref()) {
         (_, None) => None,
-        (MountKind::Bind, Some(path)) if permissions.host_paths => Some(work_dir.join(path).display().to_string()),
-        (_, Some(name)) if permissions.host_paths => Some(name.to_owned()),
+        (MountKind::Bind, Some(path)) if is_free => Some(work_dir.join(path).display().to_string()),
+        (_, Some(name)) if is_free => Some(name.to_owned()),
         (kind, Some(source)) => {
             let own = if kind == MountKind::Bind { confine(source, work_dir, pin) } else { Ok(None) };
-            let own = own.map_err(|error| format!("cannot mount {source:?}: {error}"))?.ok_or_else(|| {
-                format!("mounting {source:?} needs an agent with --allow-host-paths; without, only local, secrets, ../alloc and files in them")
+            let own = own.map_err(|error| format!("cannot mount {source:?}: {error}"))?.ok_or_else(|| match permissions.host_paths {
+                true => format!("{source:?} is a folder, or leads out of the task's own; to mount a folder, end its path with a slash"),
+                false => format!("mounting {source:?} needs an agent with --allow-host-paths; without, only local, secrets, ../alloc and files in them"),
             })?;
             Some(own.display().to_string())
         }

@@ -1,0 +1,57 @@
+//! The protobuf bodies that `kubectl create` and `kubectl auth` send, as JSON objects.
+
+mod messages;
+
+use prost::Message;
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+
+pub(super) const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
+const MAGIC: &[u8] = b"k8s\0";
+
+#[derive(Message)]
+struct Envelope {
+    #[prost(message, optional, tag = "1")]
+    type_meta: Option<TypeMeta>,
+    #[prost(bytes = "vec", tag = "2")]
+    raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct TypeMeta {
+    #[prost(string, tag = "1")]
+    api_version: String,
+    #[prost(string, tag = "2")]
+    kind: String,
+}
+
+/// `None` for a kind that is not taken in this form.
+pub(super) fn object(bytes: &[u8], kind: &str) -> Option<Result<Value, ApiError>> {
+    let read = messages::reader(kind)?;
+    let object = || {
+        let envelope = Envelope::decode(bytes.strip_prefix(MAGIC).ok_or("it does not begin with k8s\\0")?)
+            .map_err(|it| it.to_string())?;
+        let mut object = read(&envelope.raw).map_err(|error| error.to_string())?;
+        // Go sends a field that is not set as its empty value.
+        let nothing = [json!(null), json!(""), json!([])];
+        drop_fields(&mut object["spec"], &nothing);
+        drop_fields(&mut object["metadata"], &nothing);
+        drop_fields(&mut object["metadata"], &[json!({})]);
+        object["rules"].as_array_mut().into_iter().flatten().for_each(|rule| drop_fields(rule, &nothing));
+        for field in ["data", "binaryData", "stringData"] {
+            if object[field] == json!({}) {
+                object[field] = Value::Null;
+            }
+        }
+        drop_fields(&mut object, &nothing);
+        let TypeMeta { api_version, kind } = envelope.type_meta.unwrap_or_default();
+        (object["apiVersion"], object["kind"]) = (api_version.into(), kind.into());
+        Ok(object)
+    };
+    Some(object().map_err(|cause: String| ApiError::bad_request(format!("cannot read the body as protobuf: {cause}"))))
+}
+
+fn drop_fields(object: &mut Value, with: &[Value]) {
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, field| !with.contains(field)));
+}

@@ -1,0 +1,79 @@
+//! The node's way to its cluster. Its secret changes when the node is reset, and its trust when the authority does.
+
+use std::path::PathBuf;
+
+use drover_client::{Client, Error, ServerUrl, Trust, chain};
+use drover_schemas::protocol::{JOIN_PATH, SECRET_REVOKED};
+use http::Method;
+use parking_lot::Mutex;
+use serde::de::IgnoredAny;
+use tokio::sync::watch;
+
+use crate::identity::{Authorities, Identity};
+use crate::state::blocking;
+
+pub(crate) struct Credential {
+    pub node: String,
+    pub client: Client,
+    /// Bears the join token.
+    joiner: Client,
+    dir: PathBuf,
+    identity: Mutex<Identity>,
+    pub authorities: watch::Sender<Authorities>,
+}
+
+impl Credential {
+    pub fn new(dir: PathBuf, identity: Identity, servers: &[ServerUrl], join_token: String) -> Result<Self, Error> {
+        let authorities = Authorities::read(&dir, &identity);
+        let connect = |token: String| Client::new(authorities.access(servers.into(), token));
+        let (client, joiner) = (connect(identity.join().token())?, connect(join_token)?);
+        let (node, authorities) = (identity.name.clone(), watch::Sender::new(authorities));
+        Ok(Self { node, client, joiner, dir, identity: identity.into(), authorities })
+    }
+
+    pub fn path(&self, rest: &str) -> String {
+        format!("/apis/drover.dev/v1/nodes/{}{rest}", self.node)
+    }
+
+    pub async fn join(&self) -> Result<(), Error> {
+        let (identity, dir) = (self.identity.lock().clone(), self.dir.clone());
+        match self.offer(&identity).await {
+            Err(Error::Refused(status)) if status.reason == SECRET_REVOKED => {
+                let renewed = blocking(move || identity.renewed(&dir).map_err(|error| chain(&error))).await;
+                let renewed = renewed.map_err(|error| error.to_string()).flatten().map_err(Error::Malformed)?;
+                self.client.set_token(&renewed.join().token())?;
+                self.identity.lock().clone_from(&renewed);
+                self.offer(&renewed).await
+            }
+            other => other,
+        }
+    }
+
+    async fn offer(&self, identity: &Identity) -> Result<(), Error> {
+        match self.joiner.call::<IgnoredAny>(Method::POST, JOIN_PATH, &identity.join()).await {
+            Err(Error::Refused(mut status)) if status.code == 401 => {
+                status.message = format!(
+                    "node {} has no valid credential, and cannot join: {}; start its agent with a token from: \
+                     drover token create NAME --join",
+                    self.node, status.message
+                );
+                Err(Error::Refused(status))
+            }
+            other => other.map(drop),
+        }
+    }
+
+    /// Trusts the authority that a trusted server has named, and from now on no earlier one.
+    pub fn learn(&self, hash: &str) -> Result<(), Error> {
+        let hash = hex::decode(hash).ok().and_then(|bytes| bytes.try_into().ok());
+        let hash =
+            hash.ok_or_else(|| Error::Malformed("the server names an authority by something else than a hash".into()))?;
+        [&self.client, &self.joiner].into_iter().try_for_each(|client| client.set_trust(Trust::Pinned(hash)))?;
+        self.authorities.send_modify(|known| known.0.push(hash));
+        tracing::info!("the cluster has a new certificate authority");
+        let (known, dir) = (self.authorities.borrow().clone(), self.dir.clone());
+        // Off the heartbeats' path, since a disk can hang.
+        tokio::spawn(blocking(move || known.write(&dir).unwrap_or_else(|error| tracing::warn!("{}", chain(&error)))));
+        Ok(())
+    }
+}

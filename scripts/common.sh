@@ -52,3 +52,14 @@ from_conda() {
     echo "Installing $2 into $tools/$1" >&2
     "$conda" create --quiet --yes --prefix "$tools/$1" --override-channels --channel conda-forge "$2" >/dev/null
 }
+
+# python_environment FILE...  Installs the packages that these files require under target/tools/python.
+python_environment() {
+    ! cat "$@" | cmp -s - "$tools/python/required" || return 0
+    python3 -c 'import ensurepip' 2>/dev/null || need ensurepip:python3-venv
+    echo "Installing the packages of $* into $tools/python" >&2
+    python3 -m venv --clear "$tools/python"
+    cat "$@" >"$tools/python/wanted"
+    "$tools/python/bin/pip" install --quiet --disable-pip-version-check --requirement "$tools/python/wanted"
+    mv "$tools/python/wanted" "$tools/python/required"
+}

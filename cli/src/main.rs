@@ -75,7 +75,7 @@ fn start() -> Result<()> {
 
 async fn run(Cli { target, command }: Cli) -> Result<()> {
     match command {
-        Command::Dev(args) => daemon::dev(args).await,
+        Command::Dev(args) => daemon::dev(*args).await,
         Command::Server(args) => daemon::server(args).await,
         Command::Agent(args) => daemon::agent(args).await,
         Command::Validate(args) => input::validate(&args.files, target.namespace.as_deref()),

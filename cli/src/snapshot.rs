@@ -16,7 +16,8 @@ use crate::output;
 pub(crate) async fn run(target: &Target, command: SnapshotCommand) -> Result<()> {
     match command {
         SnapshotCommand::Save { file } => save(target, &file).await,
-        SnapshotCommand::Restore(RestoreArgs { file, data_dir, key_file, hold, etcd }) => {
+        SnapshotCommand::Restore(args) => {
+            let RestoreArgs { file, data_dir, key_file, hold, etcd } = *args;
             let restore = Restore { file, data_dir, key_file, etcd: etcd.into(), hold };
             say!("restored {}", describe(&restore.run().await?))?;
             note!(

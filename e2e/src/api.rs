@@ -46,6 +46,22 @@ impl Api {
         self.block_on(self.client.fetch(Client::request(method, &path, Some(body).filter(|body| !body.is_null()))?))
     }
 
+    /// The code and the text of the answer to any bytes.
+    pub fn send(&self, method: Method, path: &str, content_type: &str, body: &[u8]) -> (u16, String) {
+        use http_body_util::{BodyExt, Full};
+        let body = Full::from(body.to_vec()).map_err(|never| match never {}).boxed_unsync();
+        let request = http::Request::builder().method(method).uri(path).header("content-type", content_type).body(body);
+        self.block_on(async {
+            match self.client.send(request.expect("a request")).await {
+                Ok(response) => {
+                    let (code, body) = (response.status().as_u16(), response.collect().await.expect("a whole body"));
+                    (code, String::from_utf8_lossy(&body.to_bytes()).into_owned())
+                }
+                Err(error) => (error.code().unwrap_or(0), error.to_string()),
+            }
+        })
+    }
+
     #[track_caller]
     pub fn call(&self, method: Method, path: &str, body: &Value) -> Value {
         match self.try_call(method.clone(), path, body) {

@@ -197,6 +197,39 @@ impl Cluster {
         self.api = Api::new(self.api.access.clone());
     }
 
+    /// A further server on the same etcd, with a copy of the key.
+    pub fn add_server(&self, name: &str) -> (Daemon, Api) {
+        let (listen, etcd) = (format!("{}:17646", own_address()), &self.etcd.as_ref().expect("it is on etcd").url);
+        std::fs::create_dir(self.sandbox.path(name)).expect("a new folder");
+        std::fs::copy(self.sandbox.path("server/cluster-key"), self.sandbox.path(name).join("cluster-key"))
+            .expect("a key");
+        let mut server =
+            self.sandbox.daemon(name, &["server", "--data-dir", name, "--listen", &listen, "--etcd", etcd]);
+        server.await_output(Self::LISTENING);
+        (server, Api::from_kubeconfig(&self.sandbox.path(name).join("kubeconfig")))
+    }
+
+    /// Kills the server, and starts one with these arguments, which must keep its data folder `server`.
+    pub fn replace_server(&mut self, args: &[&str]) {
+        self.server.kill();
+        let _ = std::fs::remove_file(self.sandbox.path("server.log"));
+        self.server = self.sandbox.daemon("server", &[&["server", "--data-dir", "server"], args].concat());
+        self.server.await_output(Self::LISTENING);
+        self.api = Api::from_kubeconfig(&self.sandbox.path("server/kubeconfig"));
+    }
+
+    /// Makes a token, and leaves its kubeconfig as `NAME.yaml`.
+    pub fn user(&self, name: &str, flags: &[&str]) -> Api {
+        let path = self.sandbox.path(&format!("{name}.yaml"));
+        let config = self.run(&[&["token", "create", name, "-o", "kubeconfig"], flags].concat()).succeeds();
+        std::fs::write(&path, config).expect("the sandbox is writable");
+        Api::from_kubeconfig(&path)
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.sandbox.path(name)).unwrap_or_default()).into_owned()
+    }
+
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = self.sandbox.command(args);
         command.env("DROVER_CONFIG", self.sandbox.path("server/kubeconfig"));

@@ -1,10 +1,12 @@
-//! A real etcd of one member.
+//! Real members of etcd.
 
+use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Daemon, own_address};
+use crate::{Daemon, has, own_address};
 
 const READY: &str = "ready to serve client requests";
 
@@ -15,23 +17,55 @@ pub struct Etcd {
 }
 
 impl Etcd {
+    /// Debian's build.
+    pub const USUAL: &str = "etcd";
+
+    /// The other build that Drover is tested with.
+    pub fn of_conda_forge() -> Option<PathBuf> {
+        let program = PathBuf::from(std::env::var_os("CONDA_ETCD").unwrap_or_default());
+        has("conda-forge's etcd, named in CONDA_ETCD", program.is_file()).then_some(program)
+    }
+
     pub fn start() -> Self {
-        let (dir, address) = (TempDir::new().expect("a temporary folder"), own_address());
-        let (url, peer) = (format!("http://{address}:12379"), format!("http://{address}:12380"));
-        let mut command = Command::new("etcd");
-        command.arg("--data-dir").arg(dir.path().join("data"));
-        command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
-        command.args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer]);
-        command.args(["--initial-cluster", &format!("default={peer}")]);
+        Self::start_with(Self::USUAL.as_ref(), &format!("http://{}:12379", own_address()), &[])
+    }
+
+    /// A lone member.
+    pub fn start_with(program: &OsStr, url: &str, flags: &[&str]) -> Self {
+        let peer = format!("http://{}:12380", own_address());
         // A lone member elects itself only after this timeout.
-        command.args(["--heartbeat-interval", "20", "--election-timeout", "100"]);
-        let mut daemon = Daemon::start(command, dir.path().join("etcd.log"));
-        daemon.await_output(READY);
-        Self { url, daemon, _dir: dir }
+        let quick = ["--heartbeat-interval", "20", "--election-timeout", "100"];
+        let mut etcd = Self::member(program, 0, url, &[peer], &[&quick, flags].concat());
+        etcd.await_ready();
+        etcd
+    }
+
+    pub fn three(program: &OsStr) -> Vec<Self> {
+        let addresses = [(); 3].map(|()| own_address());
+        let peers = addresses.map(|address| format!("http://{address}:12380"));
+        let member = |at: usize| Self::member(program, at, &format!("http://{}:12379", addresses[at]), &peers, &[]);
+        let mut members: Vec<Self> = (0..3).map(member).collect();
+        members.iter_mut().for_each(Self::await_ready);
+        members
+    }
+
+    fn member(program: &OsStr, own: usize, url: &str, peers: &[String], flags: &[&str]) -> Self {
+        let dir = TempDir::new().expect("a temporary folder");
+        let all: Vec<String> = peers.iter().enumerate().map(|(at, peer)| format!("m{at}={peer}")).collect();
+        let mut command = Command::new(program);
+        command.arg("--data-dir").arg(dir.path().join("data")).args(["--name", &format!("m{own}")]);
+        command.args(["--listen-client-urls", url, "--advertise-client-urls", url]);
+        command.args(["--listen-peer-urls", &peers[own], "--initial-advertise-peer-urls", &peers[own]]);
+        command.args(["--initial-cluster", &all.join(",")]).args(flags).env("NO_PROXY", "*");
+        Self { url: url.into(), daemon: Daemon::start(command, dir.path().join("etcd.log")), _dir: dir }
+    }
+
+    pub fn await_ready(&mut self) {
+        self.daemon.await_output(READY);
     }
 
     pub fn restart(&mut self) {
         self.daemon.restart();
-        self.daemon.await_output(READY);
+        self.await_ready();
     }
 }

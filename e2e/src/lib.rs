@@ -8,11 +8,14 @@ mod cluster;
 mod daemon;
 pub mod docker;
 mod etcd;
+pub mod history;
 mod journal;
 mod pages;
+mod pki;
 pub mod processes;
 mod proxy;
 mod relay;
+mod stream;
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -25,8 +28,10 @@ pub use daemon::Daemon;
 pub use etcd::Etcd;
 pub use journal::Journal;
 pub use pages::page;
+pub use pki::Pki;
 pub use proxy::Proxy;
 pub use relay::Relay;
+pub use stream::Events;
 
 /// Far beyond anything that a test waits for, even on a busy machine. Only a failing test takes this long.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -124,6 +124,8 @@ fn check_rules(rules: &Option<Vec<PolicyRule>>, problems: &mut Vec<Problem>) {
             problems.push(path.field("nonResourceURLs").problem(cause));
             continue;
         }
+        let has_blank = rule.resource_names.iter().flatten().any(String::is_empty);
+        problems.extend(has_blank.then(|| path.field("resourceNames").problem("a name cannot be empty")));
         let empty = lists.iter().filter(|(_, length)| *length == 0);
         problems.extend(empty.map(|(field, _)| path.field(field).problem("needs at least 1 entry")));
         for (position, verb) in

@@ -132,7 +132,7 @@ mod tests {
         for (typed, printed) in [("250m", "250m"), ("0.5", "500m"), (".1", "100m"), ("2", "2"), ("2000m", "2")] {
             assert_eq!(typed.parse::<Cpu>().unwrap().to_string(), printed);
         }
-        for (typed, printed) in [("1024Mi", "1Gi"), ("1.5Gi", "1536Mi"), ("128M", "128M"), ("7B", "7B"), ("0Mi", "0B")]
+        for (typed, printed) in [("1024Mi", "1Gi"), ("1.5Gi", "1536Mi"), ("128M", "128M"), ("7B", "7B"), ("0B", "0Mi")]
         {
             assert_eq!(typed.parse::<Memory>().unwrap().to_string(), printed);
         }

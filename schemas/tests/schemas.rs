@@ -310,3 +310,18 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_field_that_is_added_to_a_group_raises_the_level() {
+    fn fields(schema: &Value) -> usize {
+        let own =
+            schema["properties"].as_object().into_iter().flat_map(|all| all.values()).map(|field| 1 + fields(field));
+        own.chain(["items", "additionalProperties"].iter().filter_map(|key| schema.get(key)).map(fields)).sum()
+    }
+    let group = &Kind::of::<Job>().schema()["properties"]["spec"]["properties"]["groups"];
+    assert_eq!(
+        (drover_schemas::SPEC_LEVEL, fields(group)),
+        (1, 119),
+        "older agents would ignore a new field: raise SPEC_LEVEL, and give Group::level the field"
+    );
+}

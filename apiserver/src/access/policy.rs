@@ -246,24 +246,25 @@ mod tests {
     const VERBS: &[&str] = &["get", "create", "*"];
     const GROUPS: &[&str] = &["", "drover.dev", "*"];
     const RESOURCES: &[&str] = &["jobs", "jobs/scale", "pods/log", "allocations/log", "*/scale", "*"];
-    const NAMES: &[&str] = &["", "a", "*"];
+    const NAMES: &[&str] = &["", "a", "b", "*"];
 
     fn rules() -> impl Strategy<Value = Vec<PolicyRule>> {
         let some = |of: &'static [&str], least| {
             subsequence(of, least..=2).prop_map(|words| words.into_iter().map(String::from).collect::<Vec<_>>())
         };
-        let rule = (some(VERBS, 1), some(GROUPS, 1), some(RESOURCES, 1), some(NAMES, 0)).prop_map(|it| PolicyRule {
-            verbs: it.0,
-            api_groups: Some(it.1),
-            resources: Some(it.2),
-            resource_names: Some(it.3),
-            non_resource_urls: None,
-        });
+        let rule =
+            (some(VERBS, 1), some(GROUPS, 1), some(RESOURCES, 1), some(&NAMES[1..], 0)).prop_map(|it| PolicyRule {
+                verbs: it.0,
+                api_groups: Some(it.1),
+                resources: Some(it.2),
+                resource_names: Some(it.3),
+                non_resource_urls: None,
+            });
         proptest::collection::vec(rule, 1..3)
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
         #[test]
         fn whoever_may_grant_rules_may_do_all_that_they_allow(
             held in rules(), granted in rules(), held_in in select(&["", "a"][..]), granted_in in select(&["", "a", "b"][..])

@@ -136,3 +136,21 @@ fn in_turns(request: &Arc<Request>, pieces: impl Iterator<Item = Vec<u8>> + Send
         Some((Ok::<_, Infallible>(piece), (request, pieces)))
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+        #[test]
+        fn a_continue_token_reads_back_and_no_other_text_passes_for_one(version: u64, after: String, other in "[^2]*") {
+            let read = Continuation::of(&Continuation { version, after: after.clone() }.token());
+            prop_assert_eq!(read.map(|it| (it.version, it.after)), Some((version, after)));
+            prop_assert!(Continuation::of(&other).is_none());
+        }
+    }
+}

@@ -51,8 +51,10 @@ impl Request {
         if let Some((remote, share)) = head.extensions.get::<Arc<Remote>>().zip(share.as_ref()) {
             remote.recognize(share)?;
         }
-        // Ignoring it would do the thing with the sender's own rights.
-        if head.headers.keys().any(|name| name.as_str().starts_with("impersonate-")) {
+        // Ignoring it would do the thing with the sender's own rights. kubectl would hide a refusal of discovery.
+        if !matches!(route, Ok(Route::Discovery(_)))
+            && head.headers.keys().any(|name| name.as_str().starts_with("impersonate-"))
+        {
             return Err(ApiError::forbidden("impersonation is not supported; use a token of that user"));
         }
         if head.uri.query().is_some_and(|query| query.len() > LONGEST_QUERY) {

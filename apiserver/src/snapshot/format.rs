@@ -81,7 +81,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { failure_persistence: None, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
         #[test]
         fn a_snapshot_reads_back_whole_and_any_damage_is_refused(
             entries: Vec<(String, Vec<u8>)>, piece_bytes in 1..500_usize, place: prop::sample::Index, bit in 0..8_u8

@@ -29,9 +29,11 @@ pub struct Etcd {
     /// No revision before this one holds a whole store.
     pub(super) first_revision: i64,
     compacts: bool,
-    /// The latest reading of the head, and when it began.
-    last_head: Arc<Mutex<Option<(Instant, Result<Version, StoreError>)>>>,
+    last_head: Arc<Mutex<Option<Reading>>>,
 }
+
+/// When a reading of the head began, and what came of it.
+type Reading = (Instant, Result<Version, StoreError>);
 
 pub(super) struct Keys {
     pub format: String,

@@ -60,7 +60,7 @@ pub(crate) enum SnapshotCommand {
         file: PathBuf,
     },
     /// Load a snapshot into an unused store. No server may be running on it
-    Restore(RestoreArgs),
+    Restore(Box<RestoreArgs>),
 }
 
 #[derive(Args)]

@@ -27,7 +27,7 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run a server and an agent in one process. Ctrl-C stops its tasks too
-    Dev(DevArgs),
+    Dev(Box<DevArgs>),
     /// Run the API server and the controllers
     Server(ServerArgs),
     /// Run a node's agent. Its tasks keep running when it exits

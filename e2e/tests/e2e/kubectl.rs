@@ -15,6 +15,7 @@ on_both_stores!(
     it_creates_changes_and_deletes,
     it_lists_in_tables_and_pages_and_watches,
     it_reads_logs_and_runs_commands_through_pods,
+    it_grants_rights_and_says_who_has_them,
 );
 
 struct Kubectl {
@@ -221,5 +222,54 @@ fn it_reads_logs_and_runs_commands_through_pods(store: Store) {
         Ran::of(kubectl.command(&format!("exec -i {pod} -- sh -c")).arg("tr a-z A-Z; echo oops >&2; exit 7"), b"typed");
     assert!((ran.code, &*ran.stdout) == (Some(7), "TYPED") && ran.stderr.contains("oops"), "{ran:?}");
     kubectl.run(&format!("exec {pod} -c first -- true")).fails_with("the task is not running");
+    kubectl.cluster.user("editor", &["--role", "editor"]);
+    kubectl.run(&format!("--kubeconfig editor.yaml exec {pod} -- id")).fails_with("reaches the host");
     kubectl.run(&format!("delete pod {pod}")).fails_with("not supported");
+}
+
+fn it_grants_rights_and_says_who_has_them(store: Store) {
+    let Some(kubectl) = Kubectl::start(store, 0) else { return };
+    assert_eq!(
+        (kubectl.ok("auth can-i * * -A"), kubectl.ok("auth whoami -o jsonpath={.status.userInfo.username}")),
+        ("yes\n".into(), "admin".into())
+    );
+    kubectl.run("get jobs --as someone").fails_with("impersonation is not supported");
+    kubectl.ok("create serviceaccount robot");
+    kubectl.ok("create role team:scaler --verb=get,patch --resource=jobs,jobs/scale --resource-name=web");
+    kubectl.ok("create rolebinding scaler --role=team:scaler --serviceaccount=default:robot");
+    kubectl.ok("create clusterrole nodes --verb=list --resource=nodes");
+    kubectl.ok("create clusterrolebinding nodes --clusterrole=nodes --group=system:serviceaccounts");
+    kubectl.run("create clusterrole sum --aggregation-rule=a=b").fails_with("aggregationRule");
+    assert!(
+        kubectl.ok("describe role team:scaler").contains("jobs.drover.dev/scale")
+            && kubectl.ok("describe sa robot").contains("robot")
+    );
+
+    // Made after a rotation, and used with the authority from before it.
+    std::fs::copy(kubectl.cluster.sandbox.path("server/kubeconfig"), kubectl.cluster.sandbox.path("earlier")).unwrap();
+    kubectl.cluster.run(&["rotate", "authority", "--data-dir", "server"]).succeeds();
+    let token = kubectl.ok("create token robot --duration=10m");
+    let robot = |words: &str| kubectl.run(&format!("--kubeconfig earlier --token {} {words}", token.trim()));
+    assert!(robot("auth whoami").succeeds().contains("system:serviceaccount:default:robot"));
+    for (question, answer) in [
+        ("patch jobs/web --subresource=scale", "yes"),
+        ("patch jobs/other --subresource=scale", "no"),
+        ("patch jobs/web -n drover-system", "no"),
+        ("use jobs --subresource=host", "no"),
+        ("list nodes", "yes"),
+        ("get /version", "yes"),
+    ] {
+        assert_eq!(robot(&format!("auth can-i {question}")).stdout.trim(), answer, "{question}");
+    }
+    assert!(robot("auth can-i --list").succeeds().contains("jobs.drover.dev/scale"));
+    kubectl.given("create", &service("web", 0, STAY)).succeeds();
+    robot("scale job/web --replicas=1").succeeds();
+    robot("get secrets").fails_with("cannot list secrets in namespace \"default\"");
+    kubectl.ok("delete serviceaccount robot");
+    robot("get job web").fails_with("service account has been deleted");
+
+    kubectl.ok("create quota q --hard=cpu=2,memory=1Gi,pods=2000");
+    kubectl.run("create quota scoped --hard=pods=1 --scopes=BestEffort").fails_with("scopes");
+    until("its use is shown", || kubectl.ok("describe namespace default").contains("1Gi"));
+    assert!(kubectl.ok("get quota").contains("pods: 0/2000"));
 }

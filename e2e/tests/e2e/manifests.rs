@@ -50,6 +50,32 @@ pub fn config_map(name: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}})
 }
 
+pub fn namespace(name: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+}
+
+pub fn secret(name: &str, text: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {"key": text}})
+}
+
+pub fn account(name: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}})
+}
+
+/// Each of the last three is a list, separated by spaces.
+pub fn role(name: &str, verbs: &str, group: &str, resources: &str) -> Value {
+    let rules = [drover_schemas::rbac::rule(verbs, group, resources)];
+    json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": {"name": name}, "rules": rules})
+}
+
+/// Both are `KIND/NAME`.
+pub fn binding(name: &str, role: &str, subject: &str) -> Value {
+    let [role, subject] =
+        [role, subject].map(|it| it.split_once('/').map(|(kind, name)| json!({"kind": kind, "name": name})));
+    let role = role.unwrap().with(json!({"apiGroup": "rbac.authorization.k8s.io"}));
+    json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "RoleBinding", "metadata": {"name": name}, "roleRef": role, "subjects": [subject]})
+}
+
 /// Merge patches on a manifest, on its first group, and on that group's first task.
 pub trait Edit: Sized {
     fn with_at(self, pointer: &str, patch: Value) -> Self;

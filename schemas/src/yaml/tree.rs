@@ -185,8 +185,9 @@ impl<'a> Builder<'a> {
         match tag.map(|tag| (tag.is_yaml_core_schema(), tag.suffix.as_str())) {
             Some((true, "str")) => Ok(true),
             None | Some((true, "int" | "float" | "bool" | "null" | "seq" | "map" | "merge")) => Ok(false),
-            Some((_, name)) => {
-                Err(self.error(line, format!("the tag {name:?} is not supported; quote text that starts with \"!\"")))
+            Some(_) => {
+                // It is not quoted, since it may be a password that starts with that sign.
+                Err(self.error(line, "this tag is not supported; quote text that starts with \"!\""))
             }
         }
     }
@@ -264,5 +265,9 @@ fn explain(error: &ScanError, text: &str) -> SyntaxError {
     }
     let in_brackets = error.info().contains("flow") && nearby().any(|(text, _)| text.contains("${"));
     let hint = if in_brackets { "; inside [ ] or { }, put ${NAME} in quotes" } else { "" };
+    // The scanner has a limit of its own, which it can meet before the tree is that deep.
+    if error.info().contains("recursion limit") {
+        return SyntaxError::at(line, TOO_DEEP);
+    }
     SyntaxError::at(line, format!("invalid YAML: {}{hint}", error.info()))
 }

@@ -55,3 +55,35 @@ pub(super) fn object(bytes: &[u8], kind: &str) -> Option<Result<Value, ApiError>
 fn drop_fields(object: &mut Value, with: &[Value]) {
     object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, field| !with.contains(field)));
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Fields of the numbers that the kinds use, nested in any way.
+    fn message() -> impl Strategy<Value = Vec<u8>> {
+        prop::collection::vec(0..128_u8, 0..3).prop_recursive(4, 24, 3, |inner| {
+            let field = (1..6_u8, inner).prop_map(|(number, content)| {
+                let mut field = vec![(number << 3) | 2];
+                prost::encode_length_delimiter(content.len(), &mut field).unwrap();
+                [field, content].concat()
+            });
+            prop::collection::vec(field, 0..3).prop_map(|fields| fields.concat())
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+        #[test]
+        fn any_message_is_an_object_or_a_bad_request(raw in message()) {
+            let bytes = [MAGIC, &Envelope { type_meta: None, raw }.encode_to_vec()].concat();
+            let kinds = drover_schemas::KINDS.iter().map(|kind| kind.name).chain(["TokenRequest", "SelfSubjectAccessReview"]);
+            for outcome in kinds.filter_map(|kind| object(&bytes, kind)) {
+                prop_assert!(outcome.map_or_else(|error| error.code == 400, |object| object.is_object()));
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Certificates that are not a cluster's own.
+
+use std::path::{Path, PathBuf};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+/// An authority whose certificate is `ca.pem` in its folder.
+pub struct Pki {
+    dir: PathBuf,
+    issuer: CertifiedIssuer<'static, KeyPair>,
+}
+
+impl Pki {
+    pub fn create(dir: &Path) -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, "test authority");
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().expect("a key")).expect("an authority");
+        std::fs::write(dir.join("ca.pem"), issuer.pem()).expect("the folder is writable");
+        Self { dir: dir.into(), issuer }
+    }
+
+    /// Writes `NAME.pem` and `NAME.key`.
+    pub fn issue(&self, name: &str, host: &str) {
+        let (mut params, key) =
+            (CertificateParams::new([host.to_owned()]).expect("a host"), KeyPair::generate().expect("a key"));
+        params.distinguished_name.push(DnType::CommonName, name);
+        let certificate = params.signed_by(&key, &self.issuer).expect("a certificate");
+        for (ending, pem) in [("key", key.serialize_pem()), ("pem", certificate.pem())] {
+            std::fs::write(self.dir.join(format!("{name}.{ending}")), pem).expect("the folder is writable");
+        }
+    }
+}

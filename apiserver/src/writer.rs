@@ -126,7 +126,7 @@ impl Writer {
     }
 
     // An object that slips in while its namespace goes is removed by the controllers' collector.
-    fn check_namespace(&self, name: &str) -> Result<(), ApiError> {
+    pub fn check_namespace(&self, name: &str) -> Result<(), ApiError> {
         let kind = Kind::of::<Namespace>();
         let namespace = self.storage.cache.get(kind, "", name).ok_or_else(|| ApiError::not_found(kind, name))?;
         match namespace.field("status.phase") {

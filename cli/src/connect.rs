@@ -16,7 +16,7 @@ pub(crate) struct Target {
     /// The cluster to use [default: $DROVER_CONFIG, or else the running drover dev]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// The namespace to use [default: default]
+    /// The namespace to use [default: the kubeconfig's, or else default]
     #[arg(short, long, global = true, value_parser = crate::args::checked(names::short_name))]
     pub namespace: Option<String>,
 }

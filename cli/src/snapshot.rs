@@ -18,6 +18,7 @@ pub(crate) async fn run(target: &Target, command: SnapshotCommand) -> Result<()>
         SnapshotCommand::Save { file } => save(target, &file).await,
         SnapshotCommand::Restore(args) => {
             let RestoreArgs { file, data_dir, key_file, hold, etcd } = *args;
+            let file = if file == Path::new("-") { "/dev/stdin".into() } else { file };
             let restore = Restore { file, data_dir, key_file, etcd: etcd.into(), hold };
             say!("restored {}", describe(&restore.run().await?))?;
             note!(

@@ -1,9 +1,9 @@
 //! `drover token`: create, list and revoke. The secret is made here, and the server sees only its hash.
 
 use anyhow::{Context, Result};
-use drover_client::{Access, Client, JoinToken, Trust, random_secret};
+use drover_client::{Access, JoinToken, Trust, random_secret};
 use drover_schemas::protocol::{AUTHORITY_PATH, Authority};
-use drover_schemas::{Duration, Kind, Namespace, ObjectMeta, OwnerReference, Time, Token, TokenSpec, secret_hash};
+use drover_schemas::{Duration, Kind, ObjectMeta, Time, Token, TokenSpec, secret_hash};
 use http::Method;
 use serde_json::{Value, json};
 
@@ -16,8 +16,9 @@ pub(crate) async fn run(target: &Target, command: TokenCommand) -> Result<()> {
     match command {
         TokenCommand::Create(args) => create(target, args).await,
         TokenCommand::List => {
+            let field_selector = target.namespace.as_ref().map(|name| format!("spec.namespace={name}"));
             let selection =
-                Selection { words: vec!["tokens".into()], selector: None, field_selector: None, all_namespaces: false };
+                Selection { words: vec!["tokens".into()], selector: None, field_selector, all_namespaces: false };
             get::run(target, GetArgs { selection, output: None, watch: false }).await
         }
         TokenCommand::Revoke { names } => {
@@ -60,22 +61,13 @@ async fn create(target: &Target, args: TokenArgs) -> Result<()> {
         token + "\n"
     };
 
-    let owner_references = owners(&client, namespace.as_deref()).await?;
     let expires_at = expires_in.map(|span| Time::now() + span);
     let spec = TokenSpec { role, namespace, join, expires_at, secret_hash: secret_hash(&secret) };
     let scope = Scope::one(Kind::of::<Token>(), "", &name);
-    let object = Token::new(ObjectMeta { name: Some(name), owner_references, ..ObjectMeta::default() }, spec);
+    let object = Token::new(ObjectMeta { name: Some(name), ..ObjectMeta::default() }, spec);
     client.call::<Value>(Method::POST, &scope.collection_path(), &object).await?;
     note!("{} created: {}", scope.title(), describe(&object.spec));
     output::write(printed.as_bytes())
-}
-
-/// A token goes with its namespace, so that it has no rights in a later one of that name.
-async fn owners(client: &Client, namespace: Option<&str>) -> Result<Option<Vec<OwnerReference>>> {
-    let (kind, Some(name)) = (Kind::of::<Namespace>(), namespace) else { return Ok(None) };
-    let uid = client.get::<Namespace>(&Scope::one(kind, "", name).path()).await?.metadata.uid.unwrap_or_default();
-    let (api_version, kind) = (kind.api_version.into(), kind.name.into());
-    Ok(Some(vec![OwnerReference { api_version, kind, name: name.into(), uid, ..OwnerReference::default() }]))
 }
 
 fn describe(spec: &TokenSpec) -> String {

@@ -65,6 +65,9 @@ async fn follow(client: &Client, applied: &Job, timeout: Option<Duration>, progr
             Event::InitApply(object) | Event::Apply(object) => {
                 let before = std::mem::replace(&mut latest, typed(&object)?);
                 is_listed = true;
+                if let Some(message) = hold(&latest).filter(|message| hold(&before) != Some(*message)) {
+                    progress.note(&format!("  {name}: {message}"));
+                }
                 // A batch job that is larger than the cluster has unplaced slots for as long as it makes progress.
                 if settled(&latest) > settled(&before) {
                     place_by.clear();
@@ -130,7 +133,14 @@ fn judge(applied: &Job, latest: &Job) -> Option<Result<&'static str, String>> {
     }
 }
 
+fn hold(job: &Job) -> Option<&str> {
+    job.status.conditions.get(Condition::HELD).map(|held| &*held.message)
+}
+
 pub(crate) fn held_by(job: &Job) -> String {
+    if let Some(message) = hold(job) {
+        return format!("; {message}");
+    }
     let held = job.status.groups.iter().filter(|group| !group.message.is_empty());
     held.map(|group| format!("; group {}: {}", group.name, group.message)).collect()
 }

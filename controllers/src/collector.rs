@@ -19,12 +19,18 @@ pub(crate) fn plan(view: &View, uid: &str, config: &Config, now: Now) -> Plan {
         && plan.has_passed(event.last + config.gc_after, now)
     {
         plan.push(object.swap(Verb::Delete, ()));
-    } else if let Some(expiry) = view.expiries.get(uid).filter(|_| !object.deleting)
-        && plan.has_passed(*expiry + config.gc_after, now)
-    {
-        plan.push(object.swap(Verb::Delete, ()));
+    } else if let Some(token) = view.tokens.get(uid).filter(|_| !object.deleting) {
+        // Or else it would have its role in a later namespace of that name.
+        let is_homeless = token.namespace.as_ref().is_some_and(|name| is_gone(ownership, name));
+        if is_homeless || token.expires_at.is_some_and(|expiry| plan.has_passed(expiry + config.gc_after, now)) {
+            plan.push(object.swap(Verb::Delete, ()));
+        }
     }
     plan
+}
+
+fn is_gone(ownership: &Ownership, namespace: &str) -> bool {
+    ownership.namespace(namespace).is_none_or(|home| home.deleting)
 }
 
 // The view is one moment of the whole store, so an owner that it lacks is gone and not merely late.
@@ -39,7 +45,7 @@ fn as_dependent(ownership: &Ownership, object: &Handle) -> Option<Write> {
         }
     }
     let abandoned = !object.owners.is_empty() && kept.is_empty() && !orphaned;
-    let homeless = object.kind.namespaced && ownership.namespace(&object.namespace).is_none_or(|home| home.deleting);
+    let homeless = object.kind.namespaced && is_gone(ownership, &object.namespace);
     if (abandoned || homeless) && !object.deleting {
         return Some(object.swap(Verb::Delete, ()));
     }

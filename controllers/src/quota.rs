@@ -13,9 +13,9 @@ pub(crate) fn refusal(view: &View, booked: &Usages, namespace: &str, needs: Reso
     quotas.find_map(|QuotaRecord { handle, hard, .. }| {
         let cpu = hard.cpu.filter(|it| millicores.saturating_add(needs.cpu.0) > it.0);
         let memory = hard.memory.filter(|it| bytes.saturating_add(needs.memory.0) > it.0);
-        let limit = (cpu.map(|limit| format!("{limit} of cpu, and this needs {} more than is in use", needs.cpu)))
+        let limit = (cpu.map(|limit| format!("{limit} of cpu in all, which leaves no room for {} more", needs.cpu)))
             .or_else(|| {
-                memory.map(|limit| format!("{limit} of memory, and this needs {} more than is in use", needs.memory))
+                memory.map(|limit| format!("{limit} of memory in all, which leaves no room for {} more", needs.memory))
             })
             .or_else(|| hard.pods.filter(|it| count >= it.0).map(|limit| format!("{limit} allocations")))?;
         Some(format!("the quota {} of the namespace allows {limit}", handle.name))

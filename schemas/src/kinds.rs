@@ -81,7 +81,12 @@ pub static KINDS: [Kind; 17] = [
         name_rule: names::node_name,
         table: table::NODES,
     }),
-    entry!(Token { namespaced: false, name_rule: names::short_name, table: table::TOKENS }),
+    entry!(Token {
+        namespaced: false,
+        selectable: &["spec.namespace"],
+        name_rule: names::short_name,
+        table: table::TOKENS
+    }),
     entry!(Namespace {
         short_names: &["ns"],
         namespaced: false,

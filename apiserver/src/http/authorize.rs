@@ -9,7 +9,7 @@ use super::Api;
 use super::nodes::exec_options;
 use super::request::Request;
 use super::route::{PodRoute, Route, Scope, Subresource, Target, TaskService};
-use crate::access::{Ask, Identity, User, check_node_write};
+use crate::access::{Ask, Identity, User, Vetting, check_node_write};
 use crate::audit::Entry;
 use crate::cache::NODE_FIELD;
 use crate::error::ApiError;
@@ -166,7 +166,7 @@ pub(super) async fn freshly(api: &Api, decide: impl Fn() -> Result<(), ApiError>
 }
 
 pub(super) fn check(identity: &Identity, request: &Request) -> Result<(), ApiError> {
-    let Request { api, route, head, .. } = request;
+    let Request { route, head, .. } = request;
     let is_get = head.method == Method::GET;
     let allowed = match identity {
         Identity::Joiner(_) => matches!(route, Route::Join),
@@ -192,11 +192,24 @@ pub(super) fn check(identity: &Identity, request: &Request) -> Result<(), ApiErr
             | Route::Snapshot
             | Route::Heartbeat { .. }
             | Route::Reset { .. } => {
-                return if let Identity::User(user) = identity { Deed::of(request).check(user, api) } else { Ok(()) };
+                return if let Identity::User(user) = identity { user_may(user, request) } else { Ok(()) };
             }
         },
     };
     if allowed { Ok(()) } else { Err(identity.refusal()) }
+}
+
+fn user_may(user: &User, request: &Request) -> Result<(), ApiError> {
+    let Request { api, route, .. } = request;
+    Deed::of(request).check(user, api)?;
+    // A command has the rights of the tasks beside it.
+    if let Route::Task(Target { namespace, name, .. }, TaskService::Exec)
+    | Route::Pods(PodRoute::Exec(Target { namespace, name, .. })) = route
+        && let Some(allocation) = api.storage.cache.typed(namespace, name)
+    {
+        Vetting { policy: &api.gate.policy(), user, namespace }.allocation(&allocation)?;
+    }
+    Ok(())
 }
 
 fn node_may(node: &str, Request { api, route, head, query, .. }: &Request) -> Result<bool, ApiError> {

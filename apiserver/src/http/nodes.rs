@@ -85,7 +85,13 @@ pub(super) async fn call(
         TaskService::Usage => (CallRequest::Usage, "application/json"),
         TaskService::Exec => (CallRequest::Exec(exec_options(uri)?), "application/octet-stream"),
     };
-    let Allocation { metadata, spec, .. } = reachable(request, target, service).await?;
+    let Allocation { metadata, spec, .. } = {
+        api.storage.catch_up().await?;
+        // The allocation may not have been in the cache when the request was first judged.
+        authorize::check(&request.identity, request)?;
+        let found = api.storage.cache.typed(&target.namespace, &target.name);
+        found.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?
+    };
     let names: Vec<&str> = spec.group.tasks.iter().map(|task| &*task.name).collect();
     let task = match (query.task.as_deref(), &names[..]) {
         (None, [only]) => only,
@@ -104,21 +110,6 @@ pub(super) async fn call(
         }
     };
     Ok(([(CONTENT_TYPE, content_type)], Leash::new(request).on(body)).into_response())
-}
-
-/// The allocation, unless a command in it would have rights that the user lacks.
-pub(super) async fn reachable(
-    request: &Request,
-    target: &Target,
-    service: TaskService,
-) -> Result<Allocation, ApiError> {
-    request.api.storage.catch_up().await?;
-    let allocation = request.api.storage.cache.typed(&target.namespace, &target.name);
-    let allocation = allocation.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?;
-    if service == TaskService::Exec {
-        request.vet(&target.namespace, |vetting| vetting.allocation(&allocation))?;
-    }
-    Ok(allocation)
 }
 
 /// The server to which the node's agent is connected. `None` is this one.

@@ -12,7 +12,7 @@ use drover_client::{Frame, stream_body};
 use drover_schemas::{Allocation, AllocationPhase, Task, TaskState};
 use futures::channel::mpsc;
 use futures::{SinkExt, StreamExt, TryStreamExt};
-use http::{StatusCode, Uri};
+use http::Uri;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -84,12 +84,6 @@ pub(super) async fn log(request: &Arc<Request>, target: &Target) -> Result<Respo
 }
 
 pub(super) async fn exec(request: Arc<Request>, target: Target) -> Result<Response, ApiError> {
-    // Before the upgrade, so that the audit log has the refusal.
-    if let Err(error) = nodes::reachable(&request, &target, TaskService::Exec).await
-        && error.code == StatusCode::FORBIDDEN
-    {
-        return Err(error);
-    }
     let mut head = request.head.clone();
     let upgrade =
         WebSocketUpgrade::from_request_parts(&mut head, &()).await.ok().map(|it| it.protocols([EXEC_PROTOCOL]));

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::protocol::{MAX_WRITES_PER_REQUEST, TERM_HEADER, Verb, Write, WriteResult};
-use drover_schemas::{FieldPath, Job, Kind, Namespace};
+use drover_schemas::{FieldPath, Kind, Namespace};
 use futures::{StreamExt, TryStreamExt};
 use http::header::{USER_AGENT, WARNING};
 use http::request::Parts;
@@ -233,8 +233,12 @@ async fn checked(request: &Request, intent: &Intent, options: Options) -> Result
             authorize::creation(request, intent)?;
         }
         request.vet(namespace, |vetting| vetting.write(kind, named, before, after))?;
-        let is_wanted_job = *kind == Kind::of::<Job>() && after["metadata"]["deletionTimestamp"].is_null();
-        if is_wanted_job { check_levels(name, after, &api.storage.cache) } else { Ok(()) }
+        match (kind.name, after["spec"]["namespace"].as_str()) {
+            _ if !after["metadata"]["deletionTimestamp"].is_null() => Ok(()),
+            ("Job", _) => check_levels(name, after, &api.storage.cache),
+            ("Token", Some(home)) => api.writer.check_namespace(home),
+            _ => Ok(()),
+        }
     };
     api.writer.write_vetted(intent, options, &vet).await
 }

@@ -43,8 +43,14 @@ impl ListKey {
 
 /// RFC 6902. A few operations could otherwise build a document too large or too deep to handle.
 pub(crate) fn json(document: &mut Value, patch: &Value) -> Result<(), String> {
-    let operations =
-        Vec::<PatchOperation>::deserialize(patch).map_err(|error| format!("it is not a JSON patch: {error}"))?;
+    // The parser's own message would quote the content, which may be a Secret's.
+    let read = |(position, operation)| {
+        PatchOperation::deserialize(operation).map_err(|_| {
+            format!("operation {position} needs an op of RFC 6902, a path, and the value or from that its op takes")
+        })
+    };
+    let listed = patch.as_array().ok_or("it is not a JSON patch, which is a list of operations")?;
+    let operations: Vec<PatchOperation> = listed.iter().enumerate().map(read).collect::<Result<_, _>>()?;
     if operations.len() > MOST_OPERATIONS {
         return Err(format!("a JSON patch can have up to {MOST_OPERATIONS} operations"));
     }

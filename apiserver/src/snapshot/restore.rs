@@ -39,7 +39,8 @@ impl Restore {
             let cure = "put the cluster's key there, or name it with --key-file";
             return Err(of_file(format!("needs {}, which is missing; {cure}", key_path.display())));
         }
-        check(&entries, &Keyring::read(&key_path, false).map_err(StartError::Refused)?).map_err(of_file)?;
+        let keys = Keyring::read(&key_path, false).map_err(StartError::Refused)?;
+        let entries = check(entries, &keys).map_err(of_file)?;
         let mut entries: Vec<Entry> = entries.into_iter().filter_map(revised).collect();
         entries.push(hold(self.hold)?);
 
@@ -59,8 +60,9 @@ impl Restore {
     }
 }
 
-/// Whether a server would start from these entries.
-fn check(entries: &[Entry], keys: &Keyring) -> Result<(), String> {
+/// Makes sure that a server would start from these entries. Returns them sealed with the newest key, since an earlier
+/// one may have been replaced for having leaked.
+fn check(mut entries: Vec<Entry>, keys: &Keyring) -> Result<Vec<Entry>, String> {
     let opened = |(key, value): &Entry| {
         let value = match is_sealed(key).then(|| keys.open(key, value)) {
             None => value.clone(),
@@ -76,7 +78,12 @@ fn check(entries: &[Entry], keys: &Keyring) -> Result<(), String> {
         Update { is_snapshot: true, changes: entries.iter().map(opened).collect::<Result<_, _>>()?, version: 1 };
     let cache = Cache::new();
     cache.apply(update).map_err(|key| format!("is damaged: the value of {key} cannot be understood"))?;
-    cache.private(crate::cluster::RECORD).map(drop).ok_or_else(|| "is damaged: it holds no cluster".into())
+    cache.private(crate::cluster::RECORD).ok_or("is damaged: it holds no cluster")?;
+    for (key, value) in entries.iter_mut().filter(|(key, _)| is_sealed(key)) {
+        let sealed = cache.stored(key).and_then(|(_, plain)| keys.seal(keys.newest(), key, plain.into()).ok());
+        *value = sealed.ok_or_else(|| format!("holds {key}, which cannot be encrypted again"))?.into();
+    }
+    Ok(entries)
 }
 
 /// Drops the Leases of servers that are gone, and marks the nodes that have something to report.
@@ -87,11 +94,15 @@ fn revised((key, value): Entry) -> Option<Entry> {
         return None;
     }
     let is_node = key.starts_with(&object_key(Kind::of::<Node>(), "", ""));
-    let is_ready = || serde_json::from_slice::<Node>(&value).is_ok_and(|node| node.status.is_ready());
-    let Some(Ok(mut node)) = (is_node && is_ready()).then(|| serde_json::from_slice::<Value>(&value)) else {
+    let Some(Ok(mut node)) = is_node.then(|| serde_json::from_slice::<Value>(&value)) else {
         return Some((key, value));
     };
-    json_patch::merge(&mut node, &json!({"metadata": {"annotations": {AWAITED_ANNOTATION: "true"}}}));
+    // One that is down may still have the mark of an earlier restore.
+    let is_ready = serde_json::from_slice::<Node>(&value).is_ok_and(|node| node.status.is_ready());
+    json_patch::merge(
+        &mut node,
+        &json!({"metadata": {"annotations": {AWAITED_ANNOTATION: is_ready.then_some("true")}}}),
+    );
     Some((key, node.to_string().into()))
 }
 

@@ -65,7 +65,7 @@ pub(crate) enum SnapshotCommand {
 
 #[derive(Args)]
 pub(crate) struct RestoreArgs {
-    /// What drover snapshot save has written
+    /// What drover snapshot save has written, or - for standard input
     pub file: PathBuf,
     /// The data folder of the server that is to start from it
     #[arg(long, value_name = "DIR")]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use drover_schemas::{Amounts, Duration, LeaseSpec, QuotaSpec, QuotaStatus, Time, TokenSpec};
+use drover_schemas::{Amounts, Duration, LeaseSpec, QuotaSpec, QuotaStatus, Time};
 
 use super::{Change, Handle, View, set};
 use crate::Key;
@@ -61,9 +61,9 @@ impl View {
 
     pub(super) fn apply_token(&mut self, change: Change<'_>, due: &mut impl FnMut(Key)) -> serde_json::Result<()> {
         let uid = &change.handle.uid;
-        match change.object.spec::<TokenSpec>()?.expires_at.filter(|_| change.exists) {
-            Some(expiry) => self.expiries.insert(uid.clone(), expiry),
-            None => self.expiries.remove(uid),
+        match change.exists {
+            true => self.tokens.insert(uid.clone(), change.object.spec()?),
+            false => self.tokens.remove(uid),
         };
         due(Key::Object(uid.clone()));
         Ok(())

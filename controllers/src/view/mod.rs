@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use drover_schemas::names::{self, JOB_LABEL, SYSTEM_NAMESPACE};
 use drover_schemas::protocol::RESTORE_LEASE;
-use drover_schemas::{JobSpec, JobVersionSpec, Kind, Time};
+use drover_schemas::{JobSpec, JobVersionSpec, Kind, Time, TokenSpec};
 
 pub(crate) use self::bounds::{Hold, QuotaRecord};
 pub use self::family::JobKey;
@@ -45,8 +45,7 @@ pub struct View {
     /// By namespace and name.
     pub(crate) quotas: HashMap<String, BTreeMap<String, QuotaRecord>>,
     pub(crate) hold: Option<Hold>,
-    /// Those of Tokens.
-    pub(crate) expiries: HashMap<Uid, Time>,
+    pub(crate) tokens: BTreeMap<Uid, TokenSpec>,
     /// Why the server refuses a job's writes, while it does.
     pub(crate) refusals: HashMap<JobKey, String>,
     pub(crate) interests: Interests,
@@ -91,6 +90,11 @@ impl View {
                 Ok(())
             }
             "ResourceQuota" => self.apply_quota(change, due),
+            "Namespace" => {
+                let of_it = self.tokens.iter().filter(|(_, token)| token.namespace.as_deref() == Some(object.name()));
+                of_it.for_each(|(uid, _)| due(Key::Object(uid.clone())));
+                Ok(())
+            }
             "Token" => self.apply_token(change, due),
             "Lease" if (object.namespace(), object.name()) == (SYSTEM_NAMESPACE, RESTORE_LEASE) => {
                 self.apply_hold(change, due)

@@ -95,12 +95,18 @@ fn the_controllers_hold_for_a_silent_agent_say_so_and_go_on_at_the_deadline() {
             .with(json!({"spec": {"constraints": [{"key": "drover.dev/name", "operator": "In", "values": ["a"]}]}})),
     );
     until("the job says why it waits", || cluster.run(&["get", "job", "new"]).succeeds().contains("Restored"));
+    cluster.run(&["scale", "new", "1", "--wait", "--timeout", "1s"]).fails_with("the cluster has been restored");
     assert!(cluster.run(&["describe", "job", "new"]).succeeds().contains("waits for its agents until"));
     assert!(is_awaited("b") && cluster.api.allocations("new").is_empty());
     assert!(pids.iter().all(|pid| drover_e2e::processes::is_alive(*pid)));
 
     cluster.api.call(Method::PATCH, HOLD, &json!({"spec": {"leaseDurationSeconds": 8}}));
     cluster.api.await_phase("new", JobPhase::Complete);
+
+    until("the other is down", || !cluster.api.node("b").status.is_ready());
+    cluster.run(&["snapshot", "save", "snapshot"]).succeeds();
+    restore(&mut cluster, Store::Embedded, &["--hold", "1h"]);
+    until("a later restore does not wait for it", || !cluster.api.exists(HOLD));
 }
 
 #[test]

@@ -35,6 +35,7 @@ fn an_editor_runs_nothing_that_reaches_the_host_by_any_way() {
         (container(json!({"privileged": true})), "privileged"),
         (container(json!({"capAdd": ["SYS_ADMIN"]})), "SYS_ADMIN"),
         (container(json!({"networkMode": "host"})), "network"),
+        (container(json!({"networkMode": "3fa9"})), "network"),
         (mount("bind", "/etc"), "/etc"),
         (mount("bind", "local/${WHERE}"), "a mount"),
         (mount("volume", "local"), "a mount"),
@@ -76,6 +77,13 @@ fn an_editor_runs_nothing_that_reaches_the_host_by_any_way() {
     editor.call(Method::POST, "jobs/form/dispatch", &json!({}));
     cluster.try_apply(&batch("mine", 1, "true"), &["--kubeconfig", "ed.yaml", "--wait"]).succeeds();
     cluster.run(&["--kubeconfig", "ed.yaml", "delete", "job", "mine"]).succeeds();
+
+    cluster.apply_and_wait(&service("raw", 1, STAY));
+    let mut shell =
+        cluster.spawn("shell", &["--kubeconfig", "ed.yaml", "exec", "raw", "--", "sh", "-c", "echo inside; sleep 600"]);
+    shell.await_output("inside");
+    cluster.run(&["delete", "rolebinding", "host"]).succeeds();
+    assert!(!shell.await_exit().success(), "an open session ends with the permission");
 }
 
 #[test]

@@ -27,6 +27,8 @@ fn after_a_new_key_nothing_stored_needs_the_old_one(store: Store) {
     cluster.run(&["snapshot", "restore", "before", "--data-dir", "old", "--key-file", "server/cluster-key"]).succeeds();
 
     keep_only_newest_key(&cluster, "server");
+    let restored = ["server", "--data-dir", "old", "--listen", "127.0.0.1:0", "--key-file", "server/cluster-key"];
+    cluster.sandbox.daemon("old", &restored).await_output("listening on");
     cluster.restart_server();
     assert_eq!(cluster.api.get(SECRET)["data"]["key"], "a2VwdA==");
     cluster.apply_and_wait(&batch("the-agent-is-still-known", 1, "true"));

@@ -63,7 +63,8 @@ fn a_token_ends_with_its_time_and_with_its_namespace() {
     until("it is collected", || !cluster.api.exists("/apis/drover.dev/v1/tokens/brief"));
 
     assert_eq!((refusal(&tenant), &*tenant.access.namespace), (None, "team"));
-    cluster.run(&["delete", "namespace", "team"]).succeeds();
+    assert_eq!(cluster.run(&["token", "list", "-n", "team"]).succeeds().lines().count(), 2);
+    cluster.api.call(Method::DELETE, "/api/v1/namespaces/team?propagationPolicy=Orphan", &Value::Null);
     eventually("it goes with its namespace", || refusal(&tenant));
 }
 

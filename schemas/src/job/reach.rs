@@ -39,11 +39,16 @@ impl Task {
             (self.driver == Driver::RawExec).then(|| "the driver raw_exec".to_owned()),
             user.map(|user| format!("the user {user:?}")),
             config.privilege(),
-            (config.network_mode.as_deref() == Some("host")).then(|| "the host's network".to_owned()),
+            config.network_mode.as_deref().is_some_and(may_be_hosts_network).then(|| "the host's network".to_owned()),
             mount.map(|source| format!("a mount of {source:?}")),
         ];
         findings.into_iter().flatten().next()
     }
+}
+
+/// Docker also takes a network's id, or the beginning of it, and the host's has one too.
+fn may_be_hosts_network(mode: &str) -> bool {
+    mode == "host" || mode.chars().all(|c| c.is_ascii_hexdigit())
 }
 
 /// Only the node knows what a name stands for.

@@ -25,7 +25,7 @@ use crate::{apply, output};
 const DESCRIPTORS: u64 = 65_536;
 
 /// The signals that ask a daemon to exit.
-struct Interrupts([Signal; 3]);
+struct Interrupts(Vec<Signal>);
 
 impl Interrupts {
     /// Also sets up the rest of what a daemon's process needs.
@@ -39,18 +39,16 @@ impl Interrupts {
         }
         // `nohup` asks for hang-ups to be ignored.
         let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
-        let hangup = if ignored & 1 == 0 { SignalKind::hangup() } else { SignalKind::terminate() };
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(hangup)?]))
+        let hangup = (ignored & 1 == 0).then(SignalKind::hangup);
+        // Each once: a second listener would pass for a second signal, which cuts a shutdown short.
+        let kinds = [SignalKind::terminate(), SignalKind::interrupt()].into_iter().chain(hangup);
+        Ok(Self(kinds.map(signal).collect::<Result<_, _>>()?))
     }
 
     /// Returns whether it was SIGTERM.
     async fn next(&mut self) -> bool {
         let (_, position, _) =
             futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
-        // One signal may be listened for twice.
-        for signal in &mut self.0 {
-            futures::FutureExt::now_or_never(signal.recv());
-        }
         position == 0
     }
 }

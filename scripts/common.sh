@@ -23,7 +23,7 @@ need() {
 }
 
 tools="$PWD/target/tools"
-PATH="$PATH:$tools/usr/bin"
+PATH="$PATH:/usr/sbin:$tools/usr/bin"
 
 # unpack PROGRAM:PACKAGE  Unpacks a Debian package under target/ if the program is missing. Installing a server's
 # package would also start it as a service.
@@ -40,6 +40,15 @@ unpack() {
     apt="apt-get -qq -o Dir::State::Lists=$tools/lists -o Dir::Cache=$tools/lists -o APT::Sandbox::User=$(id -un)"
     (cd "$tools" && $apt update && $apt download "$package")
     dpkg-deb --fsys-tarfile "$tools/$package"_*.deb | tar --extract --keep-directory-symlink --directory "$tools"
+}
+
+# What fault campaigns need besides root: a file system to cut the power of, and a clock for each process.
+prepare_campaigns() {
+    need mkfs.ext4:e2fsprogs mount:mount
+    unpack etcd:etcd-server
+    library="$tools/usr/lib/$(uname -m)-linux-gnu/faketime/libfaketimeMT.so.1"
+    [ -e "${FAKETIME_LIBRARY:-$library}" ] || unpack "$library:libfaketime"
+    export FAKETIME_LIBRARY="${FAKETIME_LIBRARY:-$library}"
 }
 
 # from_conda NAME PACKAGE  Installs a package of conda-forge under target/tools/NAME, if there is a tool for that.

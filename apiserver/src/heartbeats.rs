@@ -34,8 +34,9 @@ pub(crate) struct Heartbeats {
     roll: Mutex<Roll>,
 }
 
+/// Which nodes one server has heard, and when.
 #[derive(Default)]
-struct Roll {
+pub struct Roll {
     /// For how long this server has been able to listen.
     clock: Duration,
     nodes: BTreeMap<String, Entry>,
@@ -48,18 +49,27 @@ struct Entry {
 }
 
 impl Roll {
-    fn advance(&mut self, elapsed: Duration) {
+    pub fn advance(&mut self, elapsed: Duration) {
         self.clock += elapsed.min(2 * TICK);
     }
 
     /// A new session counts as a heartbeat: the agent has just written it, if through another server.
-    fn observe(&mut self, name: &str, session: u64, ready: bool) {
+    pub fn observe(&mut self, name: &str, session: u64, ready: bool) {
         let known = self.nodes.get(name).filter(|entry| entry.session == session);
         let heard_at = known.map_or(self.clock, |entry| entry.heard_at);
         self.nodes.insert(name.to_owned(), Entry { session, ready, heard_at });
     }
 
-    fn silent(&self, timeout: Duration) -> String {
+    /// Returns whether the node is marked ready.
+    pub fn hear(&mut self, node: &str) -> bool {
+        self.nodes.get_mut(node).is_some_and(|entry| {
+            entry.heard_at = self.clock;
+            entry.ready
+        })
+    }
+
+    /// As the server's Lease lists them.
+    pub fn silent(&self, timeout: Duration) -> String {
         let silent = self.nodes.iter().filter(|(_, entry)| entry.ready && self.clock - entry.heard_at >= timeout);
         silent.map(|(name, entry)| format!("{name}:{}", entry.session)).collect::<Vec<_>>().join(",")
     }
@@ -82,11 +92,7 @@ impl Heartbeats {
 
     /// Returns whether the node is marked ready.
     pub fn hear(&self, node: &str) -> bool {
-        let Roll { clock, nodes } = &mut *self.roll.lock();
-        nodes.get_mut(node).is_some_and(|entry| {
-            entry.heard_at = *clock;
-            entry.ready
-        })
+        self.roll.lock().hear(node)
     }
 
     /// Runs the clock, and keeps the roll in step with the Nodes.

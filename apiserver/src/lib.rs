@@ -20,6 +20,7 @@ mod listen;
 mod mutation;
 mod patch;
 mod peers;
+pub mod rules;
 mod scale;
 mod seal;
 mod server;

@@ -70,7 +70,7 @@ pub(crate) enum Propagation {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Decision {
+pub enum Decision {
     Keep(Value),
     Put(Value),
     /// With the object's last state, for the answer.
@@ -91,6 +91,15 @@ impl Intent {
     }
 
     pub fn decide(&self, stored: Option<Value>, now: Time) -> Result<Decision, ApiError> {
+        self.decide_with(stored, now, || uuid::Uuid::new_v4().to_string())
+    }
+
+    pub fn decide_with(
+        &self,
+        stored: Option<Value>,
+        now: Time,
+        new_uid: impl FnOnce() -> String,
+    ) -> Result<Decision, ApiError> {
         let Some(stored) = stored else {
             return match &self.action {
                 Action::Apply { object, .. }
@@ -98,8 +107,10 @@ impl Intent {
                 {
                     Err(ApiError::conflict(self.kind, &self.name, "of that uid has been deleted"))
                 }
-                Action::Create(body) | Action::Apply { object: body, .. } => self.create(body.clone(), now),
-                Action::Reinstate(body) => self.create_as(body["metadata"]["uid"].clone(), body.clone(), now),
+                Action::Create(body) | Action::Apply { object: body, .. } => {
+                    self.create(new_uid().into(), body.clone(), now)
+                }
+                Action::Reinstate(body) => self.create(body["metadata"]["uid"].clone(), body.clone(), now),
                 _ => Err(ApiError::not_found(self.kind, &self.name)),
             };
         };
@@ -140,11 +151,7 @@ impl Intent {
         recorded.map_err(|conflicts| ApiError::owned_by_others(&conflicts))
     }
 
-    fn create(&self, object: Value, now: Time) -> Result<Decision, ApiError> {
-        self.create_as(json!(uuid::Uuid::new_v4().to_string()), object, now)
-    }
-
-    fn create_as(&self, uid: Value, mut object: Value, now: Time) -> Result<Decision, ApiError> {
+    fn create(&self, uid: Value, mut object: Value, now: Time) -> Result<Decision, ApiError> {
         self.identify(&mut object)?;
         self.keep_server_fields(&mut object, &Value::Null);
         let metadata = &mut object["metadata"];

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -13,7 +14,7 @@ use drover_schemas::names;
 #[derive(Args)]
 #[command(next_help_heading = "Options of the client commands")]
 pub(crate) struct Target {
-    /// The cluster to use [default: $DROVER_CONFIG, or else the running drover dev]
+    /// The cluster to use [default: $DROVER_CONFIG, or else the local one that was started last]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The namespace to use [default: the kubeconfig's, or else default]
@@ -23,9 +24,9 @@ pub(crate) struct Target {
 
 impl Target {
     pub fn connect(&self) -> Result<Client> {
-        let path = self.kubeconfig.clone().or_else(|| variable("DROVER_CONFIG")).or_else(latest_running);
+        let path = self.kubeconfig.clone().or_else(|| variable("DROVER_CONFIG")).or_else(latest_local);
         let path = path.context(
-            "no cluster is running here; start one with `drover dev`, or name one with --kubeconfig or DROVER_CONFIG",
+            "no cluster is running here; start one with `drover dev` or `drover cluster up`, or name one with --kubeconfig or DROVER_CONFIG",
         )?;
         let mut access = Access::from_kubeconfig(&path)?;
         access.namespace = self.namespace.clone().unwrap_or(access.namespace);
@@ -66,9 +67,14 @@ impl Drop for Announcement {
     }
 }
 
-fn latest_running() -> Option<PathBuf> {
+fn latest_local() -> Option<PathBuf> {
+    let current = crate::cluster::Home::find().and_then(|home| home.current_kubeconfig());
+    current.into_iter().chain(latest_running()).max().map(|(_, kubeconfig)| kubeconfig)
+}
+
+fn latest_running() -> Option<(Option<SystemTime>, PathBuf)> {
     let entries = std::fs::read_dir(state_dir()?.join("running")).ok()?.flatten();
     let held = entries.filter(|entry| File::open(entry.path()).is_ok_and(|file| file.try_lock_shared().is_err()));
-    let latest = held.max_by_key(|entry| entry.metadata().and_then(|metadata| metadata.modified()).ok())?;
-    Some(std::ffi::OsString::from_vec(std::fs::read(latest.path()).ok()?).into())
+    let (since, path) = held.map(|entry| (entry.metadata().and_then(|it| it.modified()).ok(), entry.path())).max()?;
+    Some((since, std::ffi::OsString::from_vec(std::fs::read(path).ok()?).into()))
 }

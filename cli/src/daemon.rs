@@ -114,10 +114,10 @@ async fn start_agent(
     node: NodeArgs,
     hidden: Vec<PathBuf>,
 ) -> Result<Agent> {
-    let NodeArgs { name, cpu, memory, advertise, datacenter, cgroup_parent, host_root, .. } = node;
+    let NodeArgs { name, cpu, memory, advertise, datacenter, cgroup_parent, host_root, boot_id, .. } = node;
     let config = drover_node_agent::Config {
         labels: node.labels.into_iter().collect(),
-        overrides: Overrides { cpu, memory, advertise, datacenter, cgroup_parent, host_root },
+        overrides: Overrides { cpu, memory, advertise, datacenter, cgroup_parent, host_root, boot_id },
         permissions: Permissions { privileged: node.allow_privileged, host_paths: node.allow_host_paths },
         retention: Retention {
             age: node.keep_for,

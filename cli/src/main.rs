@@ -6,6 +6,7 @@ mod output;
 mod apply;
 mod args;
 mod change;
+mod cluster;
 mod connect;
 mod daemon;
 mod describe;
@@ -41,8 +42,12 @@ const BLOCKING_THREADS: usize = 4096;
 pub(crate) struct Usage(pub String);
 
 fn main() -> ExitCode {
-    let is_spawner = std::env::args_os().nth(1).is_some_and(|word| word == supervisor::SUBCOMMAND);
-    let outcome = if is_spawner { supervisor::run().map_err(Into::into) } else { start() };
+    let outcome = match std::env::args_os().nth(1) {
+        Some(word) if word == supervisor::SUBCOMMAND => supervisor::run().map_err(Into::into),
+        Some(word) if word == drover_local::init::SUBCOMMAND => drover_local::init::run(),
+        Some(word) if word == drover_local::relay::SUBCOMMAND => drover_local::relay::run(),
+        _ => start(),
+    };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
@@ -78,6 +83,7 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         Command::Dev(args) => daemon::dev(*args).await,
         Command::Server(args) => daemon::server(args).await,
         Command::Agent(args) => daemon::agent(args).await,
+        Command::Cluster(args) => cluster::run(args).await,
         Command::Validate(args) => input::validate(&args.files, target.namespace.as_deref()),
         Command::Apply(args) => {
             let manifests = input::read(&args.input.files, target.namespace.as_deref())?;

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use serde::{Deserialize, Serialize};
+
 /// One attempt to create, swap or delete.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attempt {
     pub key: String,
     /// The version that the key had to have. `None` is a create.
@@ -13,7 +15,7 @@ pub struct Attempt {
     pub outcome: Outcome,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     Acknowledged(u64),
     Refused,
@@ -21,14 +23,14 @@ pub enum Outcome {
 }
 
 /// One event of a watch.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Seen {
     pub key: String,
     pub version: u64,
     pub value: Option<String>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct History {
     pub attempts: Vec<Attempt>,
     /// Each from before the first attempt to after the last, across however many connections.

@@ -4,18 +4,23 @@
 //! folder of its own, and takes its processes with it when it is dropped.
 
 mod api;
+pub mod campaign;
 mod cluster;
 mod daemon;
 pub mod docker;
 mod etcd;
+pub mod guarantees;
 pub mod history;
 mod journal;
+pub mod load;
 mod pages;
 mod pki;
 pub mod processes;
 mod proxy;
 mod relay;
+pub mod simulation;
 mod stream;
+mod witnesses;
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -32,6 +37,7 @@ pub use pki::Pki;
 pub use proxy::Proxy;
 pub use relay::Relay;
 pub use stream::Events;
+pub use witnesses::Witnesses;
 
 /// Far beyond anything that a test waits for, even on a busy machine. Only a failing test takes this long.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -18,8 +18,16 @@ pub fn of_tasks_in(dir: &Path) -> Vec<u32> {
 
 /// The live main processes that the agents in `dir` have on record. One that hangs before its exec has no environment.
 pub fn launched_in(dir: &Path) -> Vec<u32> {
-    let within = |dir: PathBuf| std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    let files = within(dir.into()).flat_map(|agent| within(agent.join("runs"))).flat_map(within);
+    within(dir.into()).flat_map(|agent| launched_by(&agent)).collect()
+}
+
+fn within(dir: PathBuf) -> impl Iterator<Item = PathBuf> {
+    std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Those of the one agent with this data folder.
+pub fn launched_by(agent: &Path) -> Vec<u32> {
+    let files = within(agent.join("runs")).flat_map(within);
     let main_process = |file: PathBuf| {
         let id = serde_json::from_slice::<serde_json::Value>(&std::fs::read(file).ok()?).ok()?["content"].take();
         let stat = Process::new(id["pid"].as_i64()?.try_into().ok()?).ok()?.stat().ok()?;

@@ -1,6 +1,7 @@
 //! A proxy that speaks TLS and HTTP/2 to an agent, so that one stream can stall while the connection stays healthy.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -33,17 +34,17 @@ struct Upstream {
 impl Proxy {
     /// Writes a join token that trusts the proxy to the sandbox's file `proxy-token`.
     pub fn before(cluster: &Cluster) -> Self {
+        let path = |name: &str| cluster.sandbox.path(name);
+        Self::to(&cluster.api.access, &path("server/join-token"), &path("proxy-token"))
+    }
+
+    pub fn to(access: &Access, join_token: &Path, proxy_token: &Path) -> Self {
         let (tls, authority_hash) = certify().expect("certificates can be made");
-        let real: JoinToken = std::fs::read_to_string(cluster.sandbox.path("server/join-token"))
-            .expect("a file")
-            .parse()
-            .expect("a token");
-        std::fs::write(cluster.sandbox.path("proxy-token"), JoinToken { authority_hash, ..real }.to_string())
-            .expect("the sandbox is writable");
+        let real: JoinToken = std::fs::read_to_string(join_token).expect("a file").parse().expect("a token");
+        std::fs::write(proxy_token, JoinToken { authority_hash, ..real }.to_string()).expect("the sandbox is writable");
         let listener = RUNTIME.block_on(TcpListener::bind((own_address(), 0))).expect("a free port");
         let url = format!("https://{}", listener.local_addr().expect("it is bound"));
-        let upstream =
-            Arc::new(Upstream { access: cluster.api.access.clone(), clients: Mutex::default(), stalls: 0.into() });
+        let upstream = Arc::new(Upstream { access: access.clone(), clients: Mutex::default(), stalls: 0.into() });
         let shared = upstream.clone();
         let task = RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();

@@ -1,6 +1,8 @@
 //! A watch that is read only when a test asks for its next event.
 
-use drover_client::{Body, Client, Error};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use drover_client::{Body, Client, Error, retry_delay};
 use http::Method;
 use http_body_util::BodyExt;
 use serde_json::Value;
@@ -18,6 +20,22 @@ impl Api {
     pub fn watch(&self, path: &str) -> Result<Events, Error> {
         let response = self.block_on(self.client.send(Client::request(Method::GET, path, None::<&()>)?))?;
         Ok(Events { body: response.into_body(), unread: Vec::new() })
+    }
+
+    /// Hands each event after `cursor` to `take`, until that returns false or `is_over` is set. It resumes on whichever
+    /// server answers, from the last event or bookmark.
+    pub fn follow(&self, list: &str, mut cursor: u64, is_over: &AtomicBool, mut take: impl FnMut(&Value) -> bool) {
+        let goes_on = || !is_over.load(Ordering::SeqCst);
+        while goes_on() {
+            let events = self.watch(&format!("{list}?watch=true&allowWatchBookmarks=true&resourceVersion={cursor}"));
+            for event in events.into_iter().flatten().take_while(|_| goes_on()) {
+                if event["type"] != "BOOKMARK" && !take(&event) {
+                    return;
+                }
+                cursor = crate::witnesses::version(&event["object"]);
+            }
+            std::thread::sleep(retry_delay(1));
+        }
     }
 }
 

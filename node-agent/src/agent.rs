@@ -81,7 +81,7 @@ impl Agent {
         let credential = Credential::new(dir.0.clone(), identity.clone(), &config.servers, config.token.token.clone())?;
         let client = credential.client.clone();
         let (reporter, reporting) = Reporter::new(client.clone());
-        let spawner = Arc::new(Spawner::default());
+        let spawner = Arc::new(Spawner::new(dir.0.clone()));
         let mut found = fingerprint::take(&config.overrides, &identity.name, &dir.0).await;
         // After the cgroups, since on v2 the agent may have to leave its own, with all that it has started.
         spawner.warm_up().await;

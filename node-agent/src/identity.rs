@@ -133,6 +133,10 @@ pub(crate) fn note_servers(dir: &DataDir, servers: &[ServerUrl]) {
     }
 }
 
+pub(crate) fn stored_fingerprint(data_dir: &Path) -> Option<String> {
+    COPIES.into_iter().find_map(|name| file::read::<Identity>(&data_dir.join(name)).ok()?).map(|it| it.fingerprint())
+}
+
 /// The name of the node whose agent has this data folder, and the way to its cluster with the node's own credential.
 pub fn node_access(data_dir: &Path) -> Result<(String, Access), String> {
     fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T, String> {

@@ -1,7 +1,7 @@
 //! The node agent: it runs the allocations of one node, and only ever dials out.
 //!
-//! `sync` watches the node's allocations and gives each a `runner`: a thin loop around the pure state machine in
-//! `lifecycle`. A runner records each launch in `state` before a `driver` makes it. The processes belong to a
+//! `sync` watches the node's allocations and gives each a `runner`: a thin loop around the pure `steward` and its
+//! state machine in `lifecycle`. A runner records each launch in `state` before a `driver` makes it. The processes belong to a
 //! `supervisor` each, which outlives the agent.
 
 mod agent;
@@ -18,12 +18,14 @@ mod identity;
 mod inventory;
 mod lifecycle;
 mod logs;
+pub mod remains;
 mod reporter;
 mod runner;
 mod session;
 mod setup;
 mod shutdown;
 mod state;
+pub mod steward;
 pub mod supervisor;
 mod sync;
 mod tokens;

@@ -53,7 +53,7 @@ impl Session {
             let outcome = if is_declared { self.beat().await } else { self.declare().await.map(|()| true) };
             match outcome {
                 Ok(is_ready) => {
-                    *self.host.heard_at.lock() = Some(tokio::time::Instant::now());
+                    *self.host.heard_at.lock() = Some(std::time::Instant::now());
                     if complaint.take().is_some() {
                         tracing::info!("node {} is in touch with the server", self.host.credential.node);
                     }

@@ -5,6 +5,7 @@ use std::fmt;
 use serde_json::Value;
 
 use crate::problem::suggestion;
+use crate::validate::Checker;
 use crate::yaml::{self, Node};
 use crate::{FieldPath, KINDS, Kind, Problem, Time};
 
@@ -61,12 +62,30 @@ pub fn read(bytes: &[u8]) -> Result<Vec<Document>, Vec<Finding>> {
 
 /// The one document of a request's body as JSON, not yet checked against the schema of `kind`.
 pub fn read_unchecked(bytes: &[u8], kind: &Kind) -> Result<Value, Vec<Finding>> {
-    let [tree] = &trees(bytes)?[..] else {
-        return Err(vec![Finding { line: 1, problem: FieldPath::default().problem("expected exactly one document") }]);
-    };
-    let mut problems = Vec::new();
+    let (tree, mut problems) = (only_tree(bytes)?, Vec::new());
     let object = tree.to_json(kind.schema(), &FieldPath::default(), &mut problems);
-    if problems.is_empty() { Ok(object) } else { Err(locate(tree, problems)) }
+    if problems.is_empty() { Ok(object) } else { Err(locate(&tree, problems)) }
+}
+
+/// A file of settings, read and checked as a manifest is. `rules` finds what its schema cannot.
+pub fn read_settings<T>(bytes: &[u8], rules: impl Fn(&T) -> Vec<Problem>) -> Result<T, Vec<Finding>>
+where
+    T: schemars::JsonSchema + serde::de::DeserializeOwned,
+{
+    let (tree, checker, mut problems) = (only_tree(bytes)?, Checker::new(crate::schema::of::<T>()), Vec::new());
+    let mut object = tree.to_json(checker.schema(), &FieldPath::default(), &mut problems);
+    let read = || {
+        checker.check(&mut object)?;
+        let settings =
+            T::deserialize(&object).map_err(|error| vec![FieldPath::default().problem(error.to_string())])?;
+        Some(rules(&settings)).filter(|broken| !broken.is_empty()).map_or(Ok(settings), Err)
+    };
+    problems.is_empty().then(read).unwrap_or(Err(problems)).map_err(|problems| locate(&tree, problems))
+}
+
+fn only_tree(bytes: &[u8]) -> Result<Node, Vec<Finding>> {
+    let not_one = |_| vec![Finding { line: 1, problem: FieldPath::default().problem("expected exactly one document") }];
+    <[Node; 1]>::try_from(trees(bytes)?).map(|[tree]| tree).map_err(not_one)
 }
 
 fn trees(bytes: &[u8]) -> Result<Vec<Node>, Vec<Finding>> {

@@ -7,11 +7,15 @@ use serde_json::{Value, json};
 
 use crate::Kind;
 
-pub(crate) fn generate<R: JsonSchema>(kind: &Kind) -> Value {
+pub(crate) fn of<R: JsonSchema>() -> Value {
     // Draft 7 is the newest that common editors support in full.
     let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
     let generator = settings.with_transform(RecursiveTransform(tighten)).into_generator();
-    let mut schema = generator.into_root_schema_for::<R>().to_value();
+    generator.into_root_schema_for::<R>().to_value()
+}
+
+pub(crate) fn generate<R: JsonSchema>(kind: &Kind) -> Value {
+    let mut schema = of::<R>();
     schema["title"] = json!(kind.name);
 
     let mut properties = json!({

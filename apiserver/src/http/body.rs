@@ -48,7 +48,7 @@ pub(super) async fn json_or_default<T: DeserializeOwned + Default>(body: Body) -
     if bytes.is_empty() { Ok(T::default()) } else { json(&bytes) }
 }
 
-pub(super) fn value(bytes: &[u8]) -> Result<Value, ApiError> {
+pub(crate) fn value(bytes: &[u8]) -> Result<Value, ApiError> {
     json(bytes).map(|Unambiguous(value)| value)
 }
 

@@ -1,7 +1,7 @@
 //! The HTTP API. Every request takes one way: authenticate, read the route, authorize, take a seat, and handle.
 
 mod authorize;
-mod body;
+pub(crate) mod body;
 mod discovery;
 mod dispatch;
 mod host;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use drover_schemas::protocol::{MAX_WRITES_PER_REQUEST, TERM_HEADER, Verb, Write, WriteResult};
+use drover_schemas::protocol::{MAX_WRITES_PER_REQUEST, TERM_HEADER, Write, WriteResult};
 use drover_schemas::{FieldPath, Kind, Namespace};
 use futures::{StreamExt, TryStreamExt};
 use http::header::{USER_AGENT, WARNING};
@@ -25,6 +25,7 @@ use crate::access::{Identity, check_levels};
 use crate::cache::Object;
 use crate::error::ApiError;
 use crate::mutation::{Action, Intent, Part, Propagation};
+use crate::rules::intent_of;
 use crate::scale;
 use crate::writer::{Options, Written};
 
@@ -167,40 +168,23 @@ pub(super) async fn many(request: &Request, body: Body) -> Result<Response, ApiE
     }
     let options = options(request)?;
     let results = writes.into_iter().map(|write| async move {
-        match async { perform(request, &intent_of(write, &request.query)?, options).await }.await {
+        match async {
+            perform(
+                request,
+                &intent_of(&write, |kind, content| drop(drop_unknown_fields(kind, content, &request.query)))?,
+                options,
+            )
+            .await
+        }
+        .await
+        {
             Ok(Written { version, .. }) => {
                 WriteResult { code: 200, resource_version: version.map(|v| v.to_string()), ..WriteResult::default() }
             }
-            Err(ApiError { code, reason, message, .. }) => {
-                WriteResult { code: code.as_u16(), resource_version: None, reason: reason.into(), message }
-            }
+            Err(error) => error.into(),
         }
     });
     Ok(Json(futures::future::join_all(results).await).into_response())
-}
-
-fn intent_of(write: Write, query: &Query) -> Result<Intent, ApiError> {
-    let kind = Kind::with_plural(&write.resource).filter(|kind| kind.namespaced != write.namespace.is_empty());
-    let unknown =
-        || ApiError::bad_request(format!("there are no {:?} in namespace {:?}", write.resource, write.namespace));
-    let kind = kind.ok_or_else(unknown)?;
-    let mut content = body::value(write.body.get().as_bytes())?;
-    if matches!(write.verb, Verb::SetStatus | Verb::PatchStatus) {
-        content = Value::from_iter([("status", content)]);
-    }
-    drop_unknown_fields(kind, &mut content, query);
-    let action = match write.verb {
-        Verb::Create => Action::Create(content),
-        Verb::Patch => Action::Patch(Part::Main, content),
-        Verb::SetStatus => Action::Replace(Part::Status, content),
-        Verb::PatchStatus => Action::Patch(Part::Status, content),
-        Verb::Delete => Action::Delete(Propagation::Background),
-    };
-    Ok(Intent {
-        uid: write.uid,
-        version: write.resource_version,
-        ..Intent::new(kind, &write.namespace, &write.name, action)
-    })
 }
 
 /// Authorizes one write, makes it, and puts it in the audit log.

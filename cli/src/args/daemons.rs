@@ -134,6 +134,9 @@ pub(crate) struct NodeArgs {
     /// Read /proc and /sys below this folder, to rehearse an odd host
     #[arg(long, hide = true)]
     pub host_root: Option<PathBuf>,
+    /// Take this for the kernel's boot id, to rehearse a restart of the node
+    #[arg(long, hide = true, env = "DROVER_BOOT_ID")]
+    pub boot_id: Option<String>,
 }
 
 #[derive(Args)]

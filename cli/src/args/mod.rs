@@ -1,6 +1,7 @@
 //! The command line.
 
 mod care;
+mod cluster;
 mod daemons;
 mod steering;
 
@@ -10,6 +11,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use drover_schemas::{Duration, names};
 
 pub(crate) use self::care::*;
+pub(crate) use self::cluster::*;
 pub(crate) use self::daemons::*;
 pub(crate) use self::steering::*;
 use crate::connect::Target;
@@ -32,6 +34,11 @@ pub(crate) enum Command {
     Server(ServerArgs),
     /// Run a node's agent. Its tasks keep running when it exits
     Agent(AgentArgs),
+    /// Run a cluster of several nodes on this machine, and make its members fail
+    #[command(
+        after_help = "Examples:\n  drover cluster up --agents 3\n  drover cluster kill node-2\n  drover cluster heal\n  drover cluster down"
+    )]
+    Cluster(ClusterArgs),
     /// Create or update the objects in manifests
     #[command(after_help = "Examples:\n  drover apply -f web.yaml --wait\n  drover apply -f jobs/")]
     Apply(ApplyArgs),

@@ -4,7 +4,7 @@ mod docker;
 mod enter;
 mod process;
 mod spawner;
-mod strays;
+pub(crate) mod strays;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -19,8 +19,8 @@ use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
-pub(crate) use self::docker::Docker;
 pub use self::docker::Permissions;
+pub(crate) use self::docker::{Docker, label as container_label};
 pub(crate) use self::process::Processes;
 pub(crate) use self::spawner::Spawner;
 use crate::supervisor::protocol::RunFiles;
@@ -109,7 +109,7 @@ impl Drivers {
 pub(crate) const NOT_RUNNING: &str = "the task is not running";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Order {
+pub enum Order {
     Run,
     /// Signal it, and kill what is left after the grace. A repeated order can only shorten the grace.
     Stop {
@@ -128,14 +128,14 @@ impl Order {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) enum Progress {
+pub enum Progress {
     Step(SetupStep),
     Started { pid: u32, at: Time },
 }
 
 /// What a run that has not started yet is waiting for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct SetupStep {
+pub struct SetupStep {
     pub reason: String,
     pub message: String,
 }
@@ -152,7 +152,7 @@ impl SetupStep {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) enum Outcome {
+pub enum Outcome {
     Exited(Exit),
     /// None of the task's own code ran.
     NotStarted(String),
@@ -168,7 +168,7 @@ impl Outcome {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Exit {
+pub struct Exit {
     pub status: ExitStatus,
     /// It had been signalled to stop, so even exit code 0 does not mean that its work is done.
     pub stopped: bool,
@@ -180,7 +180,7 @@ pub(crate) struct Exit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) enum ExitStatus {
+pub enum ExitStatus {
     Code(i32),
     Signal(i32),
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
@@ -11,31 +12,38 @@ use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 
 use crate::supervisor::SUBCOMMAND;
+use crate::supervisor::protocol::OWNER_VARIABLE;
 
 /// The process is started when it is first needed and again if it dies. It ends when its socket closes.
-#[derive(Default)]
-pub(crate) struct Spawner(Mutex<Option<(Child, UnixStream)>>);
+pub(crate) struct Spawner {
+    data_dir: PathBuf,
+    process: Mutex<Option<(Child, UnixStream)>>,
+}
 
 impl Spawner {
+    pub fn new(data_dir: PathBuf) -> Self {
+        Self { data_dir, process: Mutex::default() }
+    }
+
     /// Asks for a supervisor that serves `listener`.
     pub async fn spawn(&self, listener: BorrowedFd<'_>) -> io::Result<()> {
-        let mut process = self.0.lock().await;
+        let mut process = self.process.lock().await;
         if let Some((_, socket)) = &*process
             && hand_over(socket, listener).await.is_ok()
         {
             return Ok(());
         }
-        hand_over(&process.insert(start()?).1, listener).await
+        hand_over(&process.insert(start(&self.data_dir)?).1, listener).await
     }
 
     /// Starts the process ahead of the first task. A failure shows when one is launched.
     pub async fn warm_up(&self) {
-        let mut process = self.0.lock().await;
-        *process = process.take().or_else(|| start().ok());
+        let mut process = self.process.lock().await;
+        *process = process.take().or_else(|| start(&self.data_dir).ok());
     }
 
     pub async fn close(&self) {
-        if let Some((mut child, socket)) = self.0.lock().await.take() {
+        if let Some((mut child, socket)) = self.process.lock().await.take() {
             drop(socket);
             let _ = child.wait().await;
         }
@@ -49,10 +57,15 @@ pub(super) fn own_binary() -> Command {
     command
 }
 
-fn start() -> io::Result<(Child, UnixStream)> {
+fn start(data_dir: &Path) -> io::Result<(Child, UnixStream)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    let child = own_binary().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let child = own_binary()
+        .env(OWNER_VARIABLE, data_dir)
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
     Ok((child, UnixStream::from_std(ours)?))
 }
 

@@ -14,7 +14,7 @@ const RECHECK: Duration = Duration::from_millis(20);
 
 /// Returns once none is left. A process is the task's if it is in its cgroup, has the task's marker in its environment, is in the session
 /// of its `main` process, or descends from one that is. `witnessed` says that the supervisor was alive a moment ago.
-pub(super) fn kill_all(marker: &str, main: Option<&ProcessId>, boot: &str, witnessed: bool) {
+pub(crate) fn kill_all(marker: &str, main: Option<&ProcessId>, boot: &str, witnessed: bool) {
     main.and_then(|main| main.cgroup.as_ref()).into_iter().for_each(|cgroup| cgroup.destroy());
     // A pid alone identifies nothing. The session is the task's only while its leader still is, or was just now.
     let session = main.filter(|main| main.boot == boot).filter(|main| {

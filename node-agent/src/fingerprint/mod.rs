@@ -36,6 +36,8 @@ pub struct Overrides {
     pub cgroup_parent: Option<PathBuf>,
     /// Stands in for `/` where `/proc` and `/sys` are read.
     pub host_root: Option<PathBuf>,
+    /// Stands in for the kernel's, so that one node of a local cluster can restart.
+    pub boot_id: Option<String>,
 }
 
 pub(crate) struct Found {
@@ -65,7 +67,7 @@ pub(crate) async fn disk(path: PathBuf) -> Result<(u64, u64), String> {
 }
 
 pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> Found {
-    let Overrides { cpu, memory, advertise, datacenter, cgroup_parent, host_root } = overrides.clone();
+    let Overrides { cpu, memory, advertise, datacenter, cgroup_parent, host_root, boot_id } = overrides.clone();
     let tree = Tree(host_root.unwrap_or_else(|| "/".into()));
     let [of_cpu, of_numa, of_memory, of_cgroups, of_kernel, of_boot] = [(); 6].map(|()| tree.clone());
     let file = |tree: Tree, path: &str| {
@@ -84,7 +86,7 @@ pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> 
             .claim(cgroup_parent.is_none())
             .map_err(|error| error.to_string())),
         probe(move || file(of_kernel, "proc/sys/kernel/osrelease")),
-        probe(move || file(of_boot, "proc/sys/kernel/random/boot_id")),
+        probe(move || boot_id.map_or_else(|| file(of_boot, "proc/sys/kernel/random/boot_id"), Ok)),
         disk(data_dir.to_owned()),
         probe(move || network::addresses(advertise.as_deref())),
     );

@@ -9,7 +9,7 @@ use super::{Machine, World};
 
 /// What a check has found.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Finding {
+pub struct Finding {
     /// The one for which the check was started.
     pub epoch: Epoch,
     pub check: String,
@@ -17,7 +17,7 @@ pub(crate) struct Finding {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub enum Verdict {
     Passing,
     /// It has passed a test `minHealthyTime` after the first, and all in between.
     Steady,
@@ -30,7 +30,7 @@ pub(crate) enum Verdict {
 
 /// A span in which the same checks test the same processes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Epoch {
+pub struct Epoch {
     checks: String,
     runs: Vec<u32>,
 }

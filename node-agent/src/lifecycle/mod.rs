@@ -20,7 +20,7 @@ use self::task::{Phase, StopCause, TaskMachine};
 use crate::driver::{Order, Outcome, Progress};
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Input {
+pub enum Input {
     /// The server has stored the acknowledgement.
     Acknowledged,
     /// Why its preparation takes longer.
@@ -47,7 +47,7 @@ pub(crate) enum Input {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Failure {
+pub struct Failure {
     pub reason: String,
     pub message: String,
 }
@@ -72,7 +72,7 @@ enum Ending {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Machine {
+pub struct Machine {
     acknowledged: bool,
     prepared: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -94,7 +94,7 @@ pub(crate) struct Machine {
 
 /// A run that should exist.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct WantedRun<'a> {
+pub struct WantedRun<'a> {
     pub task: &'a Task,
     pub number: u32,
     /// The boot in which it may be launched, if it never was. `None` once it is known to have been.
@@ -104,7 +104,7 @@ pub(crate) struct WantedRun<'a> {
 
 /// What a step is given besides its input.
 #[derive(Clone, Copy)]
-pub(crate) struct World<'a> {
+pub struct World<'a> {
     pub spec: &'a AllocationSpec,
     pub boot: &'a str,
     pub now: Time,

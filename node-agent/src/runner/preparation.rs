@@ -7,7 +7,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Host, Runner};
 use crate::lifecycle::{Failure, Input};
-use crate::state::blocking;
+use crate::state::{Record, blocking};
 use crate::{setup, tokens};
 
 /// Each part goes on until its guard is dropped.
@@ -20,7 +20,7 @@ pub(super) struct Preparation {
 
 impl Runner {
     pub(super) fn provide(&mut self, progress: &mpsc::UnboundedSender<Input>) {
-        let (allocation, machine, state) = (&self.record.allocation, &self.record.machine, &mut self.preparation);
+        let (Record { allocation, machine }, state) = (self.steward.record(), &mut self.preparation);
         if !machine.needs_preparing() {
             state.preparing = None;
         } else if !std::mem::replace(&mut state.has_begun, true) {

@@ -1,17 +1,18 @@
-//! What a runner looks after besides its processes: its checks, its contact with the server, and its last words.
+//! What a runner looks after besides its processes: its checks and its last words.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use drover_schemas::{AllocationPhase, AllocationStatus, Check, SHORTEST_CUT_OFF, TaskState};
+use drover_schemas::{AllocationPhase, AllocationStatus, Check, TaskState};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::Runner;
 use crate::checks::{Checker, Probe, Repeat};
 use crate::driver::NOT_RUNNING;
 use crate::lifecycle::{Epoch, Input};
 use crate::logs;
+use crate::state::Record;
 
 /// A disk that hangs does not keep a failure from being reported.
 const READ_WITHIN: Duration = Duration::from_secs(2);
@@ -19,7 +20,7 @@ const MOST_QUOTED_TASKS: usize = 3;
 
 impl Runner {
     pub(super) fn keep_checking(&mut self, findings: &mpsc::UnboundedSender<Input>) {
-        let (allocation, machine) = (&self.record.allocation, &self.record.machine);
+        let Record { allocation, machine } = self.steward.record();
         if self.checker.as_ref().map(|checker| &checker.epoch) == machine.check_epoch() {
             return;
         }
@@ -43,22 +44,9 @@ impl Runner {
         self.checker = machine.check_epoch().map(repeats);
     }
 
-    /// When `stopOnClientAfter` runs out, unless a server is heard before.
-    pub(super) fn cut_off_at(&self) -> Option<Instant> {
-        let patience = self.record.allocation.spec.group.disconnect.stop_on_client_after?;
-        // An agent that has just started cannot tell for how long it has been cut off.
-        let heard_at = *self.host.heard_at.lock();
-        Some(
-            heard_at
-                .map(|heard_at| heard_at + patience.into())
-                .unwrap_or(self.began)
-                .max(self.began + SHORTEST_CUT_OFF.into()),
-        )
-    }
-
     /// The status of the machine, with the end of the output of what has failed.
     pub(super) async fn status(&mut self) -> AllocationStatus {
-        let mut status = self.record.machine.status(&self.record.allocation.spec);
+        let mut status = self.steward.status();
         if status.phase == AllocationPhase::Failed && self.last_output.is_none() {
             let has_culprit = status.tasks.iter().any(|task| task.state == TaskState::Failed);
             let suspects = status.tasks.iter().filter(|task| task.state == TaskState::Failed || !has_culprit);

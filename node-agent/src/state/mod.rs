@@ -17,19 +17,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use drover_client::files::{self, FileError};
-use drover_schemas::{Allocation, Time};
-use serde::{Deserialize, Serialize};
+use drover_schemas::Time;
 
 pub use self::dump::dump;
 use self::file::Unreadable;
-use crate::lifecycle::Machine;
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Record {
-    /// Without its status.
-    pub allocation: Allocation,
-    pub machine: Machine,
-}
+pub(crate) use crate::steward::Record;
 
 #[derive(Default)]
 pub(crate) struct Restored {

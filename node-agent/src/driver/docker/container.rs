@@ -20,7 +20,7 @@ pub struct Permissions {
     pub host_paths: bool,
 }
 
-pub(super) fn label(name: &str) -> String {
+pub(crate) fn label(name: &str) -> String {
     format!("{CONTAINER_LABEL_PREFIX}{name}")
 }
 

@@ -25,6 +25,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 pub use self::container::Permissions;
+pub(crate) use self::container::label;
 use self::images::Images;
 use super::{Driver, Exit, ExitStatus, Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep, Terminal};
 use crate::housekeeping::Limits;

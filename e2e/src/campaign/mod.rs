@@ -1,0 +1,229 @@
+//! A fault campaign: a real cluster under a mixed load, faults that overlap, healing, and then every checker.
+
+mod disk;
+mod faults;
+mod recorder;
+mod rig;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::Result;
+use drover_client::Access;
+use drover_local::{Role, State};
+use drover_schemas::protocol::Write;
+use fastrand::Rng;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+
+use self::faults::Cure;
+pub use self::faults::KINDS;
+use self::recorder::{Recorder, now};
+use self::rig::Rig;
+use crate::guarantees::{self, Chronicle, Fault, FaultKind};
+use crate::load::Load;
+use crate::{Api, Witnesses, has, has_root, repository, until};
+
+const STEP: Duration = Duration::from_millis(50);
+const MOST_AT_ONCE: usize = 3;
+/// In milliseconds. It allows for deadlines that a clock has set while it was ahead.
+const CONVERGE_WITHIN: u64 = 150_000;
+
+#[derive(Clone)]
+pub struct Plan {
+    pub seed: u64,
+    /// With 1, the store is the embedded one.
+    pub servers: u32,
+    pub faults: usize,
+    /// Each has its turn before any has another.
+    pub kinds: Vec<FaultKind>,
+    /// The binary that the members begin with, and are upgraded from.
+    pub earlier: Option<PathBuf>,
+    faketime: PathBuf,
+}
+
+pub struct Verdict {
+    pub faults: BTreeMap<FaultKind, usize>,
+    pub runs: usize,
+    pub violations: Vec<String>,
+    /// Where its history and logs are, if it has failed.
+    pub kept_in: Option<PathBuf>,
+}
+
+impl Plan {
+    /// `None`, and said loudly, if this machine cannot run it.
+    pub fn new(seed: u64, servers: u32, faults: usize) -> Option<Self> {
+        let faketime = PathBuf::from(std::env::var_os("FAKETIME_LIBRARY").unwrap_or_default());
+        let is_of_etcd =
+            |kind: &FaultKind| matches!(kind, FaultKind::KillEtcd | FaultKind::PauseEtcd | FaultKind::LoseQuorum);
+        let kinds = KINDS.into_iter().filter(|kind| servers > 1 || !is_of_etcd(kind)).collect();
+        (has_root() && has("libfaketime, named in FAKETIME_LIBRARY", faketime.is_file())).then_some(Self {
+            seed,
+            servers,
+            faults,
+            kinds,
+            earlier: None,
+            faketime,
+        })
+    }
+
+    /// On a thread with mounts of its own, so that they cannot outlast it.
+    pub fn run(&self) -> Verdict {
+        let apart = || {
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
+            self.run_here()
+        };
+        let outcome = std::thread::scope(|threads| threads.spawn(apart).join().expect("the campaign runs to its end"));
+        outcome
+            .unwrap_or_else(|error: anyhow::Error| panic!("the campaign of seed {} cannot go on: {error:#}", self.seed))
+    }
+
+    fn run_here(&self) -> Result<Verdict> {
+        let mut rig = Rig::create(self)?;
+        let chronicle = match rig.start(self) {
+            Ok(access) => Campaign::new(self, &mut rig, &access).run(&access)?,
+            Err(error) if error.to_string().starts_with("node-") => {
+                Chronicle { failed_starts: vec![error.to_string()], ..Chronicle::default() }
+            }
+            Err(error) => return Err(error),
+        };
+        let (violations, mut faults) = (guarantees::violations(&chronicle), BTreeMap::new());
+        chronicle.faults.iter().for_each(|fault| *faults.entry(fault.kind).or_default() += 1);
+        let kept_in = (!violations.is_empty())
+            .then(|| repository().join(format!("target/campaigns/{}-{}", self.seed, self.servers)));
+        if let Some(dir) = &kept_in {
+            std::fs::create_dir_all(dir)?;
+            let verdict = format!(
+                "seed {}, {} servers, {} faults\n{}\n",
+                self.seed,
+                self.servers,
+                self.faults,
+                violations.join("\n")
+            );
+            for (name, content) in [
+                ("verdict.txt", verdict),
+                ("story.txt", chronicle.story()),
+                ("history.json", serde_json::to_string(&chronicle)?),
+            ] {
+                std::fs::write(dir.join(name), content)?;
+            }
+            rig.keep_logs(dir)?;
+        }
+        Ok(Verdict { faults, runs: chronicle.runs.len(), violations, kept_in })
+    }
+}
+
+struct Campaign<'a> {
+    plan: &'a Plan,
+    rig: &'a mut Rig,
+    random: Rng,
+    recorder: Recorder,
+    /// Each with its place among the chronicle's faults, and when it is due.
+    cures: Vec<(usize, u64, Cure)>,
+}
+
+impl<'a> Campaign<'a> {
+    fn new(plan: &'a Plan, rig: &'a mut Rig, access: &Access) -> Self {
+        let recorder = Recorder::start(access, rig.sandbox.path("journal"));
+        recorder.chronicle().skew = faults::LONGEST_JUMP_SECONDS.unsigned_abs() * 1000;
+        Self { plan, rig, random: Rng::with_seed(plan.seed), recorder, cures: Vec::new() }
+    }
+
+    fn run(mut self, access: &Access) -> Result<Chronicle> {
+        let witnesses = Witnesses::start(access, 2, Duration::from_millis(40), self.plan.seed);
+        let (journal, nodes) = (self.rig.sandbox.path("journal"), self.rig.cluster().names_of(Role::Node));
+        let mut load = Load::new(self.random.u64(..), &journal.to_string_lossy(), nodes, serde_json::json!({}));
+        let (api, (changes, pending)) = (Api::new(access.clone()), mpsc::sync_channel::<Write>(2));
+        load.first().iter().for_each(|write| assert!(apply(&api, write), "a sound cluster takes the load"));
+        until("the load runs", || self.recorder.chronicle().runs.len() > 4);
+        let operator = api.clone();
+        let operator = std::thread::spawn(move || pending.iter().for_each(|write| _ = apply(&operator, &write)));
+
+        let (mut turns, mut struck, mut due) = (VecDeque::new(), 0, now());
+        while struck < self.plan.faults || !self.cures.is_empty() {
+            self.tend()?;
+            if struck == self.plan.faults || now() < due || self.cures.len() >= MOST_AT_ONCE {
+                continue;
+            }
+            if turns.is_empty() {
+                turns.extend(&self.plan.kinds);
+                self.random.shuffle(turns.make_contiguous());
+            }
+            let Some(kind) = turns.pop_front() else { break };
+            // A fault hits hardest just as something changes.
+            let _ = changes.try_send(load.next_change());
+            std::thread::sleep(Duration::from_millis(self.random.u64(..120)));
+            if self.strike(kind)? {
+                struck += 1
+            } else {
+                turns.push_back(kind)
+            }
+            due = now() + self.random.u64(100..1200);
+        }
+        drop(changes);
+        let _ = operator.join();
+
+        let (give_up_at, mut last) = (now() + CONVERGE_WITHIN, load.last());
+        while now() < give_up_at && (!last.is_empty() || guarantees::convergence(&self.recorder.so_far()).is_err()) {
+            self.tend()?;
+            last.retain(|write| !apply(&api, write));
+            std::thread::sleep(4 * STEP);
+        }
+        let chronicle = self.recorder.so_far();
+        let is_served = api.try_call(http::Method::GET, "jobs", &serde_json::Value::Null).is_ok();
+        let writes = is_served.then(|| witnesses.finish(|| ()));
+        Ok(Chronicle { writes, ..chronicle })
+    }
+
+    /// Returns whether there were members to do it to.
+    fn strike(&mut self, kind: FaultKind) -> Result<bool> {
+        let busy = self.busy();
+        let free = |name: &str| !busy.iter().any(|it| it == name);
+        let Some(members) = faults::choose(kind, self.rig, &free, &mut self.random) else { return Ok(false) };
+        // One in six outlasts the node timeout.
+        let lasts = if self.random.u8(..6) == 0 { self.random.u64(11_000..16_000) } else { self.random.u64(100..3000) };
+        let from = now();
+        let cure = faults::inflict(kind, &members, self.rig, &mut self.random)?;
+        let mut chronicle = self.recorder.chronicle();
+        self.cures.push((chronicle.faults.len(), now() + lasts, cure));
+        chronicle.faults.push(Fault { kind, members, from, until: u64::MAX });
+        Ok(true)
+    }
+
+    fn busy(&self) -> Vec<String> {
+        let chronicle = self.recorder.chronicle();
+        self.cures.iter().flat_map(|(fault, ..)| chronicle.faults[*fault].members.clone()).collect()
+    }
+
+    /// Cures what is due, and starts again what has ended by itself, as a service manager would.
+    fn tend(&mut self) -> Result<()> {
+        std::thread::sleep(STEP);
+        for (fault, _, cure) in self.cures.extract_if(.., |(_, due, _)| *due <= now()) {
+            cure(self.rig)?;
+            self.recorder.chronicle().faults[fault].until = now();
+        }
+        let cluster = self.rig.cluster();
+        for member in
+            cluster.members().iter().filter(|it| cluster.state(it) == State::Exited).cloned().collect::<Vec<_>>()
+        {
+            if member.role == Role::Node {
+                self.recorder.chronicle().failed_starts.push(format!(
+                    "{} has exited: {}",
+                    member.name,
+                    cluster.last_words(&member)
+                ));
+            }
+            cluster.restart(&member.name)?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns whether its outcome is known.
+fn apply(api: &Api, write: &Write) -> bool {
+    let results = api.block_on(api.client.write_all(std::slice::from_ref(write), None));
+    results.is_ok_and(|results| results[0].succeeded() || results[0].is_outdated())
+}

@@ -1,0 +1,160 @@
+//! What lies beneath a node's agent: its disk, and its processes with their supervisors.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use drover_node_agent::steward::{Exit, ExitStatus, Input, Order, Outcome, Progress, Record, SetupStep};
+use drover_schemas::Task;
+
+use super::{Event, Simulation};
+use crate::guarantees::{End, Run};
+use crate::load::FOR_EVER;
+
+/// An allocation's uid, its task, and the run's number.
+pub(super) type RunKey = (String, String, u32);
+
+#[derive(Default)]
+pub(super) struct Host {
+    pub boots: u32,
+    pub clock_offset: i64,
+    /// How many faults fill its disk, and make set-up hang.
+    pub full: u32,
+    pub hanging: u32,
+    /// By uid: as it is, and as it would be after a power cut.
+    pub records: BTreeMap<String, (Record, Option<Record>)>,
+    /// The allocations that have a folder of runs.
+    pub prepared: BTreeSet<String>,
+    pub traces: BTreeMap<RunKey, Trace>,
+    /// The processes that live, by their place among the chronicle's runs.
+    pub processes: BTreeMap<usize, RunKey>,
+}
+
+/// What a run shows to an agent that looks for it.
+pub(super) enum Trace {
+    SettingUp,
+    Supervised {
+        run: usize,
+        started: Progress,
+        is_stopping: bool,
+    },
+    /// Its supervisor is gone, and has recorded no end.
+    Abandoned,
+    Ended(Option<Progress>, Outcome),
+}
+
+impl Host {
+    pub fn boot(&self) -> String {
+        self.boots.to_string()
+    }
+
+    pub fn latest_runs(&self, uid: &str) -> Option<BTreeMap<String, u32>> {
+        let own = self.traces.keys().filter(|(own, ..)| own == uid);
+        self.prepared.contains(uid).then(|| own.map(|(_, task, number)| (task.clone(), *number)).collect())
+    }
+
+    pub fn remove_files(&mut self, uid: &str) {
+        self.records.remove(uid);
+        self.prepared.remove(uid);
+        self.traces.retain(|(own, ..), _| own != uid);
+    }
+}
+
+/// What a driver is asked to launch, if it finds no trace of the run.
+pub(super) struct Launch {
+    pub allocation: String,
+    pub task: Task,
+}
+
+impl Simulation {
+    /// The drivers' contract. Returns what the agent is told at once; what happens later makes it ask again.
+    pub(super) fn drive(&mut self, node: usize, key: &RunKey, launch: Option<&Launch>, order: Order) -> Vec<Input> {
+        let (_, task, run) = key.clone();
+        let progress = |progress: Progress| Input::Progress { task: task.clone(), run, progress };
+        let ended = |outcome: Outcome| Input::Ended { task: task.clone(), run, outcome };
+        let host = &mut self.nodes[node].host;
+        match (host.traces.get_mut(key), launch) {
+            (Some(Trace::Ended(started, outcome)), _) => {
+                started.clone().map(progress).into_iter().chain([ended(outcome.clone())]).collect()
+            }
+            (Some(Trace::SettingUp), _) if order == Order::Run => {
+                vec![progress(Progress::Step(SetupStep::new("LookingUpUser", "it hangs")))]
+            }
+            (Some(trace @ Trace::SettingUp), _) => {
+                *trace = Trace::Ended(None, Outcome::cancelled());
+                vec![ended(Outcome::cancelled())]
+            }
+            (Some(Trace::Supervised { run, started, is_stopping }), _) => {
+                let (run, started) = (*run, started.clone());
+                if let Order::Stop { grace, .. } = order
+                    && !std::mem::replace(is_stopping, true)
+                {
+                    let delay = if self.random.u8(..8) == 0 { grace.as_millis() } else { self.random.u64(..50) };
+                    self.after(delay, Event::ProcessEnds { node, run, end: End::Signalled });
+                }
+                vec![progress(started)]
+            }
+            (None, Some(_)) if order != Order::Run => vec![ended(Outcome::cancelled())],
+            (None, Some(_)) if host.full > 0 => vec![ended(Outcome::NotStarted("the disk is full".into()))],
+            (None, Some(launch)) => {
+                self.launch(node, key, launch);
+                self.drive(node, key, None, order)
+            }
+            (Some(Trace::Abandoned) | None, _) => {
+                self.kill_processes(node, |(uid, task, _)| (uid, task) == (&key.0, &key.1));
+                vec![ended(Outcome::Unknown("it has left no record of its end".into()))]
+            }
+        }
+    }
+
+    fn launch(&mut self, node: usize, key: &RunKey, Launch { allocation, task }: &Launch) {
+        let (run, time) = (self.chronicle.runs.len(), self.time(self.nodes[node].host.clock_offset));
+        let super::Node { name, host, .. } = &mut self.nodes[node];
+        host.traces.retain(|(uid, task, number), _| (uid, task, number + 1) != (&key.0, &key.1, key.2));
+        if host.hanging > 0 {
+            host.traces.insert(key.clone(), Trace::SettingUp);
+            return;
+        }
+        let started = Progress::Started { pid: u32::try_from(run).unwrap_or(0), at: time };
+        host.traces.insert(key.clone(), Trace::Supervised { run, started, is_stopping: false });
+        host.processes.insert(run, key.clone());
+        self.chronicle.runs.push(Run {
+            allocation: allocation.clone(),
+            node: name.clone(),
+            began: self.now,
+            until: self.now,
+            end: End::Going,
+        });
+        let [lasts, fails] =
+            ["LASTS", "FAILS"].map(|name| task.env[name].parse::<u32>().expect("the load gives numbers"));
+        if lasts < FOR_EVER {
+            let end = if self.random.u32(..100) < fails { End::Failed } else { End::Succeeded };
+            self.after(u64::from(lasts) * 1000 + 1, Event::ProcessEnds { node, run, end });
+        }
+    }
+
+    pub(super) fn end_process(&mut self, node: usize, run: usize, end: End) {
+        let at = self.time(self.nodes[node].host.clock_offset);
+        let host = &mut self.nodes[node].host;
+        let Some(key) = host.processes.remove(&run) else { return };
+        // One that has been signalled runs its trap, and not its last line.
+        let is_stopping = matches!(host.traces.get(&key), Some(Trace::Supervised { is_stopping: true, .. }));
+        let end = if is_stopping && end != End::Vanished { End::Signalled } else { end };
+        (self.chronicle.runs[run].until, self.chronicle.runs[run].end) = (self.now, end);
+        if let Some(trace) = host.traces.get_mut(&key)
+            && let Trace::Supervised { started, .. } = trace
+        {
+            let status = ExitStatus::Code(i32::from(end != End::Succeeded));
+            *trace = Trace::Ended(
+                Some(started.clone()),
+                Outcome::Exited(Exit { status, stopped: is_stopping, at, out_of_memory: false }),
+            );
+            self.wake_steward(node, &key.0);
+        }
+    }
+
+    pub(super) fn kill_processes(&mut self, node: usize, is_meant: impl Fn(&RunKey) -> bool) {
+        let meant = self.nodes[node].host.processes.iter().filter(|(_, key)| is_meant(key));
+        for run in meant.map(|(run, _)| *run).collect::<Vec<_>>() {
+            self.end_process(node, run, End::Vanished);
+        }
+    }
+}

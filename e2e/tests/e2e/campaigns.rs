@@ -1,0 +1,21 @@
+//! A short fault campaign on each store, in which every kind of fault has one turn.
+
+use drover_e2e::campaign::Plan;
+
+fn keeps_every_guarantee(seed: u64, servers: u32) {
+    let Some(mut plan) = Plan::new(seed, servers, 0) else { return };
+    plan.faults = plan.kinds.len();
+    let verdict = plan.run();
+    assert!(verdict.violations.is_empty(), "{:#?}, kept in {:?}", verdict.violations, verdict.kept_in);
+    assert_eq!(verdict.faults.len(), plan.kinds.len());
+}
+
+#[test]
+fn three_servers_keep_every_guarantee() {
+    keeps_every_guarantee(1, 3);
+}
+
+#[test]
+fn one_server_keeps_every_guarantee() {
+    keeps_every_guarantee(2, 1);
+}

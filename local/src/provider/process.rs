@@ -1,0 +1,72 @@
+//! Processes that outlive the command that started them.
+
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use drover_client::files;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::Process;
+use serde::{Deserialize, Serialize};
+
+use crate::launch::Invocation;
+
+/// A pid alone identifies nothing, least of all after the machine has restarted.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ProcessId {
+    pub pid: i32,
+    start_time: u64,
+    boot: u64,
+}
+
+fn boot() -> u64 {
+    let id = procfs::sys::kernel::random::boot_id().unwrap_or_default();
+    u64::from_str_radix(&format!("{:.16}", id.replace('-', "")), 16).unwrap_or(0)
+}
+
+impl ProcessId {
+    pub fn is_alive(&self) -> bool {
+        let stat = Process::new(self.pid).and_then(|process| process.stat());
+        // The first thread shows as a zombie while the others still hold its files and ports.
+        self.boot == boot()
+            && stat.is_ok_and(|it| it.starttime == self.start_time && (it.state != 'Z' || it.num_threads > 1))
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if self.is_alive() {
+            let _ = kill(Pid::from_raw(self.pid), signal);
+        }
+    }
+
+    /// Returns once it is gone, unless it is stuck in the kernel.
+    pub fn kill(&self) {
+        self.signal(Signal::SIGKILL);
+        (0..5000).take_while(|_| self.is_alive()).for_each(|_| std::thread::sleep(Duration::from_millis(2)));
+    }
+}
+
+pub(crate) fn spawn(Invocation { program, args, env }: &Invocation, dir: &Path, log: &Path) -> Result<ProcessId> {
+    let log = File::options().create(true).append(true).open(log).map_err(files::failed("open", log))?;
+    let mut command = Command::new(program);
+    // etcd would take these for its own flags, and a proxy for its way to the other members.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ETCD_")) {
+        command.env_remove(name);
+    }
+    command.args(args).env("NO_PROXY", "*").envs(env).current_dir(dir).process_group(0);
+    let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
+    let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
+    let pid = child.id().cast_signed();
+    let stat = Process::new(pid).and_then(|process| process.stat()).inspect_err(|_| drop(child.kill()))?;
+    std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;
+    Ok(ProcessId { pid, start_time: stat.starttime, boot: boot() })
+}
+
+pub(crate) fn on_path(program: &str) -> Option<PathBuf> {
+    let paths = std::env::var_os("PATH")?;
+    std::env::split_paths(&paths).map(|dir| dir.join(program)).find(|path| path.is_file())?.canonicalize().ok()
+}

@@ -1,0 +1,253 @@
+//! All that a node decides about one allocation, without I/O: what to save, what to run and what to report.
+//!
+//! Each turn goes [`Steward::take_in`], save, [`Steward::runs`], [`Steward::report`]. The agent's `runner` takes those
+//! turns with a real disk, drivers and server, and the simulation with its own.
+
+mod report;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use drover_schemas::protocol::{Write, WriteResult};
+use drover_schemas::{
+    Allocation, AllocationPhase, AllocationStatus, Desired, ObjectMeta, SHORTEST_CUT_OFF, Time, reason,
+};
+use serde::{Deserialize, Serialize};
+
+use self::report::Report;
+pub use crate::driver::{Exit, ExitStatus, Order, Outcome, Progress, SetupStep};
+use crate::lifecycle::World;
+pub use crate::lifecycle::{Input, Machine, WantedRun};
+
+/// How long a restored allocation launches nothing, so that the server can say first whether it is still wanted.
+const CONFIRM_WITHIN: Duration = Duration::from_secs(5);
+const ADOPT_WITHIN: drover_schemas::Duration = drover_schemas::Duration::seconds(2 * CONFIRM_WITHIN.as_secs());
+/// How long the steps of a start go unreported.
+const QUIET_START: Duration = Duration::from_secs(1);
+const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+
+/// What is saved.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// Without its status.
+    pub allocation: Allocation,
+    pub machine: Machine,
+}
+
+impl Record {
+    /// Before the acknowledgement it only has to outlast a crash of the agent, which would otherwise find an
+    /// acknowledged allocation that it knows nothing of.
+    pub fn must_be_synced(&self) -> bool {
+        self.machine.is_acknowledged()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Working,
+    /// Every allocation stops, as if it were no longer wanted.
+    Halting,
+    Killing,
+}
+
+/// What the server last said of an allocation.
+#[derive(Clone)]
+pub enum Assignment {
+    /// Nothing yet, since the agent started.
+    Unheard,
+    Present(Arc<Allocation>),
+    Gone,
+}
+
+/// How things stand during one turn.
+pub struct Situation<'a> {
+    pub assigned: Assignment,
+    pub mode: Mode,
+    pub boot: &'a str,
+    /// When a server last answered a heartbeat.
+    pub heard_at: Option<Instant>,
+    pub time: Time,
+    pub instant: Instant,
+}
+
+impl Situation<'_> {
+    fn is_lost(&self) -> bool {
+        matches!(&self.assigned, Assignment::Present(allocation) if allocation.status.phase == AllocationPhase::Lost)
+    }
+}
+
+pub struct Steward {
+    record: Record,
+    saved: Option<Record>,
+    save_error: Option<String>,
+    report: Report,
+    began: Instant,
+}
+
+/// What of an allocation is worth saving: the rest changes with every report.
+fn essence(allocation: &Allocation) -> Allocation {
+    let ObjectMeta { name, namespace, uid, labels, owner_references, .. } = allocation.metadata.clone();
+    Allocation::new(
+        ObjectMeta { name, namespace, uid, labels, owner_references, ..ObjectMeta::default() },
+        allocation.spec.clone(),
+    )
+}
+
+fn why_unwanted(allocation: &Allocation) -> Option<&'static str> {
+    match allocation.status.phase {
+        _ if allocation.spec.desired == Desired::Stop => Some("it was told to stop"),
+        _ if allocation.metadata.deletion_timestamp.is_some() => Some("it was deleted"),
+        // The controllers decide between it and its replacement once they hear that it still runs.
+        AllocationPhase::Lost => None,
+        phase => phase.is_final().then_some("the server has ended it"),
+    }
+}
+
+impl Steward {
+    pub fn restored(mut record: Record, time: Time, instant: Instant) -> Self {
+        let saved = Some(record.clone());
+        record.machine.excuse(time + ADOPT_WITHIN);
+        Self { saved, ..Self::new(record, instant) }
+    }
+
+    /// For an allocation of which there is no record. `None` if it is over and has left nothing here.
+    ///
+    /// `runs` has the number of each task's latest run, if the allocation's folder of runs is there.
+    pub fn assigned(
+        allocation: &Allocation,
+        runs: Option<&BTreeMap<String, u32>>,
+        boot: &str,
+        time: Time,
+        instant: Instant,
+    ) -> Option<Self> {
+        let (world, status) = (World { spec: &allocation.spec, boot, now: time }, &allocation.status);
+        // The controllers wait to hear of one that they have given up: it shows that this agent has caught up.
+        let is_over = status.phase.is_final()
+            && (!status.was_given_up() || status.late_phase.is_some_and(AllocationPhase::is_final));
+        let machine = match status.acknowledged {
+            true => (!is_over || runs.is_some()).then(|| Machine::recovered(world, status, runs)),
+            false => (!is_over).then(|| Machine::new(world)),
+        };
+        Some(Self::new(Record { allocation: essence(allocation), machine: machine? }, instant))
+    }
+
+    fn new(record: Record, began: Instant) -> Self {
+        Self { record, saved: None, save_error: None, report: Report::default(), began }
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    pub fn take_in(&mut self, at: &Situation<'_>, results: Vec<Input>) {
+        let mut inputs = Vec::new();
+        match &at.assigned {
+            Assignment::Present(allocation) => {
+                let known = &self.record.allocation;
+                if (&allocation.spec, &allocation.metadata.owner_references)
+                    != (&known.spec, &known.metadata.owner_references)
+                {
+                    self.record.allocation = essence(allocation);
+                }
+                inputs.extend(why_unwanted(allocation).map(|why| Input::Stop(why.into())));
+                inputs.extend(allocation.status.acknowledged.then_some(Input::Acknowledged));
+            }
+            Assignment::Gone => inputs.push(Input::Stop("it was deleted".into())),
+            Assignment::Unheard => {}
+        }
+        if self.cut_off_at(at).is_some_and(|time| time <= at.instant) {
+            inputs.push(Input::CutOff);
+        }
+        match at.mode {
+            Mode::Working => {}
+            Mode::Halting => inputs.push(Input::Stop("its node was shut down".into())),
+            Mode::Killing => inputs.push(Input::Kill),
+        }
+        let world = World { spec: &self.record.allocation.spec, boot: at.boot, now: at.time };
+        inputs.into_iter().chain(results).chain([Input::Tick]).for_each(|input| self.record.machine.step(input, world));
+    }
+
+    /// Whether the present state is on disk.
+    pub fn is_saved(&self) -> bool {
+        self.saved.as_ref() == Some(&self.record)
+    }
+
+    /// What the disk now has, or why that is not known.
+    pub fn note_save(&mut self, outcome: Result<Record, String>) {
+        self.save_error = outcome.as_ref().err().cloned();
+        self.saved = outcome.ok();
+    }
+
+    /// Whether it is gone from the server and none of its processes is left.
+    pub fn is_done(&self, at: &Situation<'_>) -> bool {
+        matches!(at.assigned, Assignment::Gone) && self.record.machine.is_over()
+    }
+
+    /// The runs that a driver is to see to, given those that one does already. Nothing is launched that is not on disk.
+    pub fn runs(&self, at: &Situation<'_>, is_seen_to: impl Fn(&WantedRun<'_>) -> bool) -> Vec<WantedRun<'_>> {
+        let Record { allocation, machine } = &self.record;
+        // While it is lost its slot may be another's, and only its poststop tasks are launched.
+        let may_launch = self.is_saved() && self.confirm_by(at).is_none() && (!at.is_lost() || machine.is_ending());
+        let is_launch = |run: &WantedRun<'_>| run.launch_in.is_some() && run.order == Order::Run && !is_seen_to(run);
+        machine.runs(&allocation.spec).filter(|run| may_launch || !is_launch(run)).collect()
+    }
+
+    pub fn status(&self) -> AllocationStatus {
+        self.record.machine.status(&self.record.allocation.spec)
+    }
+
+    /// Completes `status`, and returns the write to send if one is due. Its result goes to [`Steward::answered`].
+    pub fn report(&mut self, status: &mut AllocationStatus, at: &Situation<'_>) -> Option<Write> {
+        let machine = &self.record.machine;
+        if let Some(error) = self.save_error.as_ref().filter(|_| status.phase == AllocationPhase::Pending) {
+            (status.reason, status.message) = ("RecordingState".into(), error.clone());
+        }
+        let is_acknowledgement = !machine.is_acknowledged() && !machine.is_over();
+        if is_acknowledgement {
+            (status.acknowledged, status.reason, status.message) = (true, reason::STARTING.into(), String::new());
+        }
+        // Most steps of a start take a moment, and each report is a durable write.
+        let is_passing =
+            status.phase == AllocationPhase::Pending && !is_acknowledgement && self.quiet_until(at).is_some();
+        // A lost one that is on its way out must not pass for one that the controllers could take back.
+        let is_fading = at.is_lost() && machine.is_ending() && !machine.is_over();
+        let (Assignment::Present(seen), false) = (&at.assigned, is_passing || is_fading) else { return None };
+        self.report.offer(seen, status, is_acknowledgement)
+    }
+
+    /// `None` if the outcome is unknown.
+    pub fn answered(&mut self, result: Option<&WriteResult>) -> Option<Input> {
+        self.report.answer(result).then_some(Input::Acknowledged)
+    }
+
+    /// When the next turn is due, if nothing else happens.
+    pub fn next_wake(&self, at: &Situation<'_>) -> Option<Instant> {
+        let Record { allocation, machine } = &self.record;
+        let timer = machine.next_wake(World { spec: &allocation.spec, boot: at.boot, now: at.time });
+        let wakes = [
+            timer.map(|time| at.instant + time.since(at.time).into()),
+            (!self.is_saved()).then(|| at.instant + SAVE_AGAIN_AFTER),
+            self.cut_off_at(at).filter(|_| !machine.is_ending()),
+            self.confirm_by(at),
+            self.quiet_until(at),
+        ];
+        wakes.into_iter().flatten().min()
+    }
+
+    fn confirm_by(&self, at: &Situation<'_>) -> Option<Instant> {
+        Some(self.began + CONFIRM_WITHIN).filter(|end| at.instant < *end && matches!(at.assigned, Assignment::Unheard))
+    }
+
+    fn quiet_until(&self, at: &Situation<'_>) -> Option<Instant> {
+        Some(self.began + QUIET_START).filter(|end| at.instant < *end)
+    }
+
+    /// When `stopOnClientAfter` runs out, unless a server is heard before.
+    fn cut_off_at(&self, at: &Situation<'_>) -> Option<Instant> {
+        let patience = self.record.allocation.spec.group.disconnect.stop_on_client_after?;
+        // An agent that has just started cannot tell for how long it has been cut off.
+        let due = at.heard_at.map_or(self.began, |heard_at| heard_at + patience.into());
+        Some(due.max(self.began + SHORTEST_CUT_OFF.into()))
+    }
+}

@@ -1,0 +1,43 @@
+//! Keeps the server's copy of one allocation's status in step with the node's.
+
+use drover_schemas::protocol::{Verb, Write, WriteResult, version_number};
+use drover_schemas::{Allocation, AllocationStatus};
+
+#[derive(Default)]
+pub(super) struct Report {
+    in_flight: Option<Attempt>,
+    /// The last write that the server has answered.
+    answered: Option<Attempt>,
+}
+
+struct Attempt {
+    status: AllocationStatus,
+    /// The server's version as of this write: the one that it was based on, and then the one that it made.
+    version: u64,
+    is_acknowledgement: bool,
+}
+
+impl Report {
+    /// The write to send, unless the server has `status`. An acknowledgement holds only for the very version seen.
+    pub fn offer(&mut self, seen: &Allocation, status: &AllocationStatus, is_acknowledgement: bool) -> Option<Write> {
+        let version = version_number(&seen.metadata.resource_version).unwrap_or(0);
+        let is_on_server = || *status == AllocationStatus { finished_at: None, ..seen.status.clone() };
+        // A write that timed out can land after a later one. The watch then shows a newer version that differs.
+        let is_due = match self.answered.as_ref().filter(|answered| answered.version >= version) {
+            Some(answered) => answered.status != *status && !is_acknowledgement,
+            None => !is_on_server(),
+        };
+        (is_due && self.in_flight.is_none()).then(|| {
+            self.in_flight = Some(Attempt { status: status.clone(), version, is_acknowledgement });
+            let write = Write::to(seen, Verb::SetStatus, status);
+            if is_acknowledgement { write.if_version(version) } else { write }
+        })
+    }
+
+    /// Returns whether it was an acknowledgement that is now stored.
+    pub fn answer(&mut self, result: Option<&WriteResult>) -> bool {
+        let (Some(mut attempt), Some(result)) = (self.in_flight.take(), result) else { return false };
+        attempt.version = version_number(&result.resource_version).unwrap_or(attempt.version);
+        result.succeeded() & self.answered.insert(attempt).is_acknowledgement
+    }
+}

@@ -1,7 +1,7 @@
 //! A real ext4 on a loop device, which can be filled, and can lose its power.
 
 use std::fs::File;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -11,6 +11,7 @@ use crate::{Ran, until};
 
 const BYTES: u64 = 400 << 20;
 const PAGE: u64 = 4096;
+const LOOP_MAJOR: u64 = 7;
 
 /// Dropping it unmounts it, so what uses it must be gone by then.
 pub(super) struct Disk {
@@ -51,11 +52,20 @@ impl Disk {
         until("nothing uses the disk", || nix::mount::umount(&self.dir) != Err(nix::errno::Errno::EBUSY));
     }
 
+    /// Panics unless the disk is mounted there, since what follows must never be done to the machine's own.
+    fn root(&self) -> File {
+        let device = |path: &Path| path.metadata().expect("the folder is there").dev();
+        let own = device(&self.dir);
+        assert!(own != device(&self.image) && nix::sys::stat::major(own) == LOOP_MAJOR, "the disk is not mounted");
+        File::open(&self.dir).expect("it is mounted")
+    }
+
     pub fn set_full(&self, is_full: bool) {
         let ballast = self.dir.join("ballast");
         if !is_full {
             return std::fs::remove_file(ballast).unwrap_or_default();
         }
+        self.root();
         let (Ok(file), mut length) = (File::create(ballast), 0) else { return };
         for step in [16 << 20, 1 << 20, 64 << 10, PAGE.cast_signed()] {
             while nix::fcntl::fallocate(&file, nix::fcntl::FallocateFlags::empty(), length, step).is_ok() {
@@ -72,7 +82,7 @@ impl Disk {
                 sys::write_out(&file, page * PAGE, PAGE);
             }
         }
-        sys::shut_down(&File::open(&self.dir).expect("it is mounted"), random.bool()).expect("ext4 can be shut down");
+        sys::shut_down(&self.root(), random.bool()).expect("ext4 can be shut down");
         self.unmount();
         self.mount();
     }

@@ -31,6 +31,9 @@ const FAULTS_LAST: u64 = 60_000;
 /// Longer than any wait of the load's, with the clocks as wrong as they get.
 const AT_REST_AFTER: u64 = 2 * faults::LONGEST_JUMP + 60_000 + QUIET_FOR;
 const CONVERGE_WITHIN: u64 = 3_600_000;
+/// Far more than a sound history has. One that goes round in circles ends here, and has not converged.
+const MOST_EVENTS: u64 = 100_000;
+const MOST_CHANGES: usize = 5000;
 
 enum Event {
     Operator(Write),
@@ -91,7 +94,8 @@ pub fn judge(seeds: std::ops::Range<u64>) -> Vec<(u64, String)> {
     all
 }
 
-pub fn run_calmly(seed: u64) -> Chronicle {
+#[cfg(test)]
+pub(crate) fn run_calmly(seed: u64) -> Chronicle {
     Simulation::new(seed).run()
 }
 
@@ -129,6 +133,10 @@ impl Simulation {
         while let Some(((at, _), event)) = self.queue.pop_first() {
             self.now = at;
             let busy_until = self.chronicle.changes.last().map_or(0, |change| change.at).max(START + 2 * FAULTS_LAST);
+            if self.scheduled > MOST_EVENTS || self.store.log.len() > MOST_CHANGES {
+                self.chronicle.failed_starts.push("it goes round in circles".into());
+                break;
+            }
             if at > busy_until + AT_REST_AFTER || at > START + CONVERGE_WITHIN {
                 break;
             }

@@ -43,24 +43,24 @@ struct Part {
     notes: Vec<(usize, Note)>,
 }
 
-/// By priority, then first in, first out, and each key once.
+/// By priority, then the jobs that have no choice of node, then first in, first out, and each key once.
 #[derive(Default)]
 struct DueKeys {
-    order: BTreeMap<(Reverse<u32>, u64), Key>,
+    order: BTreeMap<(Reverse<(u32, bool)>, u64), Key>,
     members: HashSet<Key>,
     arrivals: u64,
 }
 
 impl DueKeys {
     fn push(&mut self, key: Key, view: &View) {
-        let priority = match &key {
-            Key::Job(job) => view.priority(job),
-            Key::Nodes => u32::MAX,
-            Key::Node(_) | Key::Object(_) => JobSpec::USUAL_PRIORITY,
+        let rank = match &key {
+            Key::Job(job) => (view.priority(job), view.job(job).is_some_and(|it| it.spec().job_type.is_per_node())),
+            Key::Nodes => (u32::MAX, true),
+            Key::Node(_) | Key::Object(_) => (JobSpec::USUAL_PRIORITY, false),
         };
         if self.members.insert(key.clone()) {
             self.arrivals += 1;
-            self.order.insert((Reverse(priority), self.arrivals), key);
+            self.order.insert((Reverse(rank), self.arrivals), key);
         }
     }
 

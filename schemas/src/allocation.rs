@@ -254,7 +254,7 @@ impl Allocation {
         self.spec.desired == Desired::Run && self.metadata.deletion_timestamp.is_none() && !self.status.phase.is_final()
     }
 
-    fn revive(&mut self, problems: &mut Vec<Problem>) {
+    fn revive(&mut self, now: Time, problems: &mut Vec<Problem>) {
         let is_wanted = self.status.phase == AllocationPhase::Lost && self.spec.desired == Desired::Run;
         let Some(phase) = self.status.late_phase.filter(|phase| is_wanted && !phase.is_final()) else {
             return problems
@@ -262,6 +262,10 @@ impl Allocation {
         };
         let (reason, message, late_phase, finished_at) = Default::default();
         self.status = AllocationStatus { phase, reason, message, late_phase, finished_at, ..self.status.clone() };
+        // What it waits for was not kept while it was lost. Its agent says so again when it sees this.
+        if phase == AllocationPhase::Pending {
+            self.status.await_agent(format!("waiting for node {} to report on it", self.spec.node_name), now);
+        }
     }
 }
 
@@ -271,17 +275,12 @@ impl Rules for Allocation {
             self.spec.group.check(self.spec.job_type, &FieldPath::of("spec.group"), problems);
         }
         let Some(stored) = stored else {
-            self.status = AllocationStatus {
-                reason: reason::AWAITING_AGENT.into(),
-                message: format!("waiting for node {} to acknowledge it", self.spec.node_name),
-                deadline: Some(now + ACKNOWLEDGE_WITHIN),
-                ..AllocationStatus::default()
-            };
-            return;
+            self.status = AllocationStatus::default();
+            return self.status.await_agent(format!("waiting for node {} to acknowledge it", self.spec.node_name), now);
         };
         check_spec_change(&stored.spec, &self.spec, problems);
         if self.spec.revivals > stored.spec.revivals {
-            return self.revive(problems);
+            return self.revive(now, problems);
         }
         self.status.keep_what_is_final(&stored.status, now);
     }
@@ -307,6 +306,11 @@ impl AllocationStatus {
     /// Whether the controllers ended it, and not its agent.
     pub fn was_given_up(&self) -> bool {
         self.phase == AllocationPhase::Lost || (self.phase.is_final() && self.reason == reason::NOT_ACKNOWLEDGED)
+    }
+
+    fn await_agent(&mut self, message: String, now: Time) {
+        (self.reason, self.message) = (reason::AWAITING_AGENT.into(), message);
+        self.deadline = Some(now + ACKNOWLEDGE_WITHIN);
     }
 
     /// A late report adds the tasks' true outcome, but cannot take back an ending.

@@ -144,3 +144,14 @@ fn an_original_is_taken_back_only_once_the_stop_of_its_replacement_is_stored() {
     world.fate = Box::new(|_| Fate::Made);
     assert_eq!(world.pass("1s").settle().picture(), "0v 0v-");
 }
+
+#[test]
+fn one_that_is_taken_back_between_two_runs_has_a_reason_and_a_deadline() {
+    let mut world = World::with_nodes(&["a"]);
+    world.apply(job("j", "system", json!({})));
+    let original = world.converge().live().remove(0);
+    world.set_ready("a", false);
+    world.pass("5s").settle().set_ready("a", true);
+    let status = world.report(&original, json!({"phase": "Pending"})).settle().live().remove(0).status;
+    assert_eq!((&*status.reason, status.deadline > Some(world.time())), ("AwaitingAgent", true));
+}

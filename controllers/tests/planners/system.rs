@@ -113,3 +113,13 @@ fn a_sysbatch_job_does_not_wait_for_a_node_that_has_died_in_mid_run() {
     world.set_ready("b", true);
     assert_eq!((world.converge().nodes(), world.created.len()), (vec!["b".into()], 2));
 }
+
+#[test]
+fn a_system_job_gets_the_room_that_its_update_has_left_before_a_service_that_waits() {
+    let mut world = World::with_nodes(&["a"]);
+    let version = |command| job("j", "system", json!({"tasks": tasks(command, "1")}));
+    world.apply(version("v"));
+    world.converge().apply(job("hungry", "service", json!({})));
+    world.converge().apply(version("w"));
+    assert_eq!(world.converge().picture(), "0w");
+}

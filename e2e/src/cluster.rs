@@ -1,15 +1,17 @@
-//! A server and its agents, as separate processes of the real binary.
+//! The cluster of most tests: a local cluster of one server, as `drover cluster up` makes it, in a sandbox.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use nix::sys::signal::Signal;
+use drover_local::{Launch, NodeSpec, Spec};
 use serde_json::Value;
-use tempfile::TempDir;
 
-use crate::{Api, Daemon, Etcd, Journal, binary, own_address, processes, until};
+use crate::{Api, Daemon, Etcd, Journal, Ran, Sandbox, binary, own_address};
+
+const SERVER: &str = "server-1";
+const AGENT_FLAGS: [[&str; 2]; 4] =
+    [["--token-file", "server-1/join-token"], ["--drivers", "raw_exec"], ["--cpu", "4"], ["--memory", "8Gi"]];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Store {
@@ -17,100 +19,21 @@ pub enum Store {
     Etcd,
 }
 
-/// A folder in which `drover` runs apart from the user's own clusters. Dropping it ends the tasks below it, so it must
-/// outlive the daemons that would start them again.
-pub struct Sandbox(TempDir);
+/// The last one that is dropped takes the cluster down.
+#[derive(Clone)]
+pub struct Local(Arc<Owner>);
 
-/// What a command did.
-#[derive(Debug)]
-pub struct Ran {
-    pub code: Option<i32>,
-    pub stdout: String,
-    pub stderr: String,
-}
+struct Owner(Mutex<Option<drover_local::Cluster>>);
 
-impl Ran {
-    pub fn of(command: &mut Command, input: &[u8]) -> Self {
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("it starts");
-        // A command that does not read its input closes the pipe.
-        let _ = child.stdin.take().expect("a pipe").write_all(input);
-        let output = child.wait_with_output().expect("it ends");
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Self { code: output.status.code(), stdout, stderr }
-    }
-
-    /// Its standard output.
-    #[track_caller]
-    pub fn succeeds(self) -> String {
-        assert_eq!(self.code, Some(0), "{self:#?}");
-        self.stdout
-    }
-
-    /// Its standard error.
-    #[track_caller]
-    pub fn fails_with(self, text: &str) -> String {
-        assert!(self.code == Some(1) && self.stderr.contains(text), "expected a failure with {text:?}: {self:#?}");
-        self.stderr
+impl Local {
+    pub fn with<T>(&self, act: impl FnOnce(&mut drover_local::Cluster) -> T) -> T {
+        act(self.0.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().expect("it is not being dropped"))
     }
 }
 
-impl Sandbox {
-    pub fn create() -> Self {
-        use std::os::unix::fs::PermissionsExt;
-        // Open to others, for tasks and agents that run as another user.
-        let dir = tempfile::Builder::new().prefix("drover-test-").tempdir().expect("a temporary folder");
-        std::fs::set_permissions(dir.path(), std::fs::Permissions::from_mode(0o1777)).expect("the folder is ours");
-        Self(dir)
-    }
-
-    pub fn root(&self) -> &Path {
-        self.0.path()
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.root().join(name)
-    }
-
-    pub fn command(&self, args: &[&str]) -> Command {
-        self.command_of(&binary(), args)
-    }
-
-    pub fn command_of(&self, program: &Path, args: &[&str]) -> Command {
-        let mut command = Command::new(program);
-        command
-            .args(args)
-            .current_dir(self.root())
-            .env("XDG_STATE_HOME", self.path("state"))
-            .env_remove("DROVER_CONFIG");
-        command.env("DROVER_LOG", "debug");
-        command
-    }
-
-    pub fn run(&self, args: &[&str]) -> Ran {
-        Ran::of(&mut self.command(args), b"")
-    }
-
-    pub fn daemon(&self, name: &str, args: &[&str]) -> Daemon {
-        Daemon::start(self.command(args), self.path(&format!("{name}.log")))
-    }
-
-    pub fn task_processes(&self) -> Vec<u32> {
-        processes::of_tasks_in(self.root())
-    }
-}
-
-impl Drop for Sandbox {
+impl Drop for Owner {
     fn drop(&mut self) {
-        // Supervisors are left to end by themselves, which removes their tasks' cgroups.
-        let all = || [self.task_processes(), processes::launched_in(self.root())].concat();
-        let parents = all().into_iter().filter_map(processes::parent);
-        let supervisors: Vec<u32> = parents.filter(|pid| processes::is_supervisor(*pid)).collect();
-        until("the tasks are gone", || {
-            let tasks = all();
-            tasks.iter().for_each(|pid| processes::send(*pid, Signal::SIGKILL));
-            tasks.is_empty() && !supervisors.iter().any(|pid| processes::is_alive(*pid))
-        });
+        let _ = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).take().map(drover_local::Cluster::down);
     }
 }
 
@@ -124,6 +47,7 @@ pub struct Cluster {
     /// Tasks find its path in `$JOURNAL`.
     pub journal: Journal,
     pub sandbox: Sandbox,
+    pub local: Local,
 }
 
 impl Cluster {
@@ -135,37 +59,46 @@ impl Cluster {
     }
 
     pub fn start_with(store: Store, agents: usize, server_flags: &[&str]) -> Self {
-        let (sandbox, listen) = (Sandbox::create(), format!("{}:17646", own_address()));
-        let etcd = (store == Store::Etcd).then(Etcd::start);
-        let mut args = vec!["server", "--data-dir", "server", "--listen", &listen];
-        args.extend(etcd.iter().flat_map(|etcd| ["--etcd", &etcd.url]).chain(server_flags.iter().copied()));
-        let mut server = sandbox.daemon("server", &args);
-        server.await_output(Self::LISTENING);
+        let spec = Spec { nodes: Some(Vec::new()), ..Spec::default() };
+        let (sandbox, local) =
+            Sandbox::made_by(|dir| drover_local::Cluster::create(dir, &spec, &binary()).expect("a new cluster"));
+        let url = format!("https://{}", local.address(&local.members()[0]));
+        let (local, etcd) = (Local(Owner(Some(local).into()).into()), (store == Store::Etcd).then(Etcd::start));
+        // Clients come straight to the server, so that they meet its own refusals and closings.
+        let store = etcd.iter().flat_map(|etcd| ["--etcd", &etcd.url]);
+        let flags: Vec<&str> = store.chain(["--advertise", &url]).chain(server_flags.iter().copied()).collect();
+        let server = Daemon::member(&local, SERVER, |it| {
+            *it.launch_of(SERVER)? = launch(&flags);
+            it.start(&|_| Ok(()))
+        });
         let (api, journal) =
-            (Api::from_kubeconfig(&sandbox.path("server/kubeconfig")), Journal(sandbox.path("journal")));
-        let mut cluster =
-            Self { agents: BTreeMap::new(), server, etcd, api, url: format!("https://{listen}"), journal, sandbox };
+            (Api::from_kubeconfig(&sandbox.path("server-1/kubeconfig")), Journal(sandbox.path("journal")));
+        let mut cluster = Self { agents: BTreeMap::new(), server, etcd, api, url, journal, sandbox, local };
         ('a'..='z').take(agents).for_each(|name| cluster.add_agent(&name.to_string(), &[]));
         cluster
     }
 
-    /// The arguments of an agent with 4 cores, 8 GiB and `raw_exec`, unless `flags` say otherwise.
+    /// The arguments of an agent like those of `add_agent`, for starting it by hand.
     pub fn agent_args<'a>(&'a self, name: &'a str, flags: &[&'a str]) -> Vec<&'a str> {
-        let usual = [
-            ["--data-dir", name],
-            ["--name", name],
-            ["--server", &self.url],
-            ["--token-file", "server/join-token"],
-            ["--drivers", "raw_exec"],
-            ["--cpu", "4"],
-            ["--memory", "8Gi"],
-        ];
-        let usual = usual.into_iter().filter(|[flag, _]| !flags.contains(flag)).flatten();
-        ["agent"].into_iter().chain(usual).chain(flags.iter().copied()).collect()
+        let own = [["--data-dir", name], ["--name", name], ["--server", &self.url]];
+        [vec!["agent"], or_else(&or_else(flags, &AGENT_FLAGS), &own)].concat()
     }
 
+    /// With 4 cores, 8 GiB and `raw_exec`, unless `flags` say otherwise. Its name may be that of one that has ended.
     pub fn add_agent(&mut self, name: &str, flags: &[&str]) {
-        self.add_agent_as(name, self.sandbox.command(&self.agent_args(name, flags)));
+        self.agents.remove(name);
+        let launch = launch(&or_else(flags, &AGENT_FLAGS));
+        let mut agent = Daemon::member(&self.local, name, |it| match it.launch_of(name) {
+            Ok(earlier) => {
+                *earlier = launch;
+                it.restart(name)
+            }
+            Err(_) => {
+                it.add(NodeSpec { name: Some(name.into()), ..NodeSpec::default() }, launch, &|_| Ok(())).map(drop)
+            }
+        });
+        agent.await_output("is ready");
+        self.agents.insert(name.into(), agent);
     }
 
     /// Starts an agent in a mount namespace of its own, which the shell script `set_up` prepares. It needs root.
@@ -201,7 +134,7 @@ impl Cluster {
     pub fn add_server(&self, name: &str) -> (Daemon, Api) {
         let (listen, etcd) = (format!("{}:17646", own_address()), &self.etcd.as_ref().expect("it is on etcd").url);
         std::fs::create_dir(self.sandbox.path(name)).expect("a new folder");
-        std::fs::copy(self.sandbox.path("server/cluster-key"), self.sandbox.path(name).join("cluster-key"))
+        std::fs::copy(self.sandbox.path("server-1/cluster-key"), self.sandbox.path(name).join("cluster-key"))
             .expect("a key");
         let mut server =
             self.sandbox.daemon(name, &["server", "--data-dir", name, "--listen", &listen, "--etcd", etcd]);
@@ -209,13 +142,13 @@ impl Cluster {
         (server, Api::from_kubeconfig(&self.sandbox.path(name).join("kubeconfig")))
     }
 
-    /// Kills the server, and starts one with these arguments, which must keep its data folder `server`.
+    /// Kills the server, and starts one with these arguments, which must keep its data folder `server-1`.
     pub fn replace_server(&mut self, args: &[&str]) {
         self.server.kill();
-        let _ = std::fs::remove_file(self.sandbox.path("server.log"));
-        self.server = self.sandbox.daemon("server", &[&["server", "--data-dir", "server"], args].concat());
+        let _ = std::fs::remove_file(self.sandbox.path("server-1.log"));
+        self.server = self.sandbox.daemon(SERVER, &[&["server", "--data-dir", "server-1"], args].concat());
         self.server.await_output(Self::LISTENING);
-        self.api = Api::from_kubeconfig(&self.sandbox.path("server/kubeconfig"));
+        self.api = Api::from_kubeconfig(&self.sandbox.path("server-1/kubeconfig"));
     }
 
     /// Makes a token, and leaves its kubeconfig as `NAME.yaml`.
@@ -232,7 +165,7 @@ impl Cluster {
 
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = self.sandbox.command(args);
-        command.env("DROVER_CONFIG", self.sandbox.path("server/kubeconfig"));
+        command.env("DROVER_CONFIG", self.sandbox.path("server-1/kubeconfig"));
         command
     }
 
@@ -265,4 +198,14 @@ impl Cluster {
     pub fn open_gate(&self, name: &str) {
         std::fs::write(self.sandbox.path(name), "").expect("the sandbox is writable");
     }
+}
+
+/// `flags`, and those of the `usual` ones that they lack.
+fn or_else<'a>(flags: &[&'a str], usual: &[[&'a str; 2]]) -> Vec<&'a str> {
+    usual.iter().filter(|[flag, _]| !flags.contains(flag)).flatten().chain(flags).copied().collect()
+}
+
+fn launch(flags: &[&str]) -> Launch {
+    let flags = flags.iter().map(ToString::to_string).collect();
+    Launch { program: None, flags, env: [("DROVER_LOG".into(), "debug".into())].into() }
 }

@@ -1,20 +1,24 @@
-//! A process that a test started, with its output in a file.
+//! A process of a test, with its output in a file: a member of its local cluster, or a command of its own.
 
 use std::fs::File;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 
-use crate::{eventually, until};
+use crate::cluster::Local;
+use crate::{eventually, processes, until};
 
 pub struct Daemon {
-    command: Command,
-    child: Child,
+    process: Process,
     log: PathBuf,
     /// Where the present process's output begins.
     log_start: usize,
+}
+
+enum Process {
+    Member(Local, String),
+    Own(Box<Command>, Child),
 }
 
 impl Daemon {
@@ -24,11 +28,35 @@ impl Daemon {
         let program = command.get_program().display();
         let child = child
             .unwrap_or_else(|error| panic!("cannot start {program}: {error}; scripts/test installs what tests need"));
-        Self { command, child, log, log_start: 0 }
+        Self { process: Process::Own(command.into(), child), log, log_start: 0 }
+    }
+
+    /// The member that `start` starts.
+    pub(crate) fn member(
+        local: &Local,
+        name: &str,
+        start: impl FnOnce(&mut drover_local::Cluster) -> anyhow::Result<()>,
+    ) -> Self {
+        let log = local.with(|it| it.log(name));
+        let daemon = Self { process: Process::Member(local.clone(), name.into()), log_start: length(&log), log };
+        local.with(start).unwrap_or_else(|error| panic!("cannot start {name}: {error:#}"));
+        daemon
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        match &self.process {
+            Process::Member(local, name) => {
+                local.with(|it| it.pid(it.member(name).ok()?)).expect("it runs").cast_unsigned()
+            }
+            Process::Own(_, child) => child.id(),
+        }
+    }
+
+    fn exit_status(&mut self) -> Option<ExitStatus> {
+        match &mut self.process {
+            Process::Member(local, name) => local.with(|it| it.exit_status(name)),
+            Process::Own(_, child) => child.try_wait().ok()?,
+        }
     }
 
     /// Standard output and standard error since the last start.
@@ -47,32 +75,44 @@ impl Daemon {
     }
 
     pub fn is_running(&mut self) -> bool {
-        matches!(self.child.try_wait(), Ok(None))
+        match &self.process {
+            Process::Member(local, name) => local.with(|it| it.pid(it.member(name).ok()?)).is_some(),
+            Process::Own(..) => self.exit_status().is_none(),
+        }
     }
 
     pub fn signal(&mut self, signal: Signal) {
         if self.is_running() {
-            kill(Pid::from_raw(self.pid().cast_signed()), signal).expect("a child can be signalled");
+            processes::send(self.pid(), signal);
         }
     }
 
     #[track_caller]
     pub fn await_exit(&mut self) -> ExitStatus {
-        eventually(&format!("the process of {} exits", self.log.display()), || self.child.try_wait().ok()?)
+        eventually(&format!("the process of {} exits", self.log.display()), || self.exit_status())
     }
 
     /// `kill -9`.
     pub fn kill(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        match &mut self.process {
+            Process::Member(local, name) => drop(local.with(|it| it.crash(name))),
+            Process::Own(_, child) => drop(child.kill().and_then(|()| child.wait())),
+        }
     }
 
     /// Kills it if it still runs, and starts the same command again.
     pub fn restart(&mut self) {
         self.kill();
-        self.log_start += std::fs::read(&self.log).map_or(0, |all| all.len() - self.log_start);
-        self.child = self.command.spawn().expect("it started before");
+        self.log_start = length(&self.log);
+        match &mut self.process {
+            Process::Member(local, name) => local.with(|it| it.restart(name)).expect("it started before"),
+            Process::Own(command, child) => *child = command.spawn().expect("it started before"),
+        }
     }
+}
+
+fn length(log: &std::path::Path) -> usize {
+    log.metadata().map_or(0, |found| found.len() as usize)
 }
 
 impl Drop for Daemon {

@@ -42,7 +42,7 @@ pub struct History {
 impl History {
     pub fn check(&self) -> Result<(), String> {
         let require = |holds: bool, fault: &dyn Fn() -> String| if holds { Ok(()) } else { Err(fault()) };
-        let order = self.watches.first().ok_or("nobody watched")?;
+        let order = self.watches.first().ok_or("the store cannot be read at the end")?;
         for watch in &self.watches {
             let disorder = watch.windows(2).find(|pair| pair[0].version >= pair[1].version);
             require(disorder.is_none(), &|| format!("a watch repeats or goes back: {disorder:?}"))?;

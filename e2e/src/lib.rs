@@ -18,6 +18,7 @@ mod pki;
 pub mod processes;
 mod proxy;
 mod relay;
+mod sandbox;
 pub mod simulation;
 mod stream;
 mod witnesses;
@@ -28,7 +29,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
-pub use cluster::{Cluster, Ran, Sandbox, Store};
+pub use cluster::{Cluster, Store};
 pub use daemon::Daemon;
 pub use etcd::Etcd;
 pub use journal::Journal;
@@ -36,6 +37,7 @@ pub use pages::page;
 pub use pki::Pki;
 pub use proxy::Proxy;
 pub use relay::Relay;
+pub use sandbox::{Ran, Sandbox};
 pub use stream::Events;
 pub use witnesses::Witnesses;
 

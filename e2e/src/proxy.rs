@@ -35,7 +35,7 @@ impl Proxy {
     /// Writes a join token that trusts the proxy to the sandbox's file `proxy-token`.
     pub fn before(cluster: &Cluster) -> Self {
         let path = |name: &str| cluster.sandbox.path(name);
-        Self::to(&cluster.api.access, &path("server/join-token"), &path("proxy-token"))
+        Self::to(&cluster.api.access, &path("server-1/join-token"), &path("proxy-token"))
     }
 
     pub fn to(access: &Access, join_token: &Path, proxy_token: &Path) -> Self {

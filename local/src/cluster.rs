@@ -1,5 +1,6 @@
 //! A cluster's life: it is made, gains and loses nodes, and is taken down.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
@@ -26,6 +27,7 @@ pub struct Cluster {
     pub(crate) dir: PathBuf,
     pub(crate) record: Record,
     pub(crate) drover: PathBuf,
+    pub(crate) endings: HashMap<String, process::Ending>,
     _lock: Option<File>,
 }
 
@@ -56,7 +58,7 @@ impl Cluster {
         })?;
         let claimed = lock(&dir).and_then(|lock| record.write(&dir).map(|()| lock));
         let lock = claimed.inspect_err(|_| drop(std::fs::remove_dir_all(&dir)))?;
-        Ok(Self { dir, record, drover: drover.into(), _lock: Some(lock) })
+        Ok(Self { dir, record, drover: drover.into(), endings: HashMap::new(), _lock: Some(lock) })
     }
 
     pub fn open(dir: &Path, drover: &Path) -> Result<Self> {
@@ -66,12 +68,15 @@ impl Cluster {
 
     /// For reading, also while another command is at work.
     pub fn look_at(dir: &Path) -> Result<Self> {
-        Ok(Self { dir: std::path::absolute(dir)?, record: Record::read(dir)?, drover: PathBuf::new(), _lock: None })
+        let (drover, endings, _lock) = Default::default();
+        Ok(Self { dir: std::path::absolute(dir)?, record: Record::read(dir)?, drover, endings, _lock })
     }
 
     /// Returns when every node is ready. After a failure, what has been started is left for [`Cluster::down`].
     pub fn start(&mut self, progress: Progress<'_>) -> Result<()> {
-        files::write_durably(&self.dir.join(KEY_FILE), random_secret()?.as_bytes())?;
+        if self.record.etcd_program.is_some() {
+            files::write_durably(&self.dir.join(KEY_FILE), random_secret()?.as_bytes())?;
+        }
         if self.record.provider == Provider::Docker {
             progress(Some("building the image"))?;
             docker::prepare(&self.record, &self.dir, &self.drover)?;
@@ -158,7 +163,8 @@ impl Cluster {
         if !self.record.relay.is_some_and(|relay| relay.is_alive()) {
             let invocation =
                 Invocation { program: self.drover.clone(), args: vec![relay::SUBCOMMAND.into()], env: [].into() };
-            let relay = *self.record.relay.insert(process::spawn(&invocation, &self.dir, &self.log("cluster.relay"))?);
+            let (relay, _) = process::spawn(&invocation, &self.dir, &self.log("cluster.relay"))?;
+            self.record.relay = Some(relay);
             self.record.write(&self.dir).inspect_err(|_| relay.kill())?;
             while relay.is_alive() && relay::reload(&self.record).is_err() {
                 std::thread::sleep(Duration::from_millis(5));

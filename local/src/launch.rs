@@ -83,9 +83,10 @@ impl Record {
         let mut flags = vec![
             ("--listen", self.listens_on(member, Port::Own)),
             ("--advertise", format!("{}{}", self.address(Self::FRONT, Port::Own), own.unwrap_or_default())),
-            ("--key-file", KEY_FILE.into()),
         ];
-        flags.extend((!etcd.is_empty()).then(|| ("--etcd", etcd.join(","))));
+        if !etcd.is_empty() {
+            flags.extend([("--etcd", etcd.join(",")), ("--key-file", KEY_FILE.into())]);
+        }
         flags
     }
 

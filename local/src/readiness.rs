@@ -41,7 +41,9 @@ impl Cluster {
             if look % LOOKS_PER_STATE == 0
                 && let Some(member) = waiting.iter().find(|member| self.state(member) == State::Exited)
             {
-                bail!("{} has exited: {}", member.name, self.last_words(member));
+                let signal = self.exit_status(&member.name).filter(|status| status.code().is_none());
+                let how = signal.map(|status| format!(" with {status}")).unwrap_or_default();
+                bail!("{} has exited{how}: {}", member.name, self.last_words(member));
             }
             if Instant::now() > deadline {
                 bail!("{} is not ready after {READY_WITHIN:?}: {}", first.name, self.last_words(first));

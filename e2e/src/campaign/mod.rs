@@ -23,6 +23,7 @@ pub use self::faults::KINDS;
 use self::recorder::{Recorder, now};
 use self::rig::Rig;
 use crate::guarantees::{self, Chronicle, Fault, FaultKind};
+use crate::history::History;
 use crate::load::Load;
 use crate::{Api, Witnesses, has, has_root, repository, until};
 
@@ -174,8 +175,8 @@ impl<'a> Campaign<'a> {
         }
         let chronicle = self.recorder.so_far();
         let is_served = api.try_call(http::Method::GET, "jobs", &serde_json::Value::Null).is_ok();
-        let writes = is_served.then(|| witnesses.finish(|| ()));
-        Ok(Chronicle { writes, ..chronicle })
+        let writes = if is_served { witnesses.finish(|| ()) } else { History::default() };
+        Ok(Chronicle { writes: Some(writes), ..chronicle })
     }
 
     /// Returns whether there were members to do it to.

@@ -20,7 +20,7 @@ fn nothing_is_served_without_tls_and_a_token() {
         assert_eq!(cluster.api.with_token(token).refusal(Method::GET, "jobs", &Value::Null).0, 401);
     }
     for file in ["kubeconfig", "join-token", "admin-token", "cluster-key", "store.redb"] {
-        let mode = cluster.sandbox.path("server").join(file).metadata().unwrap().permissions().mode();
+        let mode = cluster.sandbox.path("server-1").join(file).metadata().unwrap().permissions().mode();
         assert_eq!(mode & 0o077, 0, "{file}");
     }
 }
@@ -29,7 +29,7 @@ fn nothing_is_served_without_tls_and_a_token() {
 fn the_join_token_buys_one_nodes_rights_and_no_taken_name() {
     let cluster = Cluster::start(Store::Embedded, 1);
     cluster.apply_and_wait(&service("web", 1, STAY));
-    let file = std::fs::read_to_string(cluster.sandbox.path("server/join-token")).unwrap();
+    let file = std::fs::read_to_string(cluster.sandbox.path("server-1/join-token")).unwrap();
     let (joiner, secret) = (cluster.api.with_token(file.trim().rsplit(':').next().unwrap()), "s".repeat(32));
     assert_eq!(joiner.refusal(Method::GET, "jobs", &Value::Null).0, 403);
     let (code, message) = joiner.refusal(Method::POST, "/drover/v1/join", &json!({"name": "a", "secret": secret}));
@@ -71,7 +71,7 @@ fn secrets_and_tokens_are_not_in_the_store_as_they_are() {
     let encoded = cluster.api.get("/api/v1/namespaces/default/secrets/s")["data"]["key"].take();
     assert_eq!(encoded, "aHVudGVyMmh1bnRlcjI=");
     let store =
-        String::from_utf8_lossy(&std::fs::read(cluster.sandbox.path("server/store.redb")).unwrap()).into_owned();
+        String::from_utf8_lossy(&std::fs::read(cluster.sandbox.path("server-1/store.redb")).unwrap()).into_owned();
     assert!(store.contains("in-the-open"));
     for hidden in ["hunter2", encoded.as_str().unwrap(), "PRIVATE KEY", &cluster.api.access.token] {
         assert!(!store.contains(hidden), "{hidden}");

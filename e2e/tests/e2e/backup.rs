@@ -12,17 +12,17 @@ const HOLD: &str = "/apis/coordination.k8s.io/v1/namespaces/drover-system/leases
 
 /// Loses the server with all that it had but its key, and starts one from the file `snapshot`.
 fn restore(cluster: &mut Cluster, into: Store, flags: &[&str]) {
-    let (key, listen) = (cluster.read("server/cluster-key"), cluster.url.replace("https://", ""));
+    let (key, listen) = (cluster.read("server-1/cluster-key"), cluster.url.replace("https://", ""));
     cluster.server.kill();
-    std::fs::remove_dir_all(cluster.sandbox.path("server")).unwrap();
-    std::fs::create_dir(cluster.sandbox.path("server")).unwrap();
-    std::fs::write(cluster.sandbox.path("server/cluster-key"), key).unwrap();
+    std::fs::remove_dir_all(cluster.sandbox.path("server-1")).unwrap();
+    std::fs::create_dir(cluster.sandbox.path("server-1")).unwrap();
+    std::fs::write(cluster.sandbox.path("server-1/cluster-key"), key).unwrap();
     cluster.etcd = (into == Store::Etcd).then(Etcd::start);
     let url = cluster.etcd.as_ref().map(|etcd| etcd.url.clone());
     let store: Vec<&str> = url.iter().flat_map(|url| ["--etcd", url]).collect();
     cluster
         .sandbox
-        .run(&[&["snapshot", "restore", "snapshot", "--data-dir", "server"], &store[..], flags].concat())
+        .run(&[&["snapshot", "restore", "snapshot", "--data-dir", "server-1"], &store[..], flags].concat())
         .succeeds();
     cluster.replace_server(&[&["--listen", &listen], &store[..]].concat());
 }
@@ -117,7 +117,7 @@ fn a_damaged_snapshot_or_a_store_in_use_is_refused_with_nothing_changed() {
     cluster.apply(&config_map("later"));
     let restore = |file: &str, dir: &str, flags: &[&str]| {
         cluster.run(
-            &[&["snapshot", "restore", file, "--data-dir", dir, "--key-file", "server/cluster-key"], flags].concat(),
+            &[&["snapshot", "restore", file, "--data-dir", dir, "--key-file", "server-1/cluster-key"], flags].concat(),
         )
     };
     let good = std::fs::read(cluster.sandbox.path("good")).unwrap();
@@ -132,7 +132,7 @@ fn a_damaged_snapshot_or_a_store_in_use_is_refused_with_nothing_changed() {
     cluster.run(&["snapshot", "restore", "good", "--data-dir", "new"]).fails_with("needs new/cluster-key");
     assert!(!cluster.sandbox.path("new").exists());
 
-    restore("good", "server", &[]).fails_with("already in use");
+    restore("good", "server-1", &[]).fails_with("already in use");
     restore("good", "new", &["--etcd", etcd]).fails_with("it holds a cluster");
     assert!(cluster.api.exists(&format!("{MAPS}/later")) && !cluster.sandbox.path("new/server.json").exists());
     restore("good", "new", &[]).succeeds();
@@ -152,7 +152,7 @@ fn an_agent_that_meets_another_cluster_stops_nothing_and_says_so() {
     cluster.apply_and_wait(&service("web", 1, STAY));
     let (pids, listen) = (cluster.api.pids("web"), cluster.url.replace("https://", ""));
     cluster.server.kill();
-    std::fs::rename(cluster.sandbox.path("server"), cluster.sandbox.path("own")).unwrap();
+    std::fs::rename(cluster.sandbox.path("server-1"), cluster.sandbox.path("own")).unwrap();
     cluster.replace_server(&["--listen", &listen]);
     cluster.agent("a").await_output("it belongs to another cluster");
     cluster.agent("a").restart();
@@ -160,8 +160,8 @@ fn an_agent_that_meets_another_cluster_stops_nothing_and_says_so() {
     cluster.agent("a").await_output("it belongs to another cluster");
 
     cluster.server.kill();
-    std::fs::remove_dir_all(cluster.sandbox.path("server")).unwrap();
-    std::fs::rename(cluster.sandbox.path("own"), cluster.sandbox.path("server")).unwrap();
+    std::fs::remove_dir_all(cluster.sandbox.path("server-1")).unwrap();
+    std::fs::rename(cluster.sandbox.path("own"), cluster.sandbox.path("server-1")).unwrap();
     cluster.replace_server(&["--listen", &listen]);
     cluster.run(&["scale", "web", "2", "--wait"]).succeeds();
     assert_eq!(cluster.api.pids("web")[..1], pids);

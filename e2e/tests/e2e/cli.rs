@@ -126,7 +126,7 @@ fn logs_are_tailed_split_by_stream_and_followed_to_the_end() {
     let script = format!("{} logs talk | head -n 1", drover_e2e::binary().display());
     let mut piped = std::process::Command::new("bash");
     let piped = Ran::of(
-        piped.args(["-o", "pipefail", "-c", &script]).env("DROVER_CONFIG", cluster.sandbox.path("server/kubeconfig")),
+        piped.args(["-o", "pipefail", "-c", &script]).env("DROVER_CONFIG", cluster.sandbox.path("server-1/kubeconfig")),
         b"",
     );
     assert_eq!((piped.code, &*piped.stderr), (Some(0), ""), "a reader that leaves is no failure");

@@ -132,7 +132,6 @@ fn the_host_is_out_of_reach_without_the_agents_permission() {
     let writer = task("write", "echo set > /alloc/file").with(json!({"lifecycle": {"hook": "prestart"}}));
     let reader = job("j", "batch", 1, &[task("main", "grep set /host"), writer]);
     bench.cluster.apply_and_wait(&with_config(&bench, reader, bind("../alloc/file")));
-    bench.cluster.agents.clear();
     bench.cluster.add_agent("a", &["--drivers", "docker", "--allow-privileged", "--allow-host-paths"]);
     // An engine that lacks a capability itself cannot start any privileged container, and says so.
     let privileged = bench.cluster.try_apply(&jobs[0].0, &["--wait"]);

@@ -51,7 +51,7 @@ fn secured(program: &OsStr) {
     std::fs::write(sandbox.path("password"), "pass word\r\n").unwrap();
     std::fs::write(sandbox.path("wrong"), "guess").unwrap();
     let all = format!(
-        "server --data-dir server --listen {address}:17646 --etcd {url} --etcd-prefix /team --etcd-user drover \
+        "server --data-dir server-1 --listen {address}:17646 --etcd {url} --etcd-prefix /team --etcd-user drover \
          --etcd-password-file password --etcd-ca-file ca.pem --etcd-cert-file client.pem --etcd-key-file client.key"
     );
     for (right, wrong, cause) in [
@@ -68,7 +68,7 @@ fn secured(program: &OsStr) {
     }
     let mut server = sandbox.daemon("server", &all.split(' ').collect::<Vec<_>>());
     server.await_output("listening on");
-    let api = Api::from_kubeconfig(&sandbox.path("server/kubeconfig"));
+    let api = Api::from_kubeconfig(&sandbox.path("server-1/kubeconfig"));
     api.call(Method::POST, MAPS, &config_map("before"));
     let keys = runtime.block_on(root.get("", Some(GetOptions::new().with_all_keys()))).unwrap();
     assert!(keys.count() > 5 && keys.kvs().iter().all(|entry| entry.key().starts_with(b"/team/")));
@@ -85,10 +85,10 @@ fn one_member_may_fail_and_without_a_quorum_the_answer_is_503() {
     let urls = members.iter().map(|member| &*member.url).collect::<Vec<_>>().join(",");
     let mut server = sandbox.daemon(
         "server",
-        &["server", "--data-dir", "server", "--listen", &format!("{}:17646", own_address()), "--etcd", &urls],
+        &["server", "--data-dir", "server-1", "--listen", &format!("{}:17646", own_address()), "--etcd", &urls],
     );
     server.await_output("listening on");
-    let api = Api::from_kubeconfig(&sandbox.path("server/kubeconfig"));
+    let api = Api::from_kubeconfig(&sandbox.path("server-1/kubeconfig"));
     api.call(Method::POST, MAPS, &config_map("m"));
     let mut watch = api.watch(&format!("{MAPS}?watch=true")).unwrap();
     let set = |value: &str| api.try_call(Method::PATCH, &format!("{MAPS}/m"), &json!({"data": {"v": value}}));
@@ -122,7 +122,7 @@ fn a_store_watch_that_falls_silent_is_resumed_and_misses_nothing() {
     let (listen, etcd) = (format!("{}:17646", own_address()), format!("http://{}", relay.address));
     let mut second = cluster.sandbox.daemon(
         "second",
-        &["server", "--data-dir", "second", "--listen", &listen, "--etcd", &etcd, "--key-file", "server/cluster-key"],
+        &["server", "--data-dir", "second", "--listen", &listen, "--etcd", &etcd, "--key-file", "server-1/cluster-key"],
     );
     second.await_output("listening on");
     let watch =
@@ -148,8 +148,8 @@ fn a_full_etcd_refuses_writes_clearly_and_is_still_read() {
     );
     let mut server = sandbox.daemon(
         "server",
-        &["server", "--data-dir", "server", "--listen", &format!("{address}:17646"), "--etcd", &etcd.url],
+        &["server", "--data-dir", "server-1", "--listen", &format!("{address}:17646"), "--etcd", &etcd.url],
     );
     server.await_output("listening on");
-    crate::operation::fill_and_read_on(&mut server, &sandbox.path("server"));
+    crate::operation::fill_and_read_on(&mut server, &sandbox.path("server-1"));
 }

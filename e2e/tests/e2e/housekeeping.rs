@@ -15,7 +15,6 @@ fn finished_allocations_lose_their_folders_by_count_and_by_age_and_do_not_run_ag
     cluster.apply_and_wait(&json!([batch("done", 5, "echo ran | tee -a $JOURNAL"), service("web", 1, STAY)]));
     until("two are left beside the one that runs", || folders(&cluster) == 3);
     until("so are their logs", || cluster.run(&["logs", "done"]).succeeds().lines().count() == 2);
-    cluster.agents.clear();
     cluster.add_agent("a", &["--keep-for", "1ms"]);
     until("only the one that runs is left", || folders(&cluster) == 1);
     assert_eq!(cluster.journal.lines().len(), 5);

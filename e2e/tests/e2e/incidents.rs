@@ -186,7 +186,7 @@ fn an_agent_starts_on_an_odd_host_and_says_what_is_missing() {
     let cpus = [("proc/self/status", "Cpus_allowed_list:\t41,63"), ("sys/devices/system/cpu/online", "0-1")];
     write_host(&cluster, &[&cpus[..], &[("sys/devices/system/node/node0/cpulist", "0-63,200")]].concat());
     let args =
-        ["agent", "--data-dir", "a", "--name", "a", "--server", &cluster.url, "--token-file", "server/join-token"];
+        ["agent", "--data-dir", "a", "--name", "a", "--server", &cluster.url, "--token-file", "server-1/join-token"];
     let mut agent = cluster.sandbox.command(&args);
     agent.args(["--drivers", "raw_exec", "--host-root", "host", "--advertise", "lo"]);
     cluster.add_agent_as("a", agent);

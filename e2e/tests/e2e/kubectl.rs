@@ -33,7 +33,7 @@ impl Kubectl {
     /// The words are separated by spaces.
     fn command(&self, words: &str) -> Command {
         let mut command = self.cluster.sandbox.command_of(&self.program, &words.split(' ').collect::<Vec<_>>());
-        command.env("KUBECONFIG", "server/kubeconfig").env("HOME", self.cluster.sandbox.root()).env("NO_PROXY", "*");
+        command.env("KUBECONFIG", "server-1/kubeconfig").env("HOME", self.cluster.sandbox.root()).env("NO_PROXY", "*");
         command
     }
 
@@ -246,8 +246,9 @@ fn it_grants_rights_and_says_who_has_them(store: Store) {
     );
 
     // Made after a rotation, and used with the authority from before it.
-    std::fs::copy(kubectl.cluster.sandbox.path("server/kubeconfig"), kubectl.cluster.sandbox.path("earlier")).unwrap();
-    kubectl.cluster.run(&["rotate", "authority", "--data-dir", "server"]).succeeds();
+    std::fs::copy(kubectl.cluster.sandbox.path("server-1/kubeconfig"), kubectl.cluster.sandbox.path("earlier"))
+        .unwrap();
+    kubectl.cluster.run(&["rotate", "authority", "--data-dir", "server-1"]).succeeds();
     let token = kubectl.ok("create token robot --duration=10m");
     let robot = |words: &str| kubectl.run(&format!("--kubeconfig earlier --token {} {words}", token.trim()));
     assert!(robot("auth whoami").succeeds().contains("system:serviceaccount:default:robot"));

@@ -1,6 +1,6 @@
 //! Nodes that are cut off, lag, label themselves and shut down.
 
-use drover_e2e::{Cluster, Proxy, Relay, Store, processes, until};
+use drover_e2e::{Cluster, Proxy, Store, processes, until};
 use drover_schemas::{AllocationPhase, Condition};
 use http::Method;
 use nix::sys::signal::Signal;
@@ -8,17 +8,13 @@ use serde_json::json;
 
 use crate::manifests::*;
 
-/// With the agent `a` behind a relay.
-fn partitionable() -> (Cluster, Relay) {
-    let mut cluster = Cluster::start_with(Store::Embedded, 0, &["--node-timeout", "4s"]);
-    let relay = Relay::to(&cluster.url);
-    cluster.add_agent("a", &["--server", &relay.address.to_string()]);
-    (cluster, relay)
+fn partitionable() -> Cluster {
+    Cluster::start_with(Store::Embedded, 1, &["--node-timeout", "4s"])
 }
 
 #[test]
 fn after_a_partition_the_original_stays_if_its_replacement_is_not_healthy_or_complete() {
-    let (mut cluster, relay) = partitionable();
+    let mut cluster = partitionable();
     let check = json!({"type": "script", "command": "test", "args": ["${DROVER_NODE}", "=", "a"], "interval": "200ms"});
     cluster
         .apply_and_wait(&service("web", 1, STAY).with_group(json!({"services": [{"name": "s", "checks": [check]}]})));
@@ -32,14 +28,14 @@ fn after_a_partition_the_original_stays_if_its_replacement_is_not_healthy_or_com
     let originals: Vec<u32> = originals.collect();
     cluster.add_agent("b", &[]);
 
-    relay.silence(true);
+    cluster.local.with(|it| it.cut("a", &[], false)).unwrap();
     let replacements = ["web", "work"].map(|job| {
         let replacement = cluster.api.await_allocation(job, "runs on b", |it| {
             it.spec.node_name == "b" && it.status.phase == AllocationPhase::Running
         });
         replacement.status.tasks[0].pid.unwrap()
     });
-    relay.silence(false);
+    cluster.local.with(|it| it.heal(&[])).unwrap();
     until("the replacements have stopped", || !replacements.into_iter().any(processes::is_alive));
     until("the originals are taken back", || {
         ["web", "work"].iter().all(|job| matches!(cluster.api.pids(job)[..], [pid] if originals.contains(&pid)))
@@ -50,7 +46,7 @@ fn after_a_partition_the_original_stays_if_its_replacement_is_not_healthy_or_com
 
 #[test]
 fn a_cut_off_agent_stops_its_copy_before_the_replacement_starts() {
-    let (mut cluster, relay) = partitionable();
+    let mut cluster = partitionable();
     let script = r#"trap 'echo "down $DROVER_NODE" >> $JOURNAL; exit' TERM; echo "up $DROVER_NODE" >> $JOURNAL; sleep 600 & wait"#;
     let careful = service("careful", 1, script)
         .with_group(json!({"disconnect": {"stopOnClientAfter": "10s"}}))
@@ -59,7 +55,7 @@ fn a_cut_off_agent_stops_its_copy_before_the_replacement_starts() {
     let usual = cluster.api.pids("usual")[0];
     cluster.add_agent("b", &[]);
     cluster.journal.await_lines(1);
-    relay.silence(true);
+    cluster.local.with(|it| it.cut("a", &[], false)).unwrap();
     assert_eq!(cluster.journal.await_lines(3), ["up a", "down a", "up b"]);
     assert!(processes::is_alive(usual));
 }
@@ -122,7 +118,7 @@ fn a_script_labels_its_own_node_within_the_prefixes_that_are_allowed() {
     as_a(&["b", "meta.example.com/load=1"]).fails_with("only its own Node");
     cluster
         .sandbox
-        .run(&["node", "label", "--data-dir", "server", "a=b"])
+        .run(&["node", "label", "--data-dir", "server-1", "a=b"])
         .fails_with("no agent has been started with this data folder");
     cluster.run(&["node", "label", "b", "meta.example.com/load=4.5", "zone=prod"]).succeeds();
     as_a(&["meta.example.com/load-"]).succeeds();

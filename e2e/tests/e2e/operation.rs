@@ -34,7 +34,7 @@ fn a_shutdown_finishes_a_write_ends_watches_and_hands_the_lead_over() {
     assert_eq!(watch.count(), 0);
     send_rest.send(config_map("under-way").to_string()).unwrap();
     assert_eq!(api.block_on(write).unwrap().status(), 201);
-    assert!(cluster.server.await_exit().success() && cluster.read("server/audit.log").contains("under-way"));
+    assert!(cluster.server.await_exit().success() && cluster.read("server-1/audit.log").contains("under-way"));
     assert!(
         leaders.any(|event| event["object"]["spec"]["holderIdentity"] == ""),
         "the Lease is freed, not left to run out"

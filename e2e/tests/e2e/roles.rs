@@ -217,7 +217,7 @@ fn the_audit_log_says_who_changed_or_ran_what_and_no_log_or_error_has_a_secret()
     }
     ada.get(&one);
 
-    let entries = || cluster.read("server/audit.log").lines().flat_map(serde_json::from_str).collect::<Vec<Value>>();
+    let entries = || cluster.read("server-1/audit.log").lines().flat_map(serde_json::from_str).collect::<Vec<Value>>();
     for wanted in [
         json!({"user": "system:join:join", "resource": "nodes/join", "name": "a", "code": 200}),
         json!({"user": "admin", "verb": "create", "resource": "tokens", "name": "ada", "code": 201}),
@@ -232,9 +232,9 @@ fn the_audit_log_says_who_changed_or_ran_what_and_no_log_or_error_has_a_secret()
         });
         assert!(entry["time"].is_string() && entry["source"].as_str().unwrap().starts_with("127."), "{entry}");
     }
-    until("every line is whole", || entries().len() == cluster.read("server/audit.log").lines().count());
+    until("every line is whole", || entries().len() == cluster.read("server-1/audit.log").lines().count());
     let everything =
-        [answers, cluster.read("server/audit.log"), cluster.read("server.log"), cluster.read("a.log")].concat();
+        [answers, cluster.read("server-1/audit.log"), cluster.read("server-1.log"), cluster.read("a.log")].concat();
     for hidden in ["hunter2", "aHVudGVyMg", "2718281", ada.access.token.split('.').next_back().unwrap()] {
         assert_eq!(everything.lines().find(|line| line.contains(hidden)), None);
     }

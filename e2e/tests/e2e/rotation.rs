@@ -23,30 +23,32 @@ fn after_a_new_key_nothing_stored_needs_the_old_one(store: Store) {
     cluster.apply(&secret("s", "kept"));
     cluster.run(&["delete", "secret", "gone"]).succeeds();
     cluster.run(&["snapshot", "save", "before"]).succeeds();
-    cluster.run(&["rotate", "key", "--data-dir", "server"]).succeeds();
-    cluster.run(&["snapshot", "restore", "before", "--data-dir", "old", "--key-file", "server/cluster-key"]).succeeds();
+    cluster.run(&["rotate", "key", "--data-dir", "server-1"]).succeeds();
+    cluster
+        .run(&["snapshot", "restore", "before", "--data-dir", "old", "--key-file", "server-1/cluster-key"])
+        .succeeds();
 
-    keep_only_newest_key(&cluster, "server");
-    let restored = ["server", "--data-dir", "old", "--listen", "127.0.0.1:0", "--key-file", "server/cluster-key"];
+    keep_only_newest_key(&cluster, "server-1");
+    let restored = ["server", "--data-dir", "old", "--listen", "127.0.0.1:0", "--key-file", "server-1/cluster-key"];
     cluster.sandbox.daemon("old", &restored).await_output("listening on");
     cluster.restart_server();
     assert_eq!(cluster.api.get(SECRET)["data"]["key"], "a2VwdA==");
     cluster.apply_and_wait(&batch("the-agent-is-still-known", 1, "true"));
     let restore =
-        cluster.run(&["snapshot", "restore", "before", "--data-dir", "other", "--key-file", "server/cluster-key"]);
-    restore.fails_with("was encrypted with a key that server/cluster-key does not have");
+        cluster.run(&["snapshot", "restore", "before", "--data-dir", "other", "--key-file", "server-1/cluster-key"]);
+    restore.fails_with("was encrypted with a key that server-1/cluster-key does not have");
 }
 
 #[test]
 fn a_new_key_waits_until_every_server_has_it() {
     let cluster = Cluster::start(Store::Etcd, 0);
     let (mut second, api) = cluster.add_server("second");
-    let rotate = || cluster.run(&["rotate", "key", "--data-dir", "server"]);
+    let rotate = || cluster.run(&["rotate", "key", "--data-dir", "server-1"]);
     rotate().fails_with(&api.access.servers[0].to_string());
     cluster.apply(&secret("s", "kept"));
     assert!(api.exists(SECRET));
 
-    std::fs::copy(cluster.sandbox.path("server/cluster-key"), cluster.sandbox.path("second/cluster-key")).unwrap();
+    std::fs::copy(cluster.sandbox.path("server-1/cluster-key"), cluster.sandbox.path("second/cluster-key")).unwrap();
     until("the second has announced it", || rotate().code == Some(0));
     cluster.try_apply(&secret("t", "new"), &["--kubeconfig", "second/kubeconfig"]).succeeds();
     keep_only_newest_key(&cluster, "second");
@@ -70,10 +72,10 @@ fn the_authority_rotates_with_no_rejoin_also_for_an_agent_that_was_away() {
     cluster
         .apply_and_wait(&json!([account("web"), with_token.with_task(json!({"identity": {"serviceAccount": "web"}}))]));
     let pids = cluster.api.pids("web");
-    std::fs::copy(cluster.sandbox.path("server/ca.crt"), cluster.sandbox.path("first.crt")).unwrap();
+    std::fs::copy(cluster.sandbox.path("server-1/ca.crt"), cluster.sandbox.path("first.crt")).unwrap();
     cluster.agent("b").kill();
     for round in 1..=6 {
-        cluster.run(&["rotate", "authority", "--data-dir", "server"]).succeeds();
+        cluster.run(&["rotate", "authority", "--data-dir", "server-1"]).succeeds();
         if round == 4 {
             probe(&cluster, "first.crt", "localhost").succeeds();
             cluster.restart_agent("b");
@@ -84,8 +86,8 @@ fn the_authority_rotates_with_no_rejoin_also_for_an_agent_that_was_away() {
         }
     }
     assert_eq!(probe(&cluster, "first.crt", "localhost").code, Some(60));
-    probe(&cluster, "server/ca.crt", "localhost").succeeds();
-    until("the other server follows", || cluster.read("second/ca.crt") == cluster.read("server/ca.crt"));
+    probe(&cluster, "server-1/ca.crt", "localhost").succeeds();
+    until("the other server follows", || cluster.read("second/ca.crt") == cluster.read("server-1/ca.crt"));
 
     ["a", "b"].into_iter().for_each(|name| cluster.restart_agent(name));
     let api = Api::from_kubeconfig(&cluster.sandbox.path("second/kubeconfig"));
@@ -96,7 +98,7 @@ fn the_authority_rotates_with_no_rejoin_also_for_an_agent_that_was_away() {
             cluster.run(&["--kubeconfig", &config, "get", "jobs"]).stderr.contains("cannot list jobs")
         });
     }
-    assert_eq!((api.pids("web"), cluster.read("server/audit.log").matches("nodes/join").count()), (pids, 2));
+    assert_eq!((api.pids("web"), cluster.read("server-1/audit.log").matches("nodes/join").count()), (pids, 2));
 }
 
 #[test]
@@ -104,14 +106,14 @@ fn a_certificate_renews_itself_and_has_the_names_that_were_asked_for() {
     let cluster =
         Cluster::start_with(Store::Embedded, 0, &["--certificate-lifetime", "20s", "--tls-names", "drover.test"]);
     let expiry = || {
-        let ran = probe(&cluster, "server/ca.crt", "drover.test");
+        let ran = probe(&cluster, "server-1/ca.crt", "drover.test");
         let line = ran.stderr.lines().find(|line| line.contains("expire date")).map(String::from);
         assert_eq!(ran.succeeds(), "ok\n");
         line.unwrap()
     };
     let first = expiry();
     until("another is presented", || expiry() != first);
-    assert_eq!(probe(&cluster, "server/ca.crt", "other.test").code, Some(60));
+    assert_eq!(probe(&cluster, "server-1/ca.crt", "other.test").code, Some(60));
 }
 
 #[test]

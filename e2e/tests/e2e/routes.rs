@@ -38,7 +38,7 @@ fn every_route_refuses_every_credential_that_it_is_not_for() {
     cluster.apply_and_wait(&json!([namespace("other"), service("web", 1, STAY)]));
     cluster.add_agent("b", &[]);
     let allocation = cluster.api.allocations("web")[0].metadata.name.clone().unwrap();
-    let join_token = cluster.read("server/join-token");
+    let join_token = cluster.read("server-1/join-token");
     let node = Api::new(drover_node_agent::node_access(&cluster.sandbox.path("b")).unwrap().1);
     let for_node = |method: &str, path: &str| is_description(method, path) || path == "/drover/v1/writes";
     type Allowed<'a> = &'a dyn Fn(&str, &str) -> bool;
@@ -56,7 +56,7 @@ fn every_route_refuses_every_credential_that_it_is_not_for() {
             is_probe(path) || path == "/drover/v1/join"
         }),
         ("another node", node, 403, &for_node),
-        ("the host", Api::from_kubeconfig(&cluster.sandbox.path("server/host-kubeconfig")), 403, &|_, path| {
+        ("the host", Api::from_kubeconfig(&cluster.sandbox.path("server-1/host-kubeconfig")), 403, &|_, path| {
             is_probe(path) || path.starts_with("/drover/v1/rotate/")
         }),
     ];

@@ -19,11 +19,11 @@ fn what_is_down_or_in_use_gives_one_clear_line() {
         &format!("cannot listen on {taken}"),
     );
     assert_one_line(
-        cluster.run(&["server", "--data-dir", "server", "--listen", &free]),
+        cluster.run(&["server", "--data-dir", "server-1", "--listen", &free]),
         "already in use by another Drover server",
     );
     assert_one_line(cluster.run(&cluster.agent_args("a", &[])), "already in use by another Drover agent");
-    assert_one_line(cluster.run(&cluster.agent_args("b", &["--token-file", "server/ca.crt"])), "not a join token");
+    assert_one_line(cluster.run(&cluster.agent_args("b", &["--token-file", "server-1/ca.crt"])), "not a join token");
     let etcd = format!("http://{free}");
     let without_etcd = cluster.run(&["server", "--data-dir", "other", "--listen", "127.0.0.1:0", "--etcd", &etcd]);
     assert_one_line(without_etcd, &format!("etcd at {etcd} is unavailable"));
@@ -42,9 +42,10 @@ fn a_store_that_is_damaged_missing_or_not_this_clusters_is_never_served() {
     let mut cluster = Cluster::start(Store::Embedded, 0);
     cluster.apply(&config_map("findable-name"));
     cluster.server.kill();
-    let start =
-        |flags: &[&str]| cluster.run(&[&["server", "--data-dir", "server", "--listen", "127.0.0.1:0"], flags].concat());
-    let (store, key) = (cluster.sandbox.path("server/store.redb"), cluster.sandbox.path("server/cluster-key"));
+    let start = |flags: &[&str]| {
+        cluster.run(&[&["server", "--data-dir", "server-1", "--listen", "127.0.0.1:0"], flags].concat())
+    };
+    let (store, key) = (cluster.sandbox.path("server-1/store.redb"), cluster.sandbox.path("server-1/cluster-key"));
     assert_one_line(start(&["--etcd", "http://127.0.0.1:1"]), "leave out --etcd");
     std::fs::write(&key, "0".repeat(64)).unwrap();
     assert_one_line(start(&[]), "is not the key of the cluster");
@@ -69,7 +70,7 @@ fn a_second_server_shares_the_cluster_and_takes_over() {
     cluster.apply_and_wait(&batch("led-by-the-first", 0, "true"));
     let args = ["server", "--data-dir", "second", "--listen", &listen, "--etcd", &etcd];
     assert_one_line(cluster.run(&args), "copy cluster-key from the first server");
-    let mut second = cluster.sandbox.daemon("second", &[&args[..], &["--key-file", "server/cluster-key"]].concat());
+    let mut second = cluster.sandbox.daemon("second", &[&args[..], &["--key-file", "server-1/cluster-key"]].concat());
     second.await_output("listening on");
     let other = Api::from_kubeconfig(&cluster.sandbox.path("second/kubeconfig"));
     crate::api::increment_concurrently(&[cluster.api.clone(), other.clone(), cluster.api.clone(), other.clone()]);
@@ -90,7 +91,7 @@ fn an_agent_leaves_a_server_that_is_cut_off_from_etcd() {
     let (to_etcd, to_first) = (Relay::to(&cluster.etcd.as_ref().unwrap().url), Relay::to(&cluster.url));
     let (listen, etcd) = (format!("{}:17646", own_address()), format!("http://{}", to_etcd.address));
     let args =
-        ["server", "--data-dir", "second", "--listen", &listen, "--etcd", &etcd, "--key-file", "server/cluster-key"];
+        ["server", "--data-dir", "second", "--listen", &listen, "--etcd", &etcd, "--key-file", "server-1/cluster-key"];
     let mut second = cluster.sandbox.daemon("second", &args);
     second.await_output("listening on");
     // So that it settles on the second.

@@ -100,7 +100,7 @@ fn a_port_that_something_else_holds_fails_that_allocation_with_the_cause() {
 fn an_agent_needs_no_root() {
     let mut cluster = Cluster::start(Store::Embedded, 0);
     // Copies that any user can reach. `install` makes them, so that no fork of this process holds them open.
-    for (from, to) in [(binary(), "drover"), (cluster.sandbox.path("server/join-token"), "token")] {
+    for (from, to) in [(binary(), "drover"), (cluster.sandbox.path("server-1/join-token"), "token")] {
         assert!(
             std::process::Command::new("install").arg(from).arg(cluster.sandbox.path(to)).status().unwrap().success()
         );

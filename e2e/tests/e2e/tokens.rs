@@ -72,8 +72,8 @@ fn a_token_ends_with_its_time_and_with_its_namespace() {
 fn the_administrators_token_is_replaced_from_the_host_and_a_restart_revives_none() {
     let mut cluster = Cluster::start(Store::Embedded, 0);
     let rotate = |cluster: &Cluster| {
-        cluster.sandbox.run(&["rotate", "admin-token", "--data-dir", "server"]).succeeds();
-        Api::from_kubeconfig(&cluster.sandbox.path("server/kubeconfig"))
+        cluster.sandbox.run(&["rotate", "admin-token", "--data-dir", "server-1"]).succeeds();
+        Api::from_kubeconfig(&cluster.sandbox.path("server-1/kubeconfig"))
     };
     assert_eq!((refusal(&rotate(&cluster)), refusal(&cluster.api).is_some()), (None, true));
     cluster.run(&["token", "revoke", "join", "admin"]).succeeds();

@@ -12,10 +12,10 @@ use crate::manifests::*;
 on_both_stores!(curl_streams_a_jobs_changes_and_resumes_from_each, a_watch_resumes_inside_a_group_of_writes);
 
 pub fn curl(cluster: &Cluster, path: &str) -> Command {
-    let token = std::fs::read_to_string(cluster.sandbox.path("server/admin-token")).unwrap();
+    let token = std::fs::read_to_string(cluster.sandbox.path("server-1/admin-token")).unwrap();
     let mut curl = Command::new("curl");
     curl.args(["--silent", "--show-error", "--no-buffer", "--noproxy", "*", "--cacert"])
-        .arg(cluster.sandbox.path("server/ca.crt"));
+        .arg(cluster.sandbox.path("server-1/ca.crt"));
     curl.args(["--header", &format!("Authorization: Bearer {}", token.trim()), &format!("{}{path}", cluster.url)]);
     curl
 }

@@ -46,12 +46,21 @@ impl Cluster {
         }
     }
 
+    /// Of a process that was started through this very value.
+    pub fn exit_status(&self, member: &str) -> Option<std::process::ExitStatus> {
+        self.endings.get(member)?.get().copied()
+    }
+
     /// Starts its program. What a node's last agent has left running goes on.
     pub(crate) fn start_member(&mut self, at: usize) -> Result<()> {
         let member = &self.record.members[at];
         let (invocation, log) = (self.record.invocation(member, &self.drover), self.log(&member.name));
         let process = match self.record.provider {
-            Provider::Process => Some(process::spawn(&invocation, &self.dir, &log)?),
+            Provider::Process => {
+                let (process, ending) = process::spawn(&invocation, &self.dir, &log)?;
+                self.endings.insert(member.name.clone(), ending);
+                Some(process)
+            }
             Provider::Docker => docker::start(&self.record, member, &invocation, &self.dir).map(|()| None)?,
         };
         let member = &mut self.record.members[at];

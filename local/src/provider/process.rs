@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -50,7 +51,14 @@ impl ProcessId {
     }
 }
 
-pub(crate) fn spawn(Invocation { program, args, env }: &Invocation, dir: &Path, log: &Path) -> Result<ProcessId> {
+/// How a process has ended, which only the one that started it learns.
+pub(crate) type Ending = Arc<OnceLock<ExitStatus>>;
+
+pub(crate) fn spawn(
+    Invocation { program, args, env }: &Invocation,
+    dir: &Path,
+    log: &Path,
+) -> Result<(ProcessId, Ending)> {
     let log = File::options().create(true).append(true).open(log).map_err(files::failed("open", log))?;
     let mut command = Command::new(program);
     // etcd would take these for its own flags, and a proxy for its way to the other members.
@@ -62,8 +70,10 @@ pub(crate) fn spawn(Invocation { program, args, env }: &Invocation, dir: &Path, 
     let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
     let pid = child.id().cast_signed();
     let stat = Process::new(pid).and_then(|process| process.stat()).inspect_err(|_| drop(child.kill()))?;
-    std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait())?;
-    Ok(ProcessId { pid, start_time: stat.starttime, boot: boot() })
+    let ending = Ending::default();
+    let noted = ending.clone();
+    std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait().map(|status| noted.set(status)))?;
+    Ok((ProcessId { pid, start_time: stat.starttime, boot: boot() }, ending))
 }
 
 pub(crate) fn on_path(program: &str) -> Option<PathBuf> {

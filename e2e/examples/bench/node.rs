@@ -1,8 +1,7 @@
-//! Measures one node from outside, by the tasks' own clocks, beside the bare kernel doing the same work.
-//! `scripts/bench` builds and runs it. It fails if a figure misses its limit.
+//! One node, measured from outside by the tasks' own clocks, beside the bare kernel doing the same work.
 
 use std::path::Path;
-use std::process::{Child, Command, ExitCode};
+use std::process::{Child, Command};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use drover_e2e::{Cluster, Journal, Proxy, Store, eventually, processes, until};
@@ -10,6 +9,8 @@ use http::Method;
 use nix::sys::signal::Signal;
 use procfs::process::Process;
 use serde_json::{Value, json};
+
+use crate::{Figure, median};
 
 const LATENCY_SAMPLES: usize = 100;
 const BURSTS: usize = 5;
@@ -19,36 +20,10 @@ const RESTARTS: usize = 1000;
 /// The time at which it runs is read one `exec` after the task's first instruction.
 const SCRIPT: &str = r#"date +%s%N > "$OUT/$DROVER_ALLOC_INDEX"; exec sleep "$STAY""#;
 
-struct Figure {
-    name: &'static str,
-    unit: &'static str,
-    samples: Vec<f64>,
-    kernel: Option<f64>,
-    limit: Option<f64>,
-}
-
-fn main() -> ExitCode {
-    let mut all_hold = true;
-    for store in [Store::Embedded, Store::Etcd] {
-        println!(
-            "\n{store:?} store\n\n| Figure | Median | Range | Bare kernel | Ratio | Limit |\n|---|---|---|---|---|---|"
-        );
-        for Figure { name, unit, mut samples, kernel, limit } in measure(store) {
-            let value = median(&mut samples);
-            let shown = |value: f64| format!("{value:.1} {unit}");
-            let range = format!("{:.1} to {}", samples[0], shown(samples[samples.len() - 1]));
-            let ratio = kernel.map(|kernel| format!("{:.1}", value / kernel)).unwrap_or_default();
-            let [kernel, stated] = [kernel, limit].map(|value| value.map(shown).unwrap_or_default());
-            println!("| {name} | {} | {range} | {kernel} | {ratio} | {stated} |", shown(value));
-            all_hold &= limit.is_none_or(|limit| value <= limit);
-        }
-    }
-    if all_hold { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-fn measure(store: Store) -> Vec<Figure> {
+pub fn measure(store: Store) -> Vec<Figure> {
     let mut cluster = Cluster::start(store, 0);
-    cluster.add_agent("a", &["--cpu", "1000", "--memory", "1Ti"]);
+    let url = cluster.url.clone();
+    cluster.add_agent("a", &["--server", &url, "--cpu", "1000", "--memory", "1Ti"]);
     let daemons = [cluster.server.pid(), cluster.agents["a"].pid()];
     let idle = drover_pss(&daemons) as f64;
 
@@ -177,7 +152,7 @@ fn start(cluster: &Cluster, name: &str, count: usize) -> f64 {
     timed(&out, count, || drop(cluster.api.call(Method::POST, "jobs", &job)))
 }
 
-fn job(name: &str, count: usize, script: &str, out: &Path) -> Value {
+pub fn job(name: &str, count: usize, script: &str, out: &Path) -> Value {
     let task = json!({
         "name": "main",
         "driver": "raw_exec",
@@ -216,10 +191,4 @@ fn timed(out: &Path, count: usize, launch: impl FnOnce()) -> f64 {
     };
     let last = (0..count).map(|index| eventually("a task has run", || stamp(index))).max().unwrap_or(started);
     (last - started) as f64 / 1e6
-}
-
-/// Also sorts them.
-fn median(samples: &mut [f64]) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
 }

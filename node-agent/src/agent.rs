@@ -92,6 +92,7 @@ impl Agent {
             cgroups: Arc::new(found.cgroups),
             spawner: spawner.clone(),
             boot: found.boot.clone(),
+            node: identity.fingerprint(),
         };
         let drivers = Drivers {
             exec: Arc::new(Processes { isolated: true, ..raw_exec.clone() }),

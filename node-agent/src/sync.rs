@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use crate::driver::{Driver, Order, RunId};
+use crate::driver::{Driver, Order, RunId, strays};
 use crate::inventory;
 use crate::runner::{Assignment, Channels, Host, Published, Runner};
 use crate::state::{Restored, blocking, is_safe_uid};
@@ -173,7 +173,9 @@ impl Allocations {
     async fn keep_only(self: &Arc<Self>, listed: &HashSet<String>) {
         let unlisted: Vec<String> = self.known.lock().keys().filter(|uid| !listed.contains(*uid)).cloned().collect();
         unlisted.iter().for_each(|uid| self.withdraw(uid));
-        self.has_listed.store(true, Ordering::Release);
+        if !self.has_listed.swap(true, Ordering::AcqRel) {
+            self.kill_forgotten(listed.clone());
+        }
         let dir = self.host.dir.clone();
         for uid in blocking(move || dir.uids()).await.unwrap_or_default() {
             if !listed.contains(&uid) && !self.untouchable.contains(&uid) && !self.known.lock().contains_key(&uid) {
@@ -181,6 +183,17 @@ impl Allocations {
                 self.start(uid, Assignment::Gone, async move { kill_runs(&host, orphan).await });
             }
         }
+    }
+
+    /// For tasks that have left no file, as when the data folder was emptied. Nothing waits for it, since a look at a
+    /// stranger's process can hang.
+    fn kill_forgotten(self: &Arc<Self>, listed: HashSet<String>) {
+        let this = self.clone();
+        tokio::spawn(blocking(move || {
+            strays::kill_forgotten(&this.host.drivers.raw_exec.node, |uid| {
+                !listed.contains(uid) && !this.untouchable.contains(uid) && !this.known.lock().contains_key(uid)
+            });
+        }));
     }
 
     fn start(

@@ -182,9 +182,9 @@ impl Simulation {
         let Some(agent) = &mut self.nodes[node].agent else { return };
         agent.is_notified = false;
         let Some(cursor) = agent.cursor.filter(|_| !has_expired) else {
-            agent.cursor = Some(self.store.log.len());
+            let is_first = agent.cursor.replace(self.store.log.len()).is_none();
             let listed: Vec<Arc<Allocation>> = self.store.present().filter_map(own).map(|(it, _)| it).collect();
-            return self.take_list(node, listed);
+            return self.take_list(node, listed, is_first);
         };
         let next =
             self.store.log[cursor..].iter().enumerate().find_map(|(skipped, entry)| Some((skipped, own(entry)?)));
@@ -196,11 +196,12 @@ impl Simulation {
         }
     }
 
-    fn take_list(&mut self, node: usize, listed: Vec<Arc<Allocation>>) {
+    fn take_list(&mut self, node: usize, listed: Vec<Arc<Allocation>>, is_first: bool) {
         let Node { host, agent: Some(agent), .. } = &self.nodes[node] else { return };
         let mut all: BTreeMap<String, Assignment> =
             agent.wards.keys().chain(&host.prepared).map(|uid| (uid.clone(), Assignment::Gone)).collect();
         all.extend(listed.into_iter().map(|it| (it.metadata.uid.clone().unwrap_or_default(), Assignment::Present(it))));
+        self.kill_processes(node, |(uid, ..)| is_first && !all.contains_key(uid));
         all.into_iter().for_each(|(uid, assigned)| self.assign(node, uid, assigned));
     }
 

@@ -89,6 +89,34 @@ fn an_agent_starts_from_any_damaged_state_and_poststop_runs_once() {
     assert!(cluster.api.node("a").status.conditions.get(Condition::DEGRADED).unwrap().message.contains("set aside"));
 }
 
+/// Has the server forget a job with one allocation, without its agent's consent.
+fn forget(cluster: &Cluster, job: &str) {
+    let path = format!("allocations/{}", cluster.api.running(job)[0].metadata.name.as_ref().unwrap());
+    cluster.run(&["delete", "job", job, "--no-wait"]).succeeds();
+    cluster.api.call(Method::PATCH, &path, &json!({"metadata": {"finalizers": null}}));
+    until("the server has forgotten it", || !cluster.api.exists(&path));
+}
+
+#[test]
+fn an_agent_without_any_file_of_a_forgotten_task_ends_it_and_spares_other_nodes() {
+    let mut cluster = Cluster::start(Store::Embedded, 1);
+    cluster.apply_and_wait(&service("forgotten", 1, STAY));
+    cluster.add_agent("b", &[]);
+    let elsewhere = json!({"constraints": [{"key": "drover.dev/name", "operator": "In", "values": ["b"]}]});
+    cluster.apply_and_wait(&service("neighbour", 1, STAY).with_group(elsewhere));
+    let [forgotten, neighbour] = ["forgotten", "neighbour"].map(|job| cluster.api.pids(job)[0]);
+    let supervisor = processes::parent(forgotten).unwrap();
+    cluster.agent("a").kill();
+    forget(&cluster, "forgotten");
+    for folder in ["a/state", "a/runs", "a/allocs"] {
+        std::fs::remove_dir_all(cluster.sandbox.path(folder)).unwrap();
+    }
+
+    cluster.restart_agent("a");
+    until("it is gone, with its supervisor", || ![forgotten, supervisor].into_iter().any(processes::is_alive));
+    assert!(processes::is_alive(neighbour));
+}
+
 #[test]
 fn without_its_records_an_agent_adopts_what_runs_and_ends_what_nobody_wants() {
     let mut cluster = Cluster::start(Store::Embedded, 1);
@@ -103,10 +131,7 @@ fn without_its_records_an_agent_adopts_what_runs_and_ends_what_nobody_wants() {
         ["wanted", "unwanted", "newer"].map(|job| record(&cluster, &cluster.api.running(job)[0]));
     [first, second].iter().for_each(|path| std::fs::remove_file(path).unwrap());
     std::fs::write(&third, r#"{"format": 2}"#).unwrap();
-    let path = format!("allocations/{}", cluster.api.running("unwanted")[0].metadata.name.as_ref().unwrap());
-    cluster.run(&["delete", "job", "unwanted", "--no-wait"]).succeeds();
-    cluster.api.call(Method::PATCH, &path, &json!({"metadata": {"finalizers": null}}));
-    until("the server has forgotten it", || !cluster.api.exists(&path));
+    forget(&cluster, "unwanted");
 
     cluster.restart_agent("a");
     until("the unwanted task is gone", || !processes::is_alive(unwanted));

@@ -18,7 +18,7 @@ use super::{Driver, NOT_RUNNING, Order, Outcome, Report, RunId, RunSpec, Spawner
 use crate::cgroups::Cgroups;
 use crate::state::{self, blocking};
 use crate::supervisor::protocol::{
-    Command, End, Isolation, Launch, MARKER_VARIABLE, Message, ProcessId, RunFiles, line,
+    Command, End, Isolation, Launch, MARKER_VARIABLE, Message, NODE_VARIABLE, ProcessId, RunFiles, line,
 };
 
 /// Supervisors that may die before they launch, until the run counts as failed.
@@ -36,6 +36,8 @@ pub(crate) struct Processes {
     pub cgroups: Arc<Result<Cgroups, String>>,
     pub spawner: Arc<Spawner>,
     pub boot: String,
+    /// Tells this node apart from any other on the machine.
+    pub node: String,
 }
 
 /// What a run has left on disk.
@@ -128,6 +130,7 @@ impl Driver for Processes {
 impl Processes {
     fn launch(&self, id: &RunId, RunSpec { task, mut env, work_dir, .. }: RunSpec) -> Result<Launch, String> {
         env.insert(MARKER_VARIABLE.into(), marker(id));
+        env.insert(NODE_VARIABLE.into(), self.node.clone());
         let name = format!("drover-{}.{}", id.allocation, id.task);
         let cgroup = match &*self.cgroups {
             Ok(cgroups) if self.isolated => Some(cgroups.limiting(&name, task.resources, task.config.pids_limit())),

@@ -18,6 +18,8 @@ use crate::driver::{Outcome, Progress};
 
 /// In every task's environment, so that its processes can be found if its supervisor is killed.
 pub(crate) const MARKER_VARIABLE: &str = "DROVER_TASK_ID";
+/// In every task's environment, so that its processes can be found if its agent loses all files.
+pub(crate) const NODE_VARIABLE: &str = "DROVER_NODE_ID";
 /// In every supervisor's environment: the data folder of its agent.
 pub(crate) const OWNER_VARIABLE: &str = "DROVER_AGENT_DIR";
 

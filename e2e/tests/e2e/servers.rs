@@ -60,7 +60,7 @@ fn a_store_that_is_damaged_missing_or_not_this_clusters_is_never_served() {
         assert_one_line(start(&[]), "store.redb is damaged");
     }
     std::fs::remove_file(&store).unwrap();
-    assert_one_line(start(&[]), "is empty, but server belongs to a cluster");
+    assert_one_line(start(&[]), "is empty, but server-1 belongs to a cluster");
 }
 
 #[test]

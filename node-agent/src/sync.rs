@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use drover_client::{Error, retry_delay};
 use drover_schemas::Allocation;
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use kube::Api;
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::{Config, Event};
@@ -51,11 +51,7 @@ impl Allocations {
         });
         for record in restored.records {
             let uid = record.allocation.metadata.uid.clone().unwrap_or_default();
-            allocations.start(
-                uid,
-                Assignment::Unheard,
-                std::future::ready(Some(Runner::restored(host.clone(), record))),
-            );
+            allocations.start(uid, Assignment::Unheard, Runner::restored(host.clone(), record).map(Some));
         }
         allocations
     }

@@ -78,8 +78,10 @@ impl Simulation {
             return;
         }
         let restore = |(uid, (record, _)): (&String, &(Record, _))| {
-            let record = serde_json::from_str(&json!(record).to_string()).expect("a record reads back");
-            (uid.clone(), Ward::new(Some(Steward::restored(record, time, instant)), Assignment::Unheard))
+            let record: Record = serde_json::from_str(&json!(record).to_string()).expect("a record reads back");
+            let mut found = record.launches();
+            found.retain(|(task, number)| host.traces.contains_key(&(uid.clone(), task.clone(), *number)));
+            (uid.clone(), Ward::new(Some(Steward::restored(record, found, time, instant)), Assignment::Unheard))
         };
         *agent = Some(Agent { wards: host.records.iter().map(restore).collect(), ..Agent::default() });
         *starts += 1;

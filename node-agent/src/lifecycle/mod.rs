@@ -177,6 +177,13 @@ impl Machine {
                 let spec = world.spec.group.tasks.iter().find(|spec| spec.name == task);
                 let failure =
                     self.running(&task, run).zip(spec).and_then(|(task, spec)| task.ended(outcome, spec, world));
+                // As merely stopped or failed, work that may have been done would be placed again.
+                let is_final = |failure: &Failure| {
+                    failure.reason == reason::OUTCOME_UNKNOWN
+                        && world.spec.job_type.is_finite()
+                        && !world.spec.group.disconnect.replace()
+                };
+                self.ending.take_if(|ending| *ending != Ending::Finished && failure.as_ref().is_some_and(is_final));
                 failure.into_iter().for_each(|failure| self.end(Ending::Failed(failure)));
             }
             Input::Checked(finding) => self.take_finding(finding, now),

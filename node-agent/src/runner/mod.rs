@@ -84,8 +84,17 @@ pub(crate) struct Runner {
 }
 
 impl Runner {
-    pub fn restored(host: Arc<Host>, record: Record) -> Self {
-        Self::new(host, Steward::restored(record, Time::now(), Instant::now()))
+    pub async fn restored(host: Arc<Host>, record: Record) -> Self {
+        let (dir, mut found) =
+            (host.dir.runs(record.allocation.metadata.uid.as_deref().unwrap_or_default()), record.launches());
+        if !found.is_empty() {
+            let look = blocking(move || {
+                found.retain(|(task, number)| RunFiles::new(&dir, task, *number).launched().exists());
+                found
+            });
+            found = timeout(SAVE_PATIENCE, look).await.ok().and_then(Result::ok).unwrap_or_default();
+        }
+        Self::new(host, Steward::restored(record, found, Time::now(), Instant::now()))
     }
 
     /// For an allocation of which there is no record. `None` if it is over and has left nothing here.

@@ -4,6 +4,8 @@
 //! turns with a real disk, drivers and server, and the simulation with its own.
 
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,6 +27,8 @@ const CONFIRM_WITHIN: Duration = Duration::from_secs(5);
 const ADOPT_WITHIN: drover_schemas::Duration = drover_schemas::Duration::seconds(2 * CONFIRM_WITHIN.as_secs());
 /// How long the steps of a start go unreported.
 const QUIET_START: Duration = Duration::from_secs(1);
+/// A turn that comes later than this shows that the agent was frozen, or that its clock has jumped.
+const LATEST_TURN: drover_schemas::Duration = drover_schemas::Duration::seconds(1);
 const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 /// What is saved.
@@ -40,6 +44,12 @@ impl Record {
     /// acknowledged allocation that it knows nothing of.
     pub fn must_be_synced(&self) -> bool {
         self.machine.is_acknowledged()
+    }
+
+    /// The task and the number of each run that may or may not have been launched.
+    pub fn launches(&self) -> Vec<(String, u32)> {
+        let undecided = self.machine.runs(&self.allocation.spec).filter(|run| run.launch_in.is_some());
+        undecided.map(|run| (run.task.name.clone(), run.number)).collect()
     }
 }
 
@@ -83,6 +93,12 @@ pub struct Steward {
     save_error: Option<String>,
     report: Report,
     began: Instant,
+    /// The runs that an earlier agent has launched, though the record does not say so yet.
+    found: Vec<(String, u32)>,
+    /// When the machine is to be woken.
+    due: Option<Time>,
+    /// Only one absence is excused, so that a slow agent cannot put a deadline off for ever.
+    was_absent: bool,
 }
 
 /// What of an allocation is worth saving: the rest changes with every report.
@@ -105,10 +121,11 @@ fn why_unwanted(allocation: &Allocation) -> Option<&'static str> {
 }
 
 impl Steward {
-    pub fn restored(mut record: Record, time: Time, instant: Instant) -> Self {
+    /// `found` are those of the record's [`Record::launches`] that have left a trace of their launch.
+    pub fn restored(mut record: Record, found: Vec<(String, u32)>, time: Time, instant: Instant) -> Self {
         let saved = Some(record.clone());
         record.machine.excuse(time + ADOPT_WITHIN);
-        Self { saved, ..Self::new(record, instant) }
+        Self { saved, found, ..Self::new(record, instant) }
     }
 
     /// For an allocation of which there is no record. `None` if it is over and has left nothing here.
@@ -133,7 +150,8 @@ impl Steward {
     }
 
     fn new(record: Record, began: Instant) -> Self {
-        Self { record, saved: None, save_error: None, report: Report::default(), began }
+        let (saved, save_error, report, found, due, was_absent) = Default::default();
+        Self { record, saved, save_error, report, began, found, due, was_absent }
     }
 
     pub fn record(&self) -> &Record {
@@ -141,7 +159,13 @@ impl Steward {
     }
 
     pub fn take_in(&mut self, at: &Situation<'_>, results: Vec<Input>) {
-        let mut inputs = Vec::new();
+        if !self.was_absent && self.due.is_some_and(|due| at.time > due + LATEST_TURN) {
+            self.was_absent = true;
+            self.record.machine.excuse(at.time + ADOPT_WITHIN);
+        }
+        // Every step looks at the deadlines, so a start that has happened is heard of first.
+        let (mut inputs, results): (Vec<Input>, Vec<Input>) =
+            results.into_iter().partition(|input| matches!(input, Input::Progress { .. }));
         match &at.assigned {
             Assignment::Present(allocation) => {
                 let known = &self.record.allocation;
@@ -166,6 +190,7 @@ impl Steward {
         }
         let world = World { spec: &self.record.allocation.spec, boot: at.boot, now: at.time };
         inputs.into_iter().chain(results).chain([Input::Tick]).for_each(|input| self.record.machine.step(input, world));
+        self.due = self.record.machine.next_wake(world);
     }
 
     /// Whether the present state is on disk.
@@ -190,7 +215,16 @@ impl Steward {
         // While it is lost its slot may be another's, and only its poststop tasks are launched.
         let may_launch = self.is_saved() && self.confirm_by(at).is_none() && (!at.is_lost() || machine.is_ending());
         let is_launch = |run: &WantedRun<'_>| run.launch_in.is_some() && run.order == Order::Run && !is_seen_to(run);
-        machine.runs(&allocation.spec).filter(|run| may_launch || !is_launch(run)).collect()
+        let is_found = |run: &WantedRun<'_>| {
+            self.confirm_by(at).is_none()
+                && self.found.iter().any(|(task, number)| (task, *number) == (&run.task.name, run.number))
+        };
+        let allowed = machine.runs(&allocation.spec).filter_map(|run| match may_launch || !is_launch(&run) {
+            true => Some(run),
+            // Or else it would be stopped at the deadline of its start, however long it has run.
+            false => is_found(&run).then_some(WantedRun { launch_in: None, ..run }),
+        });
+        allowed.collect()
     }
 
     pub fn status(&self) -> AllocationStatus {
@@ -203,7 +237,9 @@ impl Steward {
         if let Some(error) = self.save_error.as_ref().filter(|_| status.phase == AllocationPhase::Pending) {
             (status.reason, status.message) = ("RecordingState".into(), error.clone());
         }
-        let is_acknowledgement = !machine.is_acknowledged() && !machine.is_over();
+        let is_offered = !machine.is_acknowledged() && !machine.is_over();
+        // Without a record, the next agent could not tell that nothing was launched.
+        let is_acknowledgement = is_offered && self.is_saved();
         if is_acknowledgement {
             (status.acknowledged, status.reason, status.message) = (true, reason::STARTING.into(), String::new());
         }
@@ -213,6 +249,10 @@ impl Steward {
         // A lost one that is on its way out must not pass for one that the controllers could take back.
         let is_fading = at.is_lost() && machine.is_ending() && !machine.is_over();
         let (Assignment::Present(seen), false) = (&at.assigned, is_passing || is_fading) else { return None };
+        if is_offered && !is_acknowledgement {
+            // It is withdrawn as one that has had no answer, and goes to a node that can record it.
+            status.deadline = seen.status.deadline;
+        }
         self.report.offer(seen, status, is_acknowledgement)
     }
 
@@ -223,12 +263,10 @@ impl Steward {
 
     /// When the next turn is due, if nothing else happens.
     pub fn next_wake(&self, at: &Situation<'_>) -> Option<Instant> {
-        let Record { allocation, machine } = &self.record;
-        let timer = machine.next_wake(World { spec: &allocation.spec, boot: at.boot, now: at.time });
         let wakes = [
-            timer.map(|time| at.instant + time.since(at.time).into()),
+            self.due.map(|time| at.instant + time.since(at.time).into()),
             (!self.is_saved()).then(|| at.instant + SAVE_AGAIN_AFTER),
-            self.cut_off_at(at).filter(|_| !machine.is_ending()),
+            self.cut_off_at(at).filter(|_| !self.record.machine.is_ending()),
             self.confirm_by(at),
             self.quiet_until(at),
         ];

@@ -24,7 +24,7 @@ impl Report {
         let is_on_server = || *status == AllocationStatus { finished_at: None, ..seen.status.clone() };
         // A write that timed out can land after a later one. The watch then shows a newer version that differs.
         let is_due = match self.answered.as_ref().filter(|answered| answered.version >= version) {
-            Some(answered) => answered.status != *status && !is_acknowledgement,
+            Some(answered) => answered.status != *status && !(is_acknowledgement && answered.is_acknowledgement),
             None => !is_on_server(),
         };
         (is_due && self.in_flight.is_none()).then(|| {

@@ -164,7 +164,7 @@ impl<'a> GroupPlanner<'a> {
 fn wait_of(slot: &Slot<'_>) -> Option<(String, String)> {
     // Every allocation waits for a moment as it starts, which is not worth a write of the job.
     let is_held = |AllocationRecord { status, .. }: &&AllocationRecord| match status.phase {
-        AllocationPhase::Pending => status.acknowledged && status.reason != reason::STARTING,
+        AllocationPhase::Pending => !["", reason::AWAITING_AGENT, reason::STARTING].contains(&&*status.reason),
         _ => status.reason == reason::CHECK_FAILING,
     };
     let of_node = |reason: &str, it: &AllocationRecord, what: &str| {

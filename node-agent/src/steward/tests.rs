@@ -1,0 +1,113 @@
+use drover_schemas::{AllocationSpec, JobType, TaskState};
+use serde_json::{Value, json};
+
+use super::*;
+
+/// An allocation with a `startDeadline` of 20 s, as the server has it, and its steward.
+struct Story {
+    seen: Allocation,
+    steward: Steward,
+    origin: Instant,
+    seconds: u64,
+    is_disk_full: bool,
+}
+
+impl Story {
+    fn new(job_type: JobType) -> Self {
+        let task = json!({"name": "main", "driver": "raw_exec", "config": {"command": "run"}});
+        let group = json!({"name": "g", "startDeadline": "20s", "disconnect": {"replace": false}, "tasks": [task]});
+        let spec = AllocationSpec { job_type, group: serde_json::from_value(group).unwrap(), ..Default::default() };
+        let (mut seen, origin) = (Allocation::new(ObjectMeta::default(), spec), Instant::now());
+        seen.status.deadline = Some(Time::default() + drover_schemas::ACKNOWLEDGE_WITHIN);
+        let steward = Steward::assigned(&seen, None, "boot", Time::default(), origin).unwrap();
+        Self { seen, steward, origin, seconds: 0, is_disk_full: false }
+    }
+
+    /// Its task is to be launched, and nothing has been heard of it.
+    fn launching(job_type: JobType) -> Self {
+        let mut story = Self::new(job_type);
+        story.seen.status.acknowledged = true;
+        story.turn(0, [Input::Prepared(Ok(()))]);
+        story
+    }
+
+    fn at(&self) -> Situation<'static> {
+        Situation {
+            assigned: Assignment::Present(Arc::new(self.seen.clone())),
+            mode: Mode::Working,
+            boot: "boot",
+            heard_at: None,
+            time: Time::default() + drover_schemas::Duration::seconds(self.seconds),
+            instant: self.origin + Duration::from_secs(self.seconds),
+        }
+    }
+
+    fn turn(&mut self, seconds: u64, results: impl Into<Vec<Input>>) -> &mut Self {
+        self.seconds = seconds;
+        self.steward.take_in(&self.at(), results.into());
+        let record = self.steward.record().clone();
+        self.steward.note_save(if self.is_disk_full { Err("the disk is full".into()) } else { Ok(record) });
+        self
+    }
+
+    /// The status that is sent, which the server takes.
+    fn report(&mut self) -> Value {
+        let write = self.steward.report(&mut self.steward.status(), &self.at()).unwrap();
+        self.steward.answered(Some(&WriteResult { code: 200, ..WriteResult::default() }));
+        serde_json::from_str(write.body.get()).unwrap()
+    }
+
+    /// For each run, whether it may be launched and whether it is to go on.
+    fn runs(&self) -> Vec<(bool, bool)> {
+        let runs = self.steward.runs(&self.at(), |_| false);
+        runs.iter().map(|run| (run.launch_in.is_some(), run.order == Order::Run)).collect()
+    }
+}
+
+fn started() -> Input {
+    Input::Progress { task: "main".into(), run: 1, progress: Progress::Started { pid: 7, at: Time::default() } }
+}
+
+#[test]
+fn nothing_is_acknowledged_before_it_is_recorded() {
+    let mut story = Story { is_disk_full: true, ..Story::new(JobType::Batch) };
+    let held = story.turn(1, []).report();
+    assert!(held["acknowledged"] != true && held["reason"] == "RecordingState", "{held}");
+    assert_eq!(held["deadline"], json!(story.seen.status.deadline));
+    story.is_disk_full = false;
+    assert_eq!(story.turn(2, []).report()["acknowledged"], true);
+}
+
+#[test]
+fn a_task_that_was_launched_is_adopted_where_nothing_may_be_launched() {
+    for (is_disk_full, phase) in [(true, AllocationPhase::Pending), (false, AllocationPhase::Lost)] {
+        let mut story = Story { is_disk_full, ..Story::launching(JobType::Service) };
+        story.seen.status.phase = phase;
+        let record = story.steward.record().clone();
+        for (found, expected) in [(Vec::new(), Vec::new()), (record.launches(), vec![(false, true)])] {
+            story.steward = Steward::restored(record.clone(), found, Time::default(), story.origin);
+            assert_eq!(story.turn(1, []).runs(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_start_is_not_late_for_its_agents_having_heard_of_it_late() {
+    assert_eq!(Story::launching(JobType::Service).turn(20, [started()]).runs(), [(false, true)]);
+    let mut frozen = Story::launching(JobType::Service);
+    assert_eq!(frozen.turn(60, []).turn(61, [started()]).runs(), [(false, true)]);
+
+    assert_eq!(Story::launching(JobType::Service).turn(20, []).runs(), [(true, false)]);
+    let mut always_late = Story::launching(JobType::Service);
+    assert_eq!(always_late.turn(60, []).turn(120, []).runs(), [(true, false)]);
+}
+
+#[test]
+fn batch_work_of_unknown_outcome_does_not_pass_for_stopped() {
+    let mut story = Story::launching(JobType::Batch);
+    story.seen.spec.desired = Desired::Stop;
+    let ended = Input::Ended { task: "main".into(), run: 1, outcome: Outcome::Unknown("its files are gone".into()) };
+    let status = story.turn(1, [ended]).steward.status();
+    assert_eq!((status.phase, &*status.reason), (AllocationPhase::Failed, reason::OUTCOME_UNKNOWN));
+    assert_eq!(status.tasks[0].state, TaskState::Failed);
+}

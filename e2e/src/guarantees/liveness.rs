@@ -1,8 +1,9 @@
 //! What must come to pass, given time without faults.
 
-use drover_schemas::{AllocationPhase, Condition, Job, JobPhase, Time};
+use drover_schemas::{Allocation, AllocationPhase, AllocationSpec, Condition, Job, JobPhase, Node, Time};
 
 use super::chronicle::{name, slot};
+use super::safety::fit;
 use super::{Chronicle, End, Object, require};
 
 /// How long a deadline may be overdue while nothing is wrong. After a fault an agent first has to find its way back.
@@ -73,7 +74,18 @@ pub fn convergence(chronicle: &Chronicle) -> Result<(), String> {
         require!(Some(status.observed_generation) == metadata.generation, "job {title} has not been looked at");
         for group in &spec.groups {
             let is_own = |slot: &super::chronicle::Slot<'_>| (slot.0, slot.1) == (uid, &*group.name);
-            let wanted = if spec.job_type.is_per_node() { nodes.len() } else { group.count() as usize };
+            let others = allocations.iter().filter(|it| !is_own(&slot(it)) && !it.status.phase.is_final());
+            let own =
+                Allocation::new(Default::default(), AllocationSpec { group: group.clone(), ..Default::default() });
+            let has_room = |node: &&&Node| {
+                let tenants = others.clone().filter(|it| Some(&it.spec.node_name) == node.metadata.name.as_ref());
+                fit(tenants.copied().chain([&own]), &node.status.capacity)
+            };
+            let wanted = if spec.job_type.is_per_node() {
+                nodes.iter().filter(has_room).count()
+            } else {
+                group.count() as usize
+            };
             if spec.job_type.is_finite() {
                 let succeeded = runs
                     .iter()

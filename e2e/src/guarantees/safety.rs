@@ -54,10 +54,12 @@ pub fn no_rerun(chronicle: &Chronicle) -> Result<(), String> {
         );
     }
     for runs in chronicle.runs_by_slot(&lives).values() {
-        for (later, (next, _)) in runs.iter().enumerate() {
+        for (later, (next, next_life)) in runs.iter().enumerate() {
             for (run, life) in &runs[..later] {
                 let spec = &life[0].it.spec;
-                let is_in_doubt = ever(life, is_lost) || ever(life, is_unknown);
+                // An agent that is frozen or cut off cannot know that its allocation has been replaced.
+                let is_straggler = ever(next_life, is_lost) && next_life[0].position < life[0].position;
+                let is_in_doubt = ever(life, is_lost) || ever(life, is_unknown) || is_straggler;
                 let is_allowed = match run.end {
                     _ if !spec.job_type.is_finite() => true,
                     End::Failed | End::Signalled => true,
@@ -196,7 +198,7 @@ pub fn no_overcommit(chronicle: &Chronicle) -> Result<(), String> {
     Ok(())
 }
 
-fn fit<'a>(allocations: impl Iterator<Item = &'a Allocation>, capacity: &drover_schemas::Capacity) -> bool {
+pub(super) fn fit<'a>(allocations: impl Iterator<Item = &'a Allocation>, capacity: &drover_schemas::Capacity) -> bool {
     let (mut cpu, mut memory, mut ports, mut are_distinct) = (0, 0, HashSet::new(), true);
     for Allocation { spec, .. } in allocations {
         let needs = spec.group.resources();

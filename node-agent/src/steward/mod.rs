@@ -212,8 +212,13 @@ impl Steward {
     /// The runs that a driver is to see to, given those that one does already. Nothing is launched that is not on disk.
     pub fn runs(&self, at: &Situation<'_>, is_seen_to: impl Fn(&WantedRun<'_>) -> bool) -> Vec<WantedRun<'_>> {
         let Record { allocation, machine } = &self.record;
-        // While it is lost its slot may be another's, and only its poststop tasks are launched.
-        let may_launch = self.is_saved() && self.confirm_by(at).is_none() && (!at.is_lost() || machine.is_ending());
+        // After a restart it may have been lost for long, and its work done elsewhere.
+        let may_be_done = matches!(at.assigned, Assignment::Unheard)
+            && allocation.spec.job_type.is_finite()
+            && allocation.spec.group.disconnect.replace();
+        // While its slot may be another's, only its poststop tasks are launched.
+        let may_launch =
+            self.is_saved() && self.confirm_by(at).is_none() && (!(at.is_lost() || may_be_done) || machine.is_ending());
         let is_launch = |run: &WantedRun<'_>| run.launch_in.is_some() && run.order == Order::Run && !is_seen_to(run);
         let is_found = |run: &WantedRun<'_>| {
             self.confirm_by(at).is_none()

@@ -111,3 +111,15 @@ fn batch_work_of_unknown_outcome_does_not_pass_for_stopped() {
     assert_eq!((status.phase, &*status.reason), (AllocationPhase::Failed, reason::OUTCOME_UNKNOWN));
     assert_eq!(status.tasks[0].state, TaskState::Failed);
 }
+
+#[test]
+fn batch_work_that_may_have_been_done_elsewhere_waits_for_the_server_after_a_restart() {
+    for (job_type, launches) in [(JobType::Batch, 0), (JobType::Service, 1)] {
+        let mut story = Story::launching(job_type);
+        story.seen.spec.group.disconnect.replace = Some(true);
+        let record = story.turn(1, []).steward.record().clone();
+        story.steward = Steward::restored(record, Vec::new(), Time::default(), story.origin);
+        let unheard = Situation { assigned: Assignment::Unheard, ..story.turn(9, []).at() };
+        assert_eq!([story.steward.runs(&unheard, |_| false).len(), story.runs().len()], [launches, 1]);
+    }
+}

@@ -25,7 +25,7 @@ impl Home {
         connect::state_dir().map(|dir| Self(dir.join("clusters")))
     }
 
-    fn names(&self) -> Vec<String> {
+    pub fn names(&self) -> Vec<String> {
         let folders = std::fs::read_dir(&self.0).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir());
         let mut names: Vec<String> = folders.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         names.sort();
@@ -89,7 +89,7 @@ pub(crate) async fn run(args: ClusterArgs) -> Result<()> {
 fn carry_out(ClusterArgs { name, command }: ClusterArgs, progress: Progress<'_>) -> Result<()> {
     let (home, drover) = (Home::find().context("HOME is not set")?, std::env::current_exe()?);
     let existing = || home.existing(name.clone());
-    let open = || Cluster::open(&existing()?.1, &drover);
+    let open = || Cluster::open(&existing()?.1, &drover, progress).and_then(reachable);
     let each = |Members { members }: Members, done: &str, act: &dyn Fn(&mut Cluster, &str) -> Result<()>| {
         let mut cluster = open()?;
         // All are looked up first, so that one misspelled name changes nothing.
@@ -100,12 +100,12 @@ fn carry_out(ClusterArgs { name, command }: ClusterArgs, progress: Progress<'_>)
         ClusterCommand::Up(args) => up(&home, name.clone(), args, &drover, progress),
         ClusterCommand::Down => {
             let (name, dir) = existing()?;
-            Cluster::take_down(&dir)?;
+            Cluster::take_down(&dir, progress)?;
             home.tidy(&name);
             say!("cluster {name} is gone")
         }
         ClusterCommand::List => list(&home),
-        ClusterCommand::Status => status(&Cluster::look_at(&existing()?.1)?),
+        ClusterCommand::Status => status(&Cluster::look_at(&existing()?.1).and_then(reachable)?),
         ClusterCommand::Kubeconfig => {
             let path = Cluster::look_at(&existing()?.1)?.kubeconfig();
             output::write(&std::fs::read(&path).map_err(files::failed("read", &path))?)
@@ -123,7 +123,12 @@ fn carry_out(ClusterArgs { name, command }: ClusterArgs, progress: Progress<'_>)
         ClusterCommand::Kill { which, keep_tasks } => {
             each(which, "killed", &if keep_tasks { Cluster::crash } else { Cluster::kill })
         }
-        ClusterCommand::Restart(which) => each(which, "started", &Cluster::restart),
+        ClusterCommand::Restart(Members { members }) => {
+            let mut cluster = open()?;
+            members.iter().try_for_each(|name| cluster.member(name).map(drop))?;
+            cluster.bring_up(&members, progress)?;
+            members.iter().try_for_each(|name| say!("{name} started"))
+        }
         ClusterCommand::Pause(which) => each(which, "paused", &|cluster, name| cluster.set_paused(name, true)),
         ClusterCommand::Resume(which) => each(which, "resumed", &|cluster, name| cluster.set_paused(name, false)),
         ClusterCommand::Cut(CutArgs { member, half_open: true, .. }) => {
@@ -136,10 +141,14 @@ fn carry_out(ClusterArgs { name, command }: ClusterArgs, progress: Progress<'_>)
             say!("{member} {} {others}", if one_way { "is not heard by" } else { "is cut off from" })
         }
         ClusterCommand::Heal { members } => {
-            open()?.heal(&members)?;
+            open()?.heal(&members, progress)?;
             say!("{} healed", if members.is_empty() { "all members".into() } else { members.join(", ") })
         }
     }
+}
+
+fn reachable(cluster: Cluster) -> Result<Cluster> {
+    cluster.require_provider().map(|()| cluster)
 }
 
 fn up(home: &Home, name: Option<String>, args: UpArgs, drover: &Path, progress: Progress<'_>) -> Result<()> {
@@ -161,10 +170,11 @@ fn up(home: &Home, name: Option<String>, args: UpArgs, drover: &Path, progress: 
         return Err(error.context(format!("cannot start the cluster {name}")));
     }
     say!("cluster {name} is ready at https://{}", cluster.front())?;
-    note!(
-        "It is the current one, so try: drover get nodes\nFor kubectl: export KUBECONFIG={}",
-        cluster.kubeconfig().display()
-    );
+    match connect::variable(connect::CONFIG_VARIABLE) {
+        Some(_) => note!("It is the current one once you unset {}", connect::CONFIG_VARIABLE),
+        None => note!("It is the current one, so try: drover get nodes"),
+    }
+    note!("For kubectl: export KUBECONFIG={}", cluster.kubeconfig().display());
     Ok(())
 }
 
@@ -177,7 +187,7 @@ fn list(home: &Home) -> Result<()> {
     let current = home.current();
     let row = |name: String| {
         let mark = if current.as_ref() == Some(&name) { "*" } else { "" };
-        let [provider, servers, nodes, url] = Cluster::look_at(&home.0.join(&name)).map_or_else(
+        let [provider, servers, nodes, url] = Cluster::look_at(&home.0.join(&name)).and_then(reachable).map_or_else(
             |error| [String::new(), String::new(), String::new(), format!("{error:#}")],
             |cluster| {
                 let running = |role: Role| {

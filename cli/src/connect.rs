@@ -11,6 +11,8 @@ use clap::Args;
 use drover_client::{Access, Client, files};
 use drover_schemas::names;
 
+pub(crate) const CONFIG_VARIABLE: &str = "DROVER_CONFIG";
+
 #[derive(Args)]
 #[command(next_help_heading = "Options of the client commands")]
 pub(crate) struct Target {
@@ -24,17 +26,15 @@ pub(crate) struct Target {
 
 impl Target {
     pub fn connect(&self) -> Result<Client> {
-        let path = self.kubeconfig.clone().or_else(|| variable("DROVER_CONFIG")).or_else(latest_local);
-        let path = path.context(
-            "no cluster is running here; start one with `drover dev` or `drover cluster up`, or name one with --kubeconfig or DROVER_CONFIG",
-        )?;
+        let path = self.kubeconfig.clone().or_else(|| variable(CONFIG_VARIABLE)).or_else(latest_local);
+        let path = path.with_context(why_none)?;
         let mut access = Access::from_kubeconfig(&path)?;
         access.namespace = self.namespace.clone().unwrap_or(access.namespace);
         Ok(Client::new(access)?)
     }
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
+pub(crate) fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
@@ -65,6 +65,16 @@ impl Drop for Announcement {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.path);
     }
+}
+
+fn why_none() -> String {
+    let names = crate::cluster::Home::find().map(|home| home.names()).unwrap_or_default();
+    if names.len() > 1 {
+        return format!("no cluster is current; run `drover cluster use` with one of: {}", names.join(", "));
+    }
+    "no cluster is running here; start one with `drover dev` or `drover cluster up`, or name one with --kubeconfig or \
+     DROVER_CONFIG"
+        .into()
 }
 
 fn latest_local() -> Option<PathBuf> {

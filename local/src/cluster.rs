@@ -1,13 +1,14 @@
 //! A cluster's life: it is made, gains and loses nodes, and is taken down.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{DirBuilder, File, TryLockError};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use drover_client::{Access, files, random_secret};
+use drover_client::{files, random_secret};
 
 use crate::launch::{Invocation, KEY_FILE, TOKEN_FILE};
 use crate::provider::{docker, process};
@@ -46,9 +47,10 @@ impl Cluster {
             record.members.push(new_node(&record, node, &taken.collect::<Vec<_>>())?);
         }
         let dir = std::path::absolute(dir)?;
-        dir.parent().map(files::create_private_dir).transpose()?;
-        std::fs::create_dir(&dir).map_err(|error| match error.kind() {
-            std::io::ErrorKind::AlreadyExists => {
+        // A task that runs as another user has to pass through.
+        let create = |dir: &Path, is_deep: bool| DirBuilder::new().recursive(is_deep).mode(0o711).create(dir);
+        dir.parent().map_or(Ok(()), |parent| create(parent, true)).and_then(|()| create(&dir, false)).map_err(|error| match error.kind() {
+            std::io::ErrorKind::AlreadyExists if dir.exists() => {
                 let name = dir.file_name().unwrap_or_default().display();
                 anyhow!(
                     "there is a cluster {name} already; give another --name, or run: drover cluster down --name {name}"
@@ -56,13 +58,13 @@ impl Cluster {
             }
             _ => files::failed("create the folder", &dir)(error).into(),
         })?;
-        let claimed = lock(&dir).and_then(|lock| record.write(&dir).map(|()| lock));
+        let claimed = lock(&dir, &|_| Ok(())).and_then(|lock| record.write(&dir).map(|()| lock));
         let lock = claimed.inspect_err(|_| drop(std::fs::remove_dir_all(&dir)))?;
         Ok(Self { dir, record, drover: drover.into(), endings: HashMap::new(), _lock: Some(lock) })
     }
 
-    pub fn open(dir: &Path, drover: &Path) -> Result<Self> {
-        let lock = lock(dir)?;
+    pub fn open(dir: &Path, drover: &Path, progress: Progress<'_>) -> Result<Self> {
+        let lock = lock(dir, progress)?;
         Ok(Self { _lock: Some(lock), drover: drover.into(), ..Self::look_at(dir)? })
     }
 
@@ -86,13 +88,7 @@ impl Cluster {
             if role == Role::Node {
                 self.copy_join_token()?;
             }
-            for at in 0..self.record.members.len() {
-                if self.record.members[at].role == role {
-                    progress(None)?;
-                    self.start_member(at)?;
-                }
-            }
-            self.await_ready(self.record.of_role(role).collect(), progress)?;
+            self.bring_up(&self.names_of(role), progress)?;
         }
         Ok(())
     }
@@ -106,9 +102,14 @@ impl Cluster {
     pub fn add(&mut self, node: NodeSpec, launch: Launch, progress: Progress<'_>) -> Result<String> {
         let member = Member { launch, ..new_node(&self.record, node, &[])? };
         let (name, at) = (member.name.clone(), self.record.members.len());
+        if !self.can_serve(&member, &[]) {
+            bail!("{name} would reach no server that works; first run: drover cluster heal");
+        }
+        if self.call_node::<serde_json::Value>(&Caller::new()?, "GET", &name).is_ok() {
+            bail!("there is a Node {name} already; give another name, or run: drover delete node {name}");
+        }
         self.record.members.push(member);
-        let started = self.save().and_then(|()| self.start_member(at));
-        let ready = started.and_then(|()| self.await_ready(vec![&self.record.members[at]], progress));
+        let ready = self.save().and_then(|()| self.bring_up(std::slice::from_ref(&name), progress));
         ready.inspect_err(|_| drop(self.discard(at))).map(|()| name)
     }
 
@@ -119,11 +120,7 @@ impl Cluster {
             bail!("only nodes can be removed; to stop {name}, run: drover cluster kill {name}");
         }
         self.discard(at)?;
-        let delete = || {
-            let path = format!("/apis/drover.dev/v1/nodes/{name}");
-            Caller::new()?.call::<serde_json::Value>(Access::from_kubeconfig(&self.kubeconfig())?, "DELETE", &path)
-        };
-        match delete() {
+        match self.call_node::<serde_json::Value>(&Caller::new()?, "DELETE", name) {
             Err(error) if error.downcast_ref().and_then(drover_client::Error::code) != Some(404) => {
                 Err(error.context(format!("{name} is removed, but its Node is left; run: drover delete node {name}")))
             }
@@ -142,6 +139,7 @@ impl Cluster {
 
     /// Ends and removes all that it has. The record goes last, so that a failure can be made up for.
     pub fn down(self) -> Result<()> {
+        process::kill_marked(&self.record.id);
         match self.record.provider {
             Provider::Docker => docker::remove_all(&self.record)?,
             Provider::Process => self.record.members.iter().rev().try_for_each(|member| self.switch_off(member))?,
@@ -152,8 +150,8 @@ impl Cluster {
     }
 
     /// As [`Cluster::down`], also of a folder that an `up` has only just made.
-    pub fn take_down(dir: &Path) -> Result<()> {
-        let _lock = lock(dir)?;
+    pub fn take_down(dir: &Path, progress: Progress<'_>) -> Result<()> {
+        let _lock = lock(dir, progress)?;
         if dir.join(record::FILE).exists() { Self::look_at(dir)?.down() } else { remove_folder(dir) }
     }
 
@@ -163,7 +161,7 @@ impl Cluster {
         if !self.record.relay.is_some_and(|relay| relay.is_alive()) {
             let invocation =
                 Invocation { program: self.drover.clone(), args: vec![relay::SUBCOMMAND.into()], env: [].into() };
-            let (relay, _) = process::spawn(&invocation, &self.dir, &self.log("cluster.relay"))?;
+            let (relay, _) = process::spawn(&invocation, &self.record.id, &self.dir, &self.log("cluster.relay"))?;
             self.record.relay = Some(relay);
             self.record.write(&self.dir).inspect_err(|_| relay.kill())?;
             while relay.is_alive() && relay::reload(&self.record).is_err() {
@@ -176,6 +174,11 @@ impl Cluster {
 
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// Without its Docker, every member would seem to have exited.
+    pub fn require_provider(&self) -> Result<()> {
+        if self.record.provider == Provider::Docker { docker::check() } else { Ok(()) }
     }
 
     pub fn provider(&self) -> Provider {
@@ -220,10 +223,17 @@ impl Cluster {
     }
 }
 
-fn lock(dir: &Path) -> Result<File> {
+fn lock(dir: &Path, progress: Progress<'_>) -> Result<File> {
     let folder = File::open(dir).map_err(files::failed("open", dir))?;
-    folder.lock().map_err(files::failed("lock", dir))?;
-    Ok(folder)
+    let mut news = Some("waiting for another command to finish with this cluster");
+    loop {
+        match folder.try_lock() {
+            Ok(()) => return Ok(folder),
+            Err(TryLockError::WouldBlock) => progress(news.take())?,
+            Err(TryLockError::Error(error)) => return Err(files::failed("lock", dir)(error).into()),
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }
 
 /// A record with all but the nodes.

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 
 use crate::provider::docker;
 use crate::record::{Cut, Role};
-use crate::{Cluster, Provider, State};
+use crate::{Cluster, Progress, Provider, State};
 
 impl Cut {
     pub fn names(&self, member: &str) -> bool {
@@ -31,7 +31,7 @@ impl Cluster {
         self.save()
     }
 
-    /// Starts its program again, after a crash of it if it runs.
+    /// Starts its program again, after a crash of it if it runs, and does not wait for it.
     pub fn restart(&mut self, name: &str) -> Result<()> {
         let at = self.record.position(name)?;
         if self.record.provider == Provider::Process {
@@ -66,6 +66,9 @@ impl Cluster {
 
     fn cuts_between(&self, name: &str, others: &[String], is_one_way: bool) -> Result<Vec<Cut>> {
         others.iter().map(String::as_str).chain([name]).try_for_each(|name| self.record.position(name).map(drop))?;
+        if others.iter().any(|other| other == name) {
+            bail!("{name} cannot be cut off from itself");
+        }
         if is_one_way || !others.is_empty() {
             self.need_relays()?;
         }
@@ -86,25 +89,25 @@ impl Cluster {
     }
 
     /// Ends every cut and pause of these members, or without any of all, and starts those that do not run.
-    pub fn heal(&mut self, names: &[String]) -> Result<()> {
+    pub fn heal(&mut self, names: &[String], progress: Progress<'_>) -> Result<()> {
         names.iter().try_for_each(|name| self.record.position(name).map(drop))?;
         let is_meant = |name: &str| names.is_empty() || names.iter().any(|it| it == name);
         self.record.cuts.retain(|cut| ![&cut.from, &cut.to].into_iter().flatten().any(|end| is_meant(end)));
         self.rewire()?;
-        let meant = self.record.members.iter().filter(|member| is_meant(&member.name));
+        let (meant, mut down) = (self.record.members.iter().filter(|member| is_meant(&member.name)), Vec::new());
         for (name, state) in meant.map(|member| (member.name.clone(), self.state(member))).collect::<Vec<_>>() {
             match state {
                 State::Running => {}
                 State::Paused => self.set_paused(&name, false)?,
-                State::Killed | State::Exited => self.restart(&name)?,
+                State::Killed | State::Exited => down.push(name),
             }
         }
-        Ok(())
+        self.bring_up(&down, progress)
     }
 
     /// Those whom it cannot reach or who cannot reach it, for people.
     pub fn cuts_of(&self, name: &str) -> String {
-        let is_apart = |other: &&str| self.record.is_cut(name, other) || self.record.is_cut(other, name);
+        let is_apart = |other: &&str| self.record.are_apart(name, other);
         let others: Vec<&str> = self.record.members.iter().map(|it| &*it.name).filter(is_apart).collect();
         if !others.is_empty() && others.len() + 1 == self.record.members.len() {
             "all".into()

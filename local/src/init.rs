@@ -2,6 +2,7 @@
 //! tasks go on, and reaps what that program leaves.
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
@@ -30,7 +31,7 @@ pub fn run() -> Result<()> {
     let [log, program, args @ ..] = &words[..] else { bail!("{SUBCOMMAND} is for drover cluster") };
     let signals: SigSet = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGCONT, START, KILL, PAUSE].into_iter().collect();
     let start = || {
-        let log = File::options().create(true).append(true).open(log)?;
+        let log = File::options().create(true).append(true).mode(0o600).open(log)?;
         // The program would inherit the mask. A signal that comes meanwhile is lost, so the caller looks for ends.
         signals.thread_unblock()?;
         let child = Command::new(program).args(args).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();

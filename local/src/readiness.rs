@@ -31,19 +31,52 @@ impl Caller {
 }
 
 impl Cluster {
-    pub(crate) fn await_ready(&self, mut waiting: Vec<&Member>, progress: Progress<'_>) -> Result<()> {
-        let (caller, deadline) = (Caller::new()?, Instant::now() + READY_WITHIN);
+    /// Starts or restarts these members, each after those that it needs, and waits for all that can become ready.
+    pub fn bring_up(&mut self, names: &[String], progress: Progress<'_>) -> Result<()> {
+        let caller = Caller::new()?;
+        for role in [Role::Etcd, Role::Server, Role::Node] {
+            let (mut started, mut waiting) = (Vec::new(), Vec::new());
+            for name in self.names_of(role).into_iter().filter(|name| names.contains(name)) {
+                progress(None)?;
+                let member = self.member(&name)?;
+                let is_counted = match role {
+                    Role::Etcd => true,
+                    Role::Server => false,
+                    Role::Node => self.log(&name).exists() && self.can_serve(member, &[]),
+                };
+                let earlier = if is_counted { self.times_ready(member, &caller) } else { 0 };
+                self.restart(&name)?;
+                started.push((name, earlier));
+            }
+            for (name, earlier) in &started {
+                match self.member(name)? {
+                    member if self.can_serve(member, &started) => waiting.push((member, *earlier)),
+                    _ if role == Role::Node => progress(Some(&format!("{name} waits for a server")))?,
+                    _ if self.record.is_cut_off(name) => progress(Some(&format!("{name} is still cut off")))?,
+                    _ => progress(Some(&format!("{name} waits for a quorum of etcd")))?,
+                }
+            }
+            self.await_ready(waiting, &caller, progress)?;
+        }
+        Ok(())
+    }
+
+    /// Those that have just been `started` count as running, so that one that exits is reported as that.
+    pub(crate) fn can_serve(&self, member: &Member, started: &[(String, u64)]) -> bool {
+        let is_started = |other: &Member| started.iter().any(|(name, _)| *name == other.name);
+        self.record.can_serve(member, &|other| is_started(other) || self.state(other) == State::Running)
+    }
+
+    /// Each member comes with how often it had been ready before this start.
+    fn await_ready(&self, mut waiting: Vec<(&Member, u64)>, caller: &Caller, progress: Progress<'_>) -> Result<()> {
+        let deadline = Instant::now() + READY_WITHIN;
         for look in 1.. {
-            for member in waiting.extract_if(.., |member| self.is_ready(member, &caller)) {
+            for (member, _) in waiting.extract_if(.., |(member, earlier)| self.times_ready(member, caller) > *earlier) {
                 progress(Some(&format!("{} is ready", member.name)))?;
             }
-            let Some(first) = waiting.first() else { break };
-            if look % LOOKS_PER_STATE == 0
-                && let Some(member) = waiting.iter().find(|member| self.state(member) == State::Exited)
-            {
-                let signal = self.exit_status(&member.name).filter(|status| status.code().is_none());
-                let how = signal.map(|status| format!(" with {status}")).unwrap_or_default();
-                bail!("{} has exited{how}: {}", member.name, self.last_words(member));
+            let Some((first, _)) = waiting.first() else { break };
+            if look % LOOKS_PER_STATE == 0 {
+                waiting.iter().try_for_each(|(member, _)| self.require_alive(member))?;
             }
             if Instant::now() > deadline {
                 bail!("{} is not ready after {READY_WITHIN:?}: {}", first.name, self.last_words(first));
@@ -54,25 +87,35 @@ impl Cluster {
         Ok(())
     }
 
-    fn is_ready(&self, member: &Member, caller: &Caller) -> bool {
+    fn require_alive(&self, member: &Member) -> Result<()> {
+        if self.state(member) == State::Exited {
+            let signal = self.exit_status(&member.name).filter(|status| status.code().is_none());
+            let how = signal.map(|status| format!(" with {status}")).unwrap_or_default();
+            bail!("{} has exited{how}: {}", member.name, self.last_words(member));
+        }
+        Ok(())
+    }
+
+    /// A log and a Node outlast a start, so they are counted. A server has 1 while it answers.
+    fn times_ready(&self, member: &Member, caller: &Caller) -> u64 {
         let ask = || match member.role {
             Role::Etcd => {
-                Ok(std::fs::read_to_string(self.log(&member.name))?.contains("ready to serve client requests"))
+                let log = std::fs::read(self.log(&member.name))?;
+                Ok(String::from_utf8_lossy(&log).matches("ready to serve client requests").count() as u64)
             }
             Role::Server => {
                 let access = Access::from_kubeconfig(&self.dir.join(&member.name).join("kubeconfig"))?;
                 let servers = vec![self.record.address(member.number, Port::Own).into()];
                 let trust = drover_client::Trust::Pinned(self.join_token(member)?.authority_hash);
-                caller.call::<serde_json::Value>(Access { servers, trust, ..access }, "GET", "/version").map(|_| true)
+                caller.call::<serde_json::Value>(Access { servers, trust, ..access }, "GET", "/version").map(|_| 1)
             }
-            Role::Node => {
-                let path = format!("/apis/drover.dev/v1/nodes/{}", member.name);
-                caller
-                    .call::<Node>(Access::from_kubeconfig(&self.kubeconfig())?, "GET", &path)
-                    .map(|it| it.status.is_ready())
-            }
+            Role::Node => self.call_node::<Node>(caller, "GET", &member.name).map(|node| node.status.session),
         };
-        ask().unwrap_or(false)
+        ask().unwrap_or(0)
+    }
+
+    pub(crate) fn call_node<T: DeserializeOwned>(&self, caller: &Caller, method: &str, name: &str) -> Result<T> {
+        caller.call(Access::from_kubeconfig(&self.kubeconfig())?, method, &format!("/apis/drover.dev/v1/nodes/{name}"))
     }
 
     pub(crate) fn join_token(&self, server: &Member) -> Result<drover_client::JoinToken> {

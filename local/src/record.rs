@@ -136,6 +136,24 @@ impl Record {
         from != to && self.cuts.iter().any(|cut| covers(&cut.from, from) && covers(&cut.to, to))
     }
 
+    pub fn are_apart(&self, one: &str, other: &str) -> bool {
+        self.is_cut(one, other) || self.is_cut(other, one)
+    }
+
+    /// Whether it has the members that it needs: etcd another of its kind, a server such an etcd, a node such a server.
+    pub fn can_serve(&self, member: &Member, is_running: &dyn Fn(&Member) -> bool) -> bool {
+        let reached = |role: Role| {
+            self.of_role(role).filter(|it| it.name != member.name && !self.are_apart(&it.name, &member.name))
+        };
+        match member.role {
+            Role::Etcd => reached(Role::Etcd).any(is_running),
+            Role::Server if self.provider == Provider::Docker && self.is_cut_off(&member.name) => false,
+            Role::Server if self.etcd_program.is_none() => true,
+            Role::Server => reached(Role::Etcd).any(|it| is_running(it) && self.can_serve(it, is_running)),
+            Role::Node => reached(Role::Server).any(|it| is_running(it) && self.can_serve(it, is_running)),
+        }
+    }
+
     pub fn is_cut_off(&self, name: &str) -> bool {
         self.cuts.contains(&Cut { from: Some(name.into()), to: None })
             && self.cuts.contains(&Cut { from: None, to: Some(name.into()) })

@@ -71,7 +71,7 @@ pub(crate) struct Members {
 
 #[derive(Args)]
 pub(crate) struct UpArgs {
-    /// A cluster file. The flags go before what it says
+    /// A cluster file. --name, --servers and --provider override it
     #[arg(short = 'f', long = "filename", value_name = "FILE")]
     pub file: Option<PathBuf>,
     /// With more than one, they share an etcd of three members [default: 1]

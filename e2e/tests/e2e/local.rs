@@ -96,7 +96,10 @@ fn clusters_live_side_by_side_and_leave_nothing_behind() {
     laptop.run("cluster kill node-1 nod-2").fails_with("has no member \"nod-2\"; it has: server-1, node-1, node-2");
     assert_eq!(laptop.row("cluster status", "node-1")[1], "Running");
     laptop.ok("cluster pause node-1 server-1");
+    laptop.ok("cluster up --name third --agents 0");
     laptop.ok("cluster down");
+    laptop.run("get nodes").fails_with("run `drover cluster use` with one of: default, shop");
+    laptop.ok("cluster down --name default");
     laptop.ok("get node big");
     laptop.ok("cluster down --name shop");
     laptop.assert_nothing_is_left();
@@ -122,14 +125,17 @@ fn rehearse(laptop: &Laptop, pids: impl Fn(&Api) -> Vec<u32>) {
     laptop.ok("cluster heal");
     ["node-1", "node-2"].into_iter().for_each(|name| laptop.await_node(name, true));
     laptop.ok("cluster restart server-1");
+    laptop.ok("get nodes");
     laptop.ok("cluster pause node-1");
     laptop.await_node("node-1", false);
     laptop.ok("cluster resume node-1");
     laptop.await_node("node-1", true);
     assert_eq!(pids(&api), first);
 
+    let session = api.node("node-2").status.session;
     laptop.ok("cluster kill node-2");
     laptop.ok("cluster restart node-2");
+    assert!(api.node("node-2").status.session > session);
     api.await_allocation("web", "runs again after the boot", |it| {
         let task = &it.status.tasks[0];
         task.pid.is_some() && task.events.iter().any(|event| event.message.contains("the node restarted while it ran"))
@@ -148,7 +154,49 @@ fn rehearse(laptop: &Laptop, pids: impl Fn(&Api) -> Vec<u32>) {
 fn failures_are_rehearsed_with_processes() {
     let laptop = Laptop::new();
     laptop.ok("cluster up");
+    if has_root() {
+        run_as_another_user(&laptop);
+    }
     rehearse(&laptop, |api| api.pids("web").into_iter().filter(|pid| processes::is_alive(*pid)).collect());
+}
+
+#[test]
+fn no_member_is_called_ready_that_is_not() {
+    let laptop = Laptop::new();
+    laptop.ok("cluster up");
+    laptop.ok("cluster kill server-1");
+    laptop.run("cluster add").fails_with("node-3 would reach no server that works");
+    assert!(laptop.run("cluster restart node-2").stderr.contains("node-2 waits for a server"));
+    laptop.run("cluster remove node-1").fails_with("its Node is left");
+    laptop.ok("cluster heal");
+    laptop.run("cluster add").fails_with("there is a Node node-1 already");
+    laptop.run("cluster cut node-2 --from node-2").fails_with("cannot be cut off from itself");
+
+    laptop.ok("cluster kill server-1");
+    std::fs::write(laptop.0.path("state/drover/clusters/default/server-1/store.redb"), "rubbish").unwrap();
+    laptop.run("cluster heal").fails_with("server-1 has exited");
+}
+
+#[test]
+fn down_finds_a_member_that_is_not_on_record() {
+    let laptop = Laptop::new();
+    laptop.ok("cluster up --agents 1");
+    let path = laptop.0.path("state/drover/clusters/default/cluster.json");
+    let mut record: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    assert!(record["members"][1]["process"].take().is_object());
+    std::fs::write(path, record.to_string()).unwrap();
+    laptop.ok("cluster down");
+    laptop.assert_nothing_is_left();
+}
+
+/// It needs root.
+fn run_as_another_user(laptop: &Laptop) {
+    let mut job =
+        service("guest", 1, r#"whoami > "$DROVER_ALLOC_DIR/me" && cat "$DROVER_ALLOC_DIR/me"; exec sleep 600"#);
+    job["spec"]["groups"][0]["tasks"][0]["user"] = json!("nobody");
+    laptop.deploy(&job);
+    until("it has used its folder", || laptop.ok("logs guest") == "nobody\n");
+    laptop.ok("delete job guest");
 }
 
 fn docker(words: &str) -> Ran {
@@ -171,6 +219,13 @@ fn failures_are_rehearsed_with_containers() {
     assert_eq!(made(), [3, 1, 1]);
     let addresses = ["node-1", "node-2"].map(|name| laptop.api().node(name).status.host.addresses[0].clone());
     assert!(addresses[0] != addresses[1] && addresses[0] == laptop.row("cluster status", "node-1")[2], "{addresses:?}");
+    ["cut node-1", "cut node-2", "heal node-2", "heal node-1"]
+        .iter()
+        .for_each(|it| _ = laptop.ok(&format!("cluster {it}")));
+    assert_eq!(["node-1", "node-2"].map(|name| laptop.row("cluster status", name).remove(2)), addresses);
+    if has_root() {
+        run_as_another_user(&laptop);
+    }
     laptop.run("cluster cut node-1 --one-way").fails_with("can only be cut off from all others");
     rehearse(&laptop, |api| api.pids("web"));
     assert_eq!(made(), [0; 3]);

@@ -35,7 +35,7 @@ fn after_a_partition_the_original_stays_if_its_replacement_is_not_healthy_or_com
         });
         replacement.status.tasks[0].pid.unwrap()
     });
-    cluster.local.with(|it| it.heal(&[])).unwrap();
+    cluster.local.with(|it| it.heal(&[], &|_| Ok(()))).unwrap();
     until("the replacements have stopped", || !replacements.into_iter().any(processes::is_alive));
     until("the originals are taken back", || {
         ["web", "work"].iter().all(|job| matches!(cluster.api.pids(job)[..], [pid] if originals.contains(&pid)))

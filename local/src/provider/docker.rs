@@ -1,10 +1,12 @@
 //! Members in containers, on a network of their own.
 //!
-//! The image holds the running binary and nothing else. The host's programs and libraries are mounted read-only, which
+//! The image holds the running binary and little else. The host's programs and libraries are mounted read-only, which
 //! gives the binary what it was linked with and gives jobs the commands that they would have on the host.
 
 use std::ffi::OsStr;
+use std::net::Ipv4Addr;
 use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -16,7 +18,11 @@ use crate::init;
 use crate::launch::Invocation;
 use crate::record::{Member, Port, Record, Role};
 
-const SYSTEM_DIRS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives"];
+const SYSTEM_DIRS: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ssl/certs"];
+/// Copied, where the host has them.
+const SYSTEM_FILES: [&str; 3] = ["/etc/passwd", "/etc/group", "/etc/ld.so.cache"];
+const NETWORK_ATTEMPTS: usize = 10;
 const DROVER: &str = "/drover";
 const ETCD: &str = "/etcd";
 const CLUSTER_DIR: &str = "/cluster";
@@ -26,7 +32,8 @@ fn docker(args: &[impl AsRef<OsStr>]) -> Result<String> {
 }
 
 fn output_of(command: &mut Command) -> Result<String> {
-    let output = command.output().context("cannot run docker")?;
+    // Or else Ctrl-C would end it, and the engine would finish its work after the tidying up.
+    let output = command.process_group(0).output().context("cannot run docker")?;
     if !output.status.success() {
         let complaint = String::from_utf8_lossy(&output.stderr);
         bail!("docker: {}", complaint.lines().find(|line| !line.is_empty()).unwrap_or("it failed"));
@@ -55,7 +62,8 @@ pub(crate) fn check() -> Result<()> {
 
 pub(crate) fn prepare(record: &Record, dir: &Path, drover: &Path) -> Result<()> {
     let root = dir.join("image.root");
-    std::fs::create_dir_all(root.join("etc"))?;
+    std::fs::create_dir_all(root.join("etc/ssl"))?;
+    SYSTEM_FILES.into_iter().for_each(|name| drop(std::fs::copy(name, root.join(&name[1..]))));
     std::fs::create_dir(root.join("tmp"))?;
     std::fs::set_permissions(root.join("tmp"), std::os::unix::fs::PermissionsExt::from_mode(0o1777))?;
     std::fs::copy(drover, root.join(&DROVER[1..])).with_context(|| format!("cannot copy {}", drover.display()))?;
@@ -65,6 +73,8 @@ pub(crate) fn prepare(record: &Record, dir: &Path, drover: &Path) -> Result<()> 
     let tar = Command::new("tar")
         .args(["--create", "--owner=0", "--group=0", "."])
         .current_dir(&root)
+        .process_group(0)
+        .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn();
     let mut tar = tar.context("cannot run tar")?;
@@ -77,7 +87,30 @@ pub(crate) fn prepare(record: &Record, dir: &Path, drover: &Path) -> Result<()> 
     let is_whole = tar.wait()?.success();
     imported.and_then(|_| is_whole.then_some(()).context("tar has failed")).context("cannot build the image")?;
     std::fs::remove_dir_all(root)?;
-    docker(&["network", "create", "--label", &label(record), &prefix(record)]).map(drop)
+    // Another network can take the subnet between the two steps.
+    (1..NETWORK_ATTEMPTS).fold(create_network(record), |outcome, _| outcome.or_else(|_| create_network(record)))
+}
+
+/// Docker gives fixed addresses only in a subnet that it was told, so it is first asked for a free one.
+fn create_network(record: &Record) -> Result<()> {
+    let create = |flags: &[&str]| {
+        docker(&[&["network", "create", "--label", &label(record)], flags, &[&prefix(record)]].concat()).map(drop)
+    };
+    let (first, bits) = create(&[]).and_then(|()| subnet(record))?;
+    docker(&["network", "rm", &prefix(record)])?;
+    create(&[&format!("--subnet={first}/{bits}")])
+}
+
+fn subnet(record: &Record) -> Result<(Ipv4Addr, String)> {
+    let all =
+        docker(&["network", "inspect", "--format", "{{range .IPAM.Config}}{{.Subnet}} {{end}}", &prefix(record)])?;
+    let parse = |(first, bits): (&str, &str)| Some((first.parse().ok()?, bits.to_owned()));
+    all.split(' ').find_map(|subnet| parse(subnet.split_once('/')?)).context("the network has no IPv4 subnet")
+}
+
+/// A node's Node and its allocations name its address, so that stays the same over cuts and restarts.
+fn address_flag(record: &Record, member: &Member) -> Result<String> {
+    Ok(format!("--ip={}", Ipv4Addr::from_bits(subnet(record)?.0.to_bits() | u32::from(member.number))))
 }
 
 /// A container that still runs is told to start its program again.
@@ -100,6 +133,7 @@ pub(crate) fn start(record: &Record, member: &Member, invocation: &Invocation, d
         format!("--label={}", label(record)),
         format!("--network={}", prefix(record)),
         format!("--network-alias={}", member.name),
+        address_flag(record, member)?,
         format!("--user={}:{}", geteuid(), getegid()),
         format!("--workdir={CLUSTER_DIR}"),
         "--env=NO_PROXY=*".into(),
@@ -141,7 +175,9 @@ pub(crate) fn signal(record: &Record, member: &Member, signal: Signal) -> Result
 
 pub(crate) fn set_connected(record: &Record, member: &Member, is_connected: bool) -> Result<()> {
     if is_running(record, member) && address(record, member).is_empty() == is_connected {
-        let change: &[&str] = if is_connected { &["connect", "--alias", &member.name] } else { &["disconnect"] };
+        let address = address_flag(record, member)?;
+        let change: &[&str] =
+            if is_connected { &["connect", "--alias", &member.name, &address] } else { &["disconnect"] };
         docker(&[&["network"], change, &[&prefix(record), &container(record, member)]].concat())?;
     }
     Ok(())

@@ -57,7 +57,7 @@ impl Cluster {
         let (invocation, log) = (self.record.invocation(member, &self.drover), self.log(&member.name));
         let process = match self.record.provider {
             Provider::Process => {
-                let (process, ending) = process::spawn(&invocation, &self.dir, &log)?;
+                let (process, ending) = process::spawn(&invocation, &self.record.id, &self.dir, &log)?;
                 self.endings.insert(member.name.clone(), ending);
                 Some(process)
             }

@@ -1,6 +1,8 @@
 //! Processes that outlive the command that started them.
 
+use std::ffi::OsStr;
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
@@ -11,10 +13,13 @@ use anyhow::{Context, Result};
 use drover_client::files;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::process::Process;
+use procfs::process::{Process, all_processes};
 use serde::{Deserialize, Serialize};
 
 use crate::launch::Invocation;
+
+/// Holds the id of its cluster, for a process whose starter was killed before it could put it on record.
+const CLUSTER_VARIABLE: &str = "DROVER_LOCAL_CLUSTER";
 
 /// A pid alone identifies nothing, least of all after the machine has restarted.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -56,16 +61,17 @@ pub(crate) type Ending = Arc<OnceLock<ExitStatus>>;
 
 pub(crate) fn spawn(
     Invocation { program, args, env }: &Invocation,
+    cluster: &str,
     dir: &Path,
     log: &Path,
 ) -> Result<(ProcessId, Ending)> {
-    let log = File::options().create(true).append(true).open(log).map_err(files::failed("open", log))?;
+    let log = File::options().create(true).append(true).mode(0o600).open(log).map_err(files::failed("open", log))?;
     let mut command = Command::new(program);
     // etcd would take these for its own flags, and a proxy for its way to the other members.
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"ETCD_")) {
         command.env_remove(name);
     }
-    command.args(args).env("NO_PROXY", "*").envs(env).current_dir(dir).process_group(0);
+    command.args(args).env("NO_PROXY", "*").env(CLUSTER_VARIABLE, cluster).envs(env).current_dir(dir).process_group(0);
     let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
     let mut child = child.with_context(|| format!("cannot start {}", program.display()))?;
     let pid = child.id().cast_signed();
@@ -74,6 +80,15 @@ pub(crate) fn spawn(
     let noted = ending.clone();
     std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait().map(|status| noted.set(status)))?;
     Ok((ProcessId { pid, start_time: stat.starttime, boot: boot() }, ending))
+}
+
+/// Ends a cluster's members and its relay. Tasks and their supervisors do not inherit the mark.
+pub(crate) fn kill_marked(cluster: &str) {
+    let is_marked = |process: &Process| {
+        process.environ().is_ok_and(|env| env.get(OsStr::new(CLUSTER_VARIABLE)).is_some_and(|id| id == cluster))
+    };
+    let marked = all_processes().into_iter().flatten().flatten().filter(is_marked).flat_map(|process| process.stat());
+    marked.for_each(|stat| ProcessId { pid: stat.pid, start_time: stat.starttime, boot: boot() }.kill());
 }
 
 pub(crate) fn on_path(program: &str) -> Option<PathBuf> {

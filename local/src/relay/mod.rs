@@ -83,17 +83,9 @@ async fn accept(listener: TcpListener, target: Option<(String, SocketAddr)>, cur
 /// As a load balancer with health checks would. Clients are no members, so no cut affects them.
 async fn balance(mut client: TcpStream, current: &Current) -> Option<()> {
     let record = current.borrow().clone();
-    let is_sound = |server: &Member| {
-        let is_apart =
-            |etcd: &Member| record.is_cut(&server.name, &etcd.name) || record.is_cut(&etcd.name, &server.name);
-        !(server.is_paused
-            || server.is_killed
-            || record.is_cut_off(&server.name)
-            || record.of_role(Role::Etcd).any(is_apart))
-    };
     let mut servers: Vec<&Member> = record.of_role(Role::Server).collect();
     fastrand::shuffle(&mut servers);
-    servers.sort_by_key(|server| !is_sound(server));
+    servers.sort_by_key(|server| handicap(&record, server));
     for server in servers {
         if let Ok(mut server) = TcpStream::connect(record.address(server.number, Port::Own)).await {
             [&client, &server].into_iter().try_for_each(|stream| stream.set_nodelay(true)).ok()?;
@@ -102,6 +94,12 @@ async fn balance(mut client: TcpStream, current: &Current) -> Option<()> {
     }
     // So that the client hears of a refusal, as it would without a relay.
     client.set_zero_linger().ok()
+}
+
+/// Least for the servers that are likeliest to answer.
+fn handicap(record: &Record, server: &Member) -> (bool, usize) {
+    let out_of_reach = record.of_role(Role::Etcd).filter(|etcd| record.are_apart(&server.name, &etcd.name));
+    (server.is_paused || server.is_killed || record.is_cut_off(&server.name), out_of_reach.count())
 }
 
 struct Link {
@@ -167,5 +165,25 @@ impl Link {
             () if record.is_cut(from, to) => Passage::Held,
             () => Passage::Open,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::Cut;
+
+    #[test]
+    fn a_member_of_etcd_that_is_cut_off_does_not_make_all_servers_alike() {
+        let empty = r#"{"format": 1, "id": "", "provider": "process", "network": "127.0.0.0", "firstPort": 1,
+                        "members": [], "cuts": [], "severed": []}"#;
+        let mut record: Record = serde_json::from_str(empty).unwrap();
+        let members = [("e1", Role::Etcd), ("e2", Role::Etcd), ("paused", Role::Server), ("apart", Role::Server)];
+        let members = members.into_iter().chain([("sound", Role::Server)]);
+        record.members.extend(members.map(|(name, role)| Member::new(name.into(), role, 0, Default::default())));
+        record.members[2].is_paused = true;
+        let cuts = [(None, "e1"), (Some("apart"), "e2")];
+        record.cuts.extend(cuts.map(|(from, to)| Cut { from: from.map(String::from), to: Some(to.into()) }));
+        assert_eq!(record.of_role(Role::Server).min_by_key(|it| handicap(&record, it)).unwrap().name, "sound");
     }
 }

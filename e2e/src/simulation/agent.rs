@@ -308,10 +308,14 @@ impl Simulation {
             return;
         }
         if host.full > 0 {
+            if steward.record().voids_earlier() {
+                host.records.remove(uid);
+            }
             return steward.note_save(Err("the disk is full".into()));
         }
         let record = steward.record().clone();
-        let lasting = if record.must_be_synced() {
+        // The kernel may write back what was not synced.
+        let lasting = if record.must_be_synced() || self.random.u8(..3) == 0 {
             Some(record.clone())
         } else {
             host.records.remove(uid).and_then(|(_, lasting)| lasting)

@@ -64,3 +64,20 @@ fn a_full_disk_launches_nothing_unrecorded_and_stops_nothing() {
     assert_eq!(cluster.journal.sorted(), ["ending", "new"]);
     assert!(processes::is_alive(talker[0]) && cluster.api.pids("talker") == talker);
 }
+
+#[test]
+fn a_stop_that_a_full_disk_could_not_record_leaves_no_record_that_says_otherwise() {
+    if !has_root() {
+        return;
+    }
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    cluster.add_agent_after("a", "mkdir -p a; mount -t tmpfs -o size=4m none a", &[]);
+    let disk = format!("/proc/{}/root{}", cluster.agents["a"].pid(), cluster.sandbox.path("a").display());
+    cluster.apply_and_wait(&service("web", 1, STAY));
+    let uid = cluster.api.await_allocation("web", "is healthy", |it| it.status.healthy == Some(true)).metadata.uid;
+    let record = std::path::PathBuf::from(format!("{disk}/state/{}.json", uid.unwrap()));
+    assert!(record.exists() && std::fs::write(format!("{disk}/filler"), vec![0; 5 << 20]).is_err());
+    cluster.apply(&service("web", 0, STAY));
+    cluster.api.await_allocation("web", "has stopped", |it| it.status.phase.is_final());
+    assert!(std::fs::read_to_string(record).ok().is_none_or(|it| it.contains("it was told to stop")));
+}

@@ -4,6 +4,7 @@ mod preparation;
 mod vigil;
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -158,9 +159,7 @@ impl Runner {
     async fn save(&mut self) {
         if self.saving.is_none() && !self.steward.is_saved() {
             let (path, record) = (self.host.dir.record(&self.uid), self.steward.record().clone());
-            let write = if record.must_be_synced() { file::write_durably } else { file::write_atomically };
-            let saving =
-                blocking(move || write(&path, &record).map(|()| record).map_err(|error| drover_client::chain(&error)));
+            let saving = blocking(move || store(&path, &record).map(|()| record));
             self.saving = Some(saving.map(|outcome| outcome.map_err(|error| error.to_string())?).boxed());
         }
         let Some(saving) = &mut self.saving else { return };
@@ -235,4 +234,12 @@ impl Runner {
         }
         .boxed()
     }
+}
+
+fn store(path: &Path, record: &Record) -> Result<(), String> {
+    let written = if record.must_be_synced() { file::write_durably } else { file::write_atomically }(path, record);
+    if written.is_err() && record.voids_earlier() {
+        let _ = std::fs::remove_file(path).and_then(|()| drover_client::files::sync_parent(path));
+    }
+    written.map_err(|error| drover_client::chain(&error))
 }

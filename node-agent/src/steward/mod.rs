@@ -46,6 +46,12 @@ impl Record {
         self.machine.is_acknowledged()
     }
 
+    /// Whether an earlier record has to go if this one cannot be saved, which takes no room. The end is reported all
+    /// the same, and the next agent would go by the earlier one and launch again. Without any, it waits for the server.
+    pub fn voids_earlier(&self) -> bool {
+        self.machine.is_over()
+    }
+
     /// The task and the number of each run that may or may not have been launched.
     pub fn launches(&self) -> Vec<(String, u32)> {
         let undecided = self.machine.runs(&self.allocation.spec).filter(|run| run.launch_in.is_some());

@@ -136,11 +136,17 @@ impl Machine {
     /// For an acknowledged allocation whose record is gone. `last_run` has the number of each task's latest run that
     /// left files, and is `None` if those are gone too. Nothing that may have run is launched on that account.
     pub fn recovered(world: World<'_>, reported: &AllocationStatus, last_run: Option<&BTreeMap<String, u32>>) -> Self {
-        let mut machine = Self { acknowledged: true, ..Self::new(world) };
+        let mut machine = Self { acknowledged: true, prepared: true, ..Self::new(world) };
+        let known = |name: &str| reported.tasks.iter().find(|known| known.name == name);
         for task in machine.tasks.iter_mut().filter(|task| !task.is_over()) {
-            let known = reported.tasks.iter().find(|known| known.name == task.name);
             let number = last_run.map_or(Some(1), |last_run| last_run.get(&task.name).copied());
-            task.recover(known, number, world);
+            task.recover(known(&task.name), number, world);
+        }
+        // The files of a launch are not synced, so work whose turn had come may have run without leaving any.
+        let may_have_run = |task: &&Task| world.spec.job_type.is_finite() && machine.may_start(task, world.spec);
+        let due: Vec<&str> = world.spec.group.tasks.iter().filter(may_have_run).map(|task| &*task.name).collect();
+        for task in machine.tasks.iter_mut().filter(|it| due.contains(&&*it.name) && it.phase == Phase::Waiting) {
+            task.recover(known(&task.name), Some(1), world);
         }
         machine.prepared = last_run.is_some_and(|last_run| !last_run.is_empty());
         machine

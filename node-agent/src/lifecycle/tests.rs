@@ -350,6 +350,16 @@ fn a_service_that_has_lost_all_its_files_gets_new_folders_before_it_runs_again()
     assert_eq!(story.step(Input::Prepared(Ok(()))).runs(), "main");
 }
 
+#[test]
+fn batch_work_without_a_record_is_not_launched_because_it_has_left_no_files() {
+    let mut story = lone(JobType::Batch, json!({"disconnect": {"replace": false}}), json!({}));
+    let world = World { spec: &story.spec, boot: "", now: story.now };
+    story.machine = Machine::recovered(world, &AllocationStatus::default(), Some(&BTreeMap::new()));
+    story.step(Input::Prepared(Ok(())));
+    assert!(story.machine.runs(&story.spec).all(|run| run.launch_in.is_none()));
+    assert_eq!(story.end("main", Outcome::Unknown("no files".into())).status().reason, reason::OUTCOME_UNKNOWN);
+}
+
 fn checked(update: Value) -> Story {
     let services = json!([{"name": "s", "checks": [{"name": "c", "type": "script", "command": "test"}]}]);
     let mut story = lone(JobType::Service, json!({"services": services, "update": update}), json!({}));

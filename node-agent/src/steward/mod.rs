@@ -17,7 +17,7 @@ use drover_schemas::{
 };
 use serde::{Deserialize, Serialize};
 
-use self::report::Report;
+use self::report::{Report, has_heard_end};
 pub use crate::driver::{Exit, ExitStatus, Order, Outcome, Progress, SetupStep};
 use crate::lifecycle::World;
 pub use crate::lifecycle::{Input, Machine, WantedRun};
@@ -145,9 +145,7 @@ impl Steward {
         instant: Instant,
     ) -> Option<Self> {
         let (world, status) = (World { spec: &allocation.spec, boot, now: time }, &allocation.status);
-        // The controllers wait to hear of one that they have given up: it shows that this agent has caught up.
-        let is_over = status.phase.is_final()
-            && (!status.was_given_up() || status.late_phase.is_some_and(AllocationPhase::is_final));
+        let is_over = has_heard_end(status);
         let machine = match status.acknowledged {
             true => (!is_over || runs.is_some()).then(|| Machine::recovered(world, status, runs)),
             false => (!is_over).then(|| Machine::new(world)),

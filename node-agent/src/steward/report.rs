@@ -1,7 +1,7 @@
 //! Keeps the server's copy of one allocation's status in step with the node's.
 
 use drover_schemas::protocol::{Verb, Write, WriteResult, version_number};
-use drover_schemas::{Allocation, AllocationStatus};
+use drover_schemas::{Allocation, AllocationPhase, AllocationStatus};
 
 #[derive(Default)]
 pub(super) struct Report {
@@ -17,6 +17,11 @@ struct Attempt {
     is_acknowledgement: bool,
 }
 
+/// The controllers wait to hear of one that they have given up: it shows that this agent has caught up.
+pub(super) fn has_heard_end(status: &AllocationStatus) -> bool {
+    status.phase.is_final() && (!status.was_given_up() || status.late_phase.is_some_and(AllocationPhase::is_final))
+}
+
 impl Report {
     /// The write to send, unless the server has `status`. An acknowledgement holds only for the very version seen.
     pub fn offer(&mut self, seen: &Allocation, status: &AllocationStatus, is_acknowledgement: bool) -> Option<Write> {
@@ -25,6 +30,8 @@ impl Report {
         // A write that timed out can land after a later one. The watch then shows a newer version that differs.
         let is_due = match self.answered.as_ref().filter(|answered| answered.version >= version) {
             Some(answered) => answered.status != *status && !(is_acknowledgement && answered.is_acknowledgement),
+            // What an earlier agent has said of the end is better than what this one has pieced together.
+            None if self.answered.is_none() && has_heard_end(&seen.status) => false,
             None => !is_on_server(),
         };
         (is_due && self.in_flight.is_none()).then(|| {

@@ -123,3 +123,13 @@ fn batch_work_that_may_have_been_done_elsewhere_waits_for_the_server_after_a_res
         assert_eq!([story.steward.runs(&unheard, |_| false).len(), story.runs().len()], [launches, 1]);
     }
 }
+
+#[test]
+fn an_end_that_the_server_has_heard_is_not_told_anew_by_an_agent_without_its_record() {
+    let mut story = Story::launching(JobType::Batch);
+    (story.seen.status.phase, story.seen.status.reason) = (AllocationPhase::Failed, "StartDeadline".into());
+    story.steward =
+        Steward::assigned(&story.seen, Some(&BTreeMap::new()), "boot", Time::default(), story.origin).unwrap();
+    story.turn(30, [Input::Ended { task: "main".into(), run: 1, outcome: Outcome::Unknown("no files".into()) }]);
+    assert!(story.steward.report(&mut story.steward.status(), &story.at()).is_none());
+}

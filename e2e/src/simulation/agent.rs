@@ -273,7 +273,7 @@ impl Simulation {
             self.nodes[node].host.remove_files(uid);
             return None;
         }
-        let Record { allocation, machine } = steward.record();
+        let Record { allocation, machine, .. } = steward.record();
         if machine.needs_preparing() {
             self.nodes[node].host.prepared.insert(uid.into());
             ward.inbox.push(Input::Prepared(Ok(())));
@@ -308,8 +308,10 @@ impl Simulation {
             return;
         }
         if host.full > 0 {
-            if steward.record().voids_earlier() {
-                host.records.remove(uid);
+            if let Some((earlier, lasting)) = host.records.get_mut(uid).filter(|_| steward.record().outdates_earlier())
+            {
+                earlier.is_outdated = true;
+                *lasting = Some(earlier.clone());
             }
             return steward.note_save(Err("the disk is full".into()));
         }

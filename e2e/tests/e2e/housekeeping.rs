@@ -66,7 +66,7 @@ fn a_full_disk_launches_nothing_unrecorded_and_stops_nothing() {
 }
 
 #[test]
-fn a_stop_that_a_full_disk_could_not_record_leaves_no_record_that_says_otherwise() {
+fn a_stop_that_a_full_disk_could_not_record_marks_the_record_that_says_otherwise() {
     if !has_root() {
         return;
     }
@@ -79,5 +79,6 @@ fn a_stop_that_a_full_disk_could_not_record_leaves_no_record_that_says_otherwise
     assert!(record.exists() && std::fs::write(format!("{disk}/filler"), vec![0; 5 << 20]).is_err());
     cluster.apply(&service("web", 0, STAY));
     cluster.api.await_allocation("web", "has stopped", |it| it.status.phase.is_final());
-    assert!(std::fs::read_to_string(record).ok().is_none_or(|it| it.contains("it was told to stop")));
+    let is_marked = record.metadata().unwrap().permissions().readonly();
+    assert!(is_marked || std::fs::read_to_string(record).unwrap().contains("it was told to stop"));
 }

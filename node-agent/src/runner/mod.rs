@@ -238,8 +238,8 @@ impl Runner {
 
 fn store(path: &Path, record: &Record) -> Result<(), String> {
     let written = if record.must_be_synced() { file::write_durably } else { file::write_atomically }(path, record);
-    if written.is_err() && record.voids_earlier() {
-        let _ = std::fs::remove_file(path).and_then(|()| drover_client::files::sync_parent(path));
+    if written.is_err() && record.outdates_earlier() {
+        let _ = file::mark(path);
     }
     written.map_err(|error| drover_client::chain(&error))
 }

@@ -20,7 +20,7 @@ pub(super) struct Preparation {
 
 impl Runner {
     pub(super) fn provide(&mut self, progress: &mpsc::UnboundedSender<Input>) {
-        let (Record { allocation, machine }, state) = (self.steward.record(), &mut self.preparation);
+        let (Record { allocation, machine, .. }, state) = (self.steward.record(), &mut self.preparation);
         if !machine.needs_preparing() {
             state.preparing = None;
         } else if !std::mem::replace(&mut state.has_begun, true) {

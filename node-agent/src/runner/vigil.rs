@@ -20,7 +20,7 @@ const MOST_QUOTED_TASKS: usize = 3;
 
 impl Runner {
     pub(super) fn keep_checking(&mut self, findings: &mpsc::UnboundedSender<Input>) {
-        let Record { allocation, machine } = self.steward.record();
+        let Record { allocation, machine, .. } = self.steward.record();
         if self.checker.as_ref().map(|checker| &checker.epoch) == machine.check_epoch() {
             return;
         }

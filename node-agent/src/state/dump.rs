@@ -28,7 +28,7 @@ pub fn dump(dir: &Path) -> Result<Value, FileError> {
 
 fn allocation(dir: &DataDir, uid: &str) -> Value {
     let mut shown = match file::read::<Record>(&dir.record(uid)) {
-        Ok(Some(Record { allocation, machine })) => {
+        Ok(Some(Record { allocation, machine, .. })) => {
             let status = machine.status(&allocation.spec);
             json!({"name": allocation.metadata.name, "phase": status.phase, "reason": status.reason, "state": machine})
         }

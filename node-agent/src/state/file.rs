@@ -44,6 +44,16 @@ pub(crate) fn write_atomically(path: &Path, content: &impl Serialize) -> Result<
     files::write_atomically(path, &encode(content))
 }
 
+/// One bit that takes no room on the disk, and lasts until the file is written again.
+pub(crate) fn mark(path: &Path) -> std::io::Result<()> {
+    let file = std::fs::File::open(path)?;
+    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o400)).and_then(|()| file.sync_all())
+}
+
+pub(crate) fn is_marked(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.permissions().readonly())
+}
+
 /// `None` if there is no such file.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Unreadable> {
     #[derive(Deserialize)]

@@ -73,9 +73,9 @@ impl DataDir {
         for uid in self.names_in("state").filter_map(|name| name.strip_suffix(".json").map(String::from)) {
             let path = self.record(&uid);
             match file::read::<Record>(&path) {
-                Ok(Some(record)) if record.allocation.metadata.uid.as_ref() == Some(&uid) => {
-                    restored.records.push(record)
-                }
+                Ok(Some(record)) if record.allocation.metadata.uid.as_ref() == Some(&uid) => restored
+                    .records
+                    .push(Record { is_outdated: record.is_outdated || file::is_marked(&path), ..record }),
                 Ok(Some(_)) => self.set_aside(&path, "it is of another allocation"),
                 Ok(None) => {}
                 Err(Unreadable::Damaged(cause)) => self.set_aside(&path, &cause),

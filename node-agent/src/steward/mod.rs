@@ -37,6 +37,9 @@ pub struct Record {
     /// Without its status.
     pub allocation: Allocation,
     pub machine: Machine,
+    /// An end that could not be saved may have been reported, so nothing is launched until the server is heard.
+    #[serde(default, rename = "isOutdated", skip_serializing_if = "std::ops::Not::not")]
+    pub is_outdated: bool,
 }
 
 impl Record {
@@ -46,9 +49,8 @@ impl Record {
         self.machine.is_acknowledged()
     }
 
-    /// Whether an earlier record has to go if this one cannot be saved, which takes no room. The end is reported all
-    /// the same, and the next agent would go by the earlier one and launch again. Without any, it waits for the server.
-    pub fn voids_earlier(&self) -> bool {
+    /// Whether an earlier record has to be marked if this one cannot be saved, since the end is reported all the same.
+    pub fn outdates_earlier(&self) -> bool {
         self.machine.is_over()
     }
 
@@ -150,7 +152,7 @@ impl Steward {
             true => (!is_over || runs.is_some()).then(|| Machine::recovered(world, status, runs)),
             false => (!is_over).then(|| Machine::new(world)),
         };
-        Some(Self::new(Record { allocation: essence(allocation), machine: machine? }, instant))
+        Some(Self::new(Record { allocation: essence(allocation), machine: machine?, is_outdated: false }, instant))
     }
 
     fn new(record: Record, began: Instant) -> Self {
@@ -167,6 +169,7 @@ impl Steward {
             self.was_absent = true;
             self.record.machine.excuse(at.time + ADOPT_WITHIN);
         }
+        self.record.is_outdated &= matches!(at.assigned, Assignment::Unheard);
         // Every step looks at the deadlines, so a start that has happened is heard of first.
         let (mut inputs, results): (Vec<Input>, Vec<Input>) =
             results.into_iter().partition(|input| matches!(input, Input::Progress { .. }));
@@ -215,11 +218,10 @@ impl Steward {
 
     /// The runs that a driver is to see to, given those that one does already. Nothing is launched that is not on disk.
     pub fn runs(&self, at: &Situation<'_>, is_seen_to: impl Fn(&WantedRun<'_>) -> bool) -> Vec<WantedRun<'_>> {
-        let Record { allocation, machine } = &self.record;
+        let Record { allocation, machine, is_outdated } = &self.record;
         // After a restart it may have been lost for long, and its work done elsewhere.
-        let may_be_done = matches!(at.assigned, Assignment::Unheard)
-            && allocation.spec.job_type.is_finite()
-            && allocation.spec.group.disconnect.replace();
+        let is_replaceable = allocation.spec.job_type.is_finite() && allocation.spec.group.disconnect.replace();
+        let may_be_done = matches!(at.assigned, Assignment::Unheard) && (is_replaceable || *is_outdated);
         // While its slot may be another's, only its poststop tasks are launched.
         let may_launch =
             self.is_saved() && self.confirm_by(at).is_none() && (!(at.is_lost() || may_be_done) || machine.is_ending());

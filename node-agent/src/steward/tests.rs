@@ -133,3 +133,16 @@ fn an_end_that_the_server_has_heard_is_not_told_anew_by_an_agent_without_its_rec
     story.turn(30, [Input::Ended { task: "main".into(), run: 1, outcome: Outcome::Unknown("no files".into()) }]);
     assert!(story.steward.report(&mut story.steward.status(), &story.at()).is_none());
 }
+
+#[test]
+fn an_outdated_record_launches_nothing_until_the_server_is_heard() {
+    let mut story = Story::launching(JobType::Service);
+    let record = Record { is_outdated: true, ..story.turn(1, []).steward.record().clone() };
+    story.steward = Steward::restored(record, Vec::new(), Time::default(), story.origin);
+    story.seconds = 9;
+    let unheard = Situation { assigned: Assignment::Unheard, ..story.at() };
+    story.steward.take_in(&unheard, Vec::new());
+    story.steward.note_save(Ok(story.steward.record().clone()));
+    assert!(story.steward.runs(&unheard, |_| false).is_empty() && story.steward.record().is_outdated);
+    assert_eq!(story.turn(9, []).runs(), [(true, true)]);
+}

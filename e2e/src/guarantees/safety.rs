@@ -138,7 +138,7 @@ pub fn tasks_outlive_drover(chronicle: &Chronicle) -> Result<(), String> {
     Ok(())
 }
 
-/// Its job has been changed or deleted, its node drained, or its slot has had an allocation lost.
+/// Its job has been changed or deleted, its node drained, or its slot has had an allocation lost or a late success.
 fn has_cause_to_stop(chronicle: &Chronicle, stopped: &Stage<'_>) -> bool {
     let own = slot(stopped.it);
     chronicle.changes[..=stopped.position].iter().any(|change| match &change.object {
@@ -151,7 +151,9 @@ fn has_cause_to_stop(chronicle: &Chronicle, stopped: &Stage<'_>) -> bool {
             node.spec.drain.is_some()
                 && (stopped.it.spec.surge || node.metadata.name.as_ref() == Some(&stopped.it.spec.node_name))
         }
-        Object::Allocation(other) => slot(other) == own && is_lost(other),
+        Object::Allocation(other) => {
+            slot(other) == own && (is_lost(other) || (other.status.succeeded && name(other) != name(stopped.it)))
+        }
     })
 }
 

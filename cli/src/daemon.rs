@@ -1,11 +1,12 @@
 //! The commands that keep running: `dev`, `server` and `agent`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use drover_apiserver::Server;
 use drover_client::{Access, Client, JoinToken, ServerUrl};
-use drover_node_agent::{Agent, ArtifactLimits, Overrides, Permissions, Retention};
+use drover_node_agent::{Agent, ArtifactLimits, NetworkSettings, Overrides, Permissions, Retention};
 use drover_schemas::names::JOB_LABEL;
 use drover_schemas::{Allocation, Driver, Job, Kind};
 use drover_telemetry::{Level, log};
@@ -122,6 +123,11 @@ async fn start_agent(
     hidden: Vec<PathBuf>,
 ) -> Result<Agent> {
     let NodeArgs { name, cpu, memory, advertise, datacenter, cgroup_parent, host_root, boot_id, .. } = node;
+    let mut devices: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for (name, device) in node.devices {
+        anyhow::ensure!(!devices.values().flatten().any(|known| *known == device), "--device names {device} twice");
+        devices.entry(name).or_default().push(device);
+    }
     let config = drover_node_agent::Config {
         labels: node.labels.into_iter().collect(),
         overrides: Overrides {
@@ -130,6 +136,9 @@ async fn start_agent(
             advertise,
             networks: node.host_networks,
             datacenter,
+            pool: node.node_pool,
+            class: node.node_class,
+            cores: node.cores,
             cgroup_parent,
             host_root,
             boot_id,
@@ -145,8 +154,16 @@ async fn start_agent(
             size: node.artifact_max_size,
             time: node.artifact_timeout,
             allows_link_local: node.allow_link_local,
+            allows_host_paths: node.allow_host_paths,
         },
         host_volumes: node.host_volumes.into_iter().collect(),
+        networks: NetworkSettings {
+            plugin_dirs: node.cni_path,
+            config_dir: node.cni_config_dir,
+            bridge: node.bridge_name,
+            subnet: node.bridge_subnet,
+        },
+        devices,
         dns: node.dns,
         data_dir,
         servers,

@@ -1,9 +1,12 @@
 //! Keeps each Service in step with what the allocations that offer it report.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use drover_schemas::protocol::{Verb, Write};
+use drover_schemas::variables::Subject;
 use drover_schemas::{InstanceSet, ObjectMeta, Service, ServiceSpec};
 use serde_json::json;
 
@@ -49,12 +52,26 @@ fn instances(view: &View, name: &Named) -> Option<ServiceSpec> {
         let Some(service) = group.services.iter().find(|service| service.name == *name.name) else { continue };
         is_offered = true;
         let reported = allocation.status.services.iter().find(|it| it.name == service.name);
-        let Some(reported) = reported.filter(|it| allocation.should_run() && is_endpoint(&it.endpoint)) else {
+        let reported = reported.filter(|_| allocation.should_run());
+        let Some((reported, endpoint)) = reported.and_then(|it| Some((it, endpoint(&it.endpoint)?))) else {
             continue;
         };
         let is_healthy =
             reported.healthy && view.nodes.get(&spec.node_name).is_some_and(|node| node.is_accounted_for());
-        let tags: Vec<&str> = service.tags_of(spec.canary).iter().map(|tag| &**tag).collect();
+        let filled = |tag: &str| {
+            let (namespace, handle) = (&*job.namespace, &allocation.handle);
+            let (task, address_of) = (service.task_in(group)?, &|_: &str| endpoint.ip());
+            let (job, allocation, uid) = (&*job.name, &*handle.name, &*handle.uid);
+            Some(
+                Subject { namespace, job, parent: None, allocation, uid, spec, group, task, address_of }
+                    .replace_in_tag(tag),
+            )
+        };
+        let tags = service.tags_of(spec.canary).iter().map(|tag| match group.is_like_nomad() && tag.contains("${") {
+            true => filled(tag).map_or(Cow::from(&**tag), Cow::from),
+            false => Cow::from(&**tag),
+        });
+        let tags: Vec<Cow<'_, str>> = tags.collect();
         found.push((!is_healthy, &spec.node_name, &reported.endpoint, (&*job.name, &*group.name, spec.canary, tags)));
     }
     found.sort_unstable();
@@ -64,7 +81,7 @@ fn instances(view: &View, name: &Named) -> Option<ServiceSpec> {
             job: (*job).into(),
             group: (*group).into(),
             canary: *canary,
-            tags: tags.iter().copied().map(String::from).collect(),
+            tags: tags.iter().map(Cow::to_string).collect(),
             ..InstanceSet::default()
         });
         if is_unhealthy { &mut set.unhealthy } else { &mut set.healthy }
@@ -75,6 +92,6 @@ fn instances(view: &View, name: &Named) -> Option<ServiceSpec> {
     is_offered.then(|| ServiceSpec { sets: sets.into_values().collect() })
 }
 
-fn is_endpoint(text: &str) -> bool {
-    text.parse::<std::net::SocketAddr>().is_ok_and(|endpoint| endpoint.to_string() == text)
+fn endpoint(text: &str) -> Option<SocketAddr> {
+    text.parse().ok().filter(|endpoint: &SocketAddr| endpoint.to_string() == text)
 }

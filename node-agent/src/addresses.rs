@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use drover_schemas::AllocationSpec;
+use drover_schemas::{AddressMode, Allocation, AllocationSpec};
+
+use crate::runner::Host;
 
 #[derive(Clone, Default)]
 pub(crate) struct Addresses {
@@ -32,5 +34,15 @@ impl Addresses {
         let address = port.and_then(|port| self.chosen(spec, port)).or(self.advertised);
         let number = port.and_then(|port| spec.ports.get(port)).copied();
         SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), number.unwrap_or(0))
+    }
+}
+
+impl Host {
+    /// Within the group's network only once the allocation has an address there.
+    pub fn endpoint_of(&self, allocation: &Allocation, port: Option<&str>, mode: AddressMode) -> SocketAddr {
+        let (spec, outer) = (&allocation.spec, self.addresses.endpoint(&allocation.spec, port));
+        let inside = || spec.group.ports.iter().find(|it| Some(&*it.name) == port)?.to;
+        let inner = self.networks.address(allocation).filter(|_| mode == AddressMode::Alloc);
+        inner.map_or(outer, |address| SocketAddr::new(address, inside().unwrap_or(outer.port())))
     }
 }

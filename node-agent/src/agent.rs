@@ -23,13 +23,14 @@ use crate::fingerprint::Overrides;
 use crate::health::Health;
 use crate::housekeeping::{self, Retention};
 use crate::identity::{self, Identity};
+use crate::network::{NetworkSettings, Networks};
 use crate::reporter::Reporter;
 use crate::runner::{Host, Mode, Published};
 use crate::session::Session;
 use crate::state::DataDir;
 use crate::sync::Allocations;
 use crate::volumes::{self, Volumes};
-use crate::{dns, environment, fingerprint};
+use crate::{cores, dns, environment, fingerprint};
 
 /// How long an exiting agent waits for the server.
 const FAREWELL_WITHIN: Duration = Duration::from_secs(2);
@@ -47,6 +48,9 @@ pub struct Config {
     pub retention: Retention,
     pub artifacts: ArtifactLimits,
     pub host_volumes: BTreeMap<String, HostVolume>,
+    pub networks: NetworkSettings,
+    /// By name. Each is a path, or several that are joined by `+`.
+    pub devices: BTreeMap<String, Vec<String>>,
     /// Where to serve DNS, if anywhere.
     pub dns: Vec<SocketAddr>,
     /// Files and folders that isolated tasks must not see, besides the data folder.
@@ -112,6 +116,7 @@ impl Agent {
         let (drivers, disk) = (Drivers::new(raw_exec, docker, config.drivers), Arc::new(dir.clone()));
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));
         found.profile.status.host_volumes = present(config.host_volumes, &mut found.profile.complaints).await;
+        found.profile.status.devices = present_devices(config.devices, &mut found.profile.complaints).await;
         let heard_at = None.into();
         let host = Arc::new(Host {
             credential,
@@ -126,6 +131,9 @@ impl Agent {
             sources: Default::default(),
             artifacts: Artifacts::new(config.artifacts),
             volumes: Volumes::new(found.profile.status.host_volumes.clone()),
+            networks: Networks::new(config.networks, config.dns.clone()),
+            cores: Default::default(),
+            devices: found.profile.status.devices.values().flatten().cloned().collect(),
             complaints: Default::default(),
             heard_at,
         });
@@ -144,6 +152,7 @@ impl Agent {
         parts.spawn(reporting);
         parts.spawn(health.keep());
         parts.spawn(housekeeping);
+        parts.spawn(cores::keep(host.clone(), session.allocations.clone()));
         parts.spawn(volumes::keep(host.clone(), session.allocations.clone()));
         if !config.dns.is_empty() {
             parts.spawn(dns::serve(host.clone(), config.dns));
@@ -203,11 +212,29 @@ impl Agent {
 async fn present(declared: BTreeMap<String, HostVolume>, complaints: &mut Vec<String>) -> BTreeMap<String, HostVolume> {
     let mut present = BTreeMap::new();
     for (name, volume) in declared {
-        let path = volume.path.clone();
-        match fingerprint::probe(move || std::fs::metadata(path).map_err(|error| error.to_string())).await {
-            Ok(_) => drop(present.insert(name, volume)),
+        match look_at(vec![volume.path.clone()]).await {
+            Ok(()) => drop(present.insert(name, volume)),
             Err(cause) => complaints.push(format!("the host volume {name} is not offered ({}: {cause})", volume.path)),
         }
     }
     present
+}
+
+async fn present_devices(
+    declared: BTreeMap<String, Vec<String>>,
+    complaints: &mut Vec<String>,
+) -> BTreeMap<String, Vec<String>> {
+    let mut present: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for (name, device) in declared.iter().flat_map(|(name, all)| all.iter().map(move |device| (name, device))) {
+        match look_at(device.split('+').map(String::from).collect()).await {
+            Ok(()) => present.entry(name.clone()).or_default().push(device.clone()),
+            Err(cause) => complaints.push(format!("a device {name} is not offered ({device}: {cause})")),
+        }
+    }
+    present
+}
+
+async fn look_at(paths: Vec<String>) -> Result<(), String> {
+    let look = move || paths.iter().try_for_each(|path| std::fs::metadata(path).map(drop));
+    fingerprint::probe(move || look().map_err(|error| error.to_string())).await
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use drover_schemas::Resources;
+use drover_schemas::Task;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -45,6 +45,12 @@ fn make(dir: &Path) -> io::Result<()> {
     std::fs::create_dir_all(dir).map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", dir.display())))
 }
 
+fn members(dir: &Path) -> Vec<i32> {
+    let listed = std::fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+    // A process outside our PID namespace is listed as 0, which to the kernel means ourselves.
+    listed.lines().flat_map(str::parse).filter(|pid| *pid > 0).collect()
+}
+
 impl Cgroups {
     pub fn version(&self) -> &'static str {
         if matches!(self, Self::V1(_)) { "v1" } else { "v2" }
@@ -70,7 +76,7 @@ impl Cgroups {
                 other => other?,
             }
         }
-        let trial = self.limiting(&format!("drover-trial-{}", std::process::id()), Resources::default(), 1);
+        let trial = self.limiting(&format!("drover-trial-{}", std::process::id()), &Task::default());
         let outcome = trial.create();
         trial.dirs().for_each(|dir| drop(std::fs::remove_dir(dir)));
         outcome.map(|()| self)
@@ -81,9 +87,10 @@ impl Cgroups {
         Cgroup { doors: self.doors(name).into_iter().take(1).collect(), limits: Vec::new(), events: None }
     }
 
-    pub fn limiting(&self, name: &str, resources: Resources, pids: u32) -> Cgroup {
-        let (bytes, quota) = (resources.memory.0.to_string(), resources.cpu.quota());
-        let shares = resources.cpu.shares();
+    pub fn limiting(&self, name: &str, task: &Task) -> Cgroup {
+        let (bytes, shares, pids) =
+            (task.memory_limit().0.to_string(), task.reserved().cpu.shares(), task.config.pids_limit());
+        let quota = |unlimited: &str| task.cpu_limit().map_or(unlimited.into(), |cpu| cpu.quota().to_string());
         let (limits, events) = match self {
             Self::V1([of_pids, memory, cpu]) => (
                 vec![
@@ -91,7 +98,7 @@ impl Cgroups {
                     (memory, "memory.limit_in_bytes", bytes.clone()),
                     (memory, "memory.memsw.limit_in_bytes", bytes),
                     (cpu, "cpu.shares", shares.to_string()),
-                    (cpu, "cpu.cfs_quota_us", quota.to_string()),
+                    (cpu, "cpu.cfs_quota_us", quota("-1")),
                 ],
                 memory.join(name).join("memory.oom_control"),
             ),
@@ -101,7 +108,7 @@ impl Cgroups {
                     (parent, "memory.max", bytes),
                     (parent, "memory.swap.max", "0".into()),
                     (parent, "cpu.weight", (shares * 100 / 1024).clamp(1, 10_000).to_string()),
-                    (parent, "cpu.max", format!("{quota} {}", drover_schemas::Cpu::PERIOD)),
+                    (parent, "cpu.max", format!("{} {}", quota("max"), drover_schemas::Cpu::PERIOD)),
                 ],
                 parent.join(name).join("memory.events"),
             ),
@@ -122,6 +129,10 @@ impl Cgroups {
 impl Cgroup {
     fn dirs(&self) -> impl Iterator<Item = &Path> {
         self.doors.iter().filter_map(|door| door.parent())
+    }
+
+    pub fn members(&self) -> Vec<i32> {
+        self.dirs().next().map(members).unwrap_or_default()
     }
 
     pub fn has_limits(&self) -> bool {
@@ -153,10 +164,7 @@ impl Cgroup {
                 if !std::fs::remove_dir(dir).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
                     break;
                 }
-                let members = std::fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-                // A process outside our PID namespace is listed as 0, which to `kill` means our own group.
-                let pids = members.lines().flat_map(str::parse::<i32>).filter(|pid| *pid > 0);
-                pids.for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+                members(dir).into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
                 std::thread::sleep(Duration::from_millis(10));
             }
         }

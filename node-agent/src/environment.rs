@@ -1,28 +1,85 @@
 //! A task's environment, and the replacement of `${NAME}` in its `config` and `env`.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 
-use drover_schemas::{Allocation, Driver, EnvValue, META_PREFIX, Task, Text};
+use drover_schemas::variables::Subject;
+pub(crate) use drover_schemas::variables::Variables;
+use drover_schemas::{Allocation, Driver, EnvValue, Group, Task, Text, names};
 
 use crate::driver::RunSpec;
+use crate::network;
 use crate::runner::Host;
 use crate::setup::{ISOLATED_WORK_DIR, LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
 
 /// All that a `raw_exec` task gets of the agent's own environment, which may hold secrets.
 const INHERITED: [&str; 7] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ"];
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux takes no longer argument or variable.
 const LONGEST_VALUE: usize = 128 << 10;
 /// Bounds the work that variables which name each other can cause.
 const MOST_REPLACEMENTS: usize = 10_000;
 const DEEPEST: usize = 32;
 
-pub(crate) type Variables = BTreeMap<String, String>;
-
 pub(crate) fn inherited() -> Variables {
     let own = INHERITED.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
     [("PATH".to_owned(), DEFAULT_PATH.to_owned())].into_iter().chain(own).collect()
+}
+
+/// Where an isolated task would find it. It blocks.
+pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
+    DEFAULT_PATH.split(':').map(|folder| Path::new(folder).join(name)).find(|path| path.is_file())
+}
+
+/// What `${NAME}` can stand for, besides the entries of `env`.
+#[derive(Default)]
+struct Known {
+    /// These come before `env`.
+    own: Variables,
+    /// Nomad's variables come after it, so that a job can keep the names that it had there.
+    nomad: Variables,
+    attributes: Variables,
+}
+
+impl Known {
+    fn of(host: &Host, allocation: &Allocation, task: &Task, supplied: &Variables) -> Self {
+        let work = host.dir.work(allocation.metadata.uid.as_deref().unwrap_or_default());
+        let path = |parts: &[&str]| match (task.driver, parts) {
+            (Driver::RawExec, _) | (_, []) => {
+                parts.iter().fold(work.clone(), |path, part| path.join(part)).display().to_string()
+            }
+            (_, [.., last]) => format!("/{last}"),
+        };
+        let inner = host.networks.address(allocation);
+        let of_node = [
+            ("DROVER_ALLOC_DIR", path(&[SHARED_DIR])),
+            ("DROVER_TASK_DIR", path(&[&task.name, LOCAL_DIR])),
+            ("DROVER_SECRETS_DIR", path(&[&task.name, SECRETS_DIR])),
+        ];
+        let of_node = of_node.into_iter().chain(inner.map(|address| ("DROVER_ALLOC_IP", address.to_string())));
+        let mut own = supplied.clone();
+        own.extend(of_node.map(|(name, value)| (name.to_owned(), value)));
+        with_subject(host, allocation, task, |subject| {
+            own.extend(subject.drover());
+            match subject.group.is_like_nomad() {
+                true => Self { nomad: subject.nomad(&own, inner), attributes: subject.attributes(), own },
+                false => Self { own, ..Self::default() },
+            }
+        })
+    }
+
+    fn replacer<'a>(&'a self, task: &'a Task, inherited: &'a Variables) -> Replacer<'a> {
+        Replacer { known: self, inherited, env: &task.env, within: Vec::new(), budget: MOST_REPLACEMENTS }
+    }
+}
+
+fn with_subject<T>(host: &Host, allocation: &Allocation, task: &Task, work: impl FnOnce(Subject<'_, Group>) -> T) -> T {
+    let Allocation { metadata, spec, .. } = allocation;
+    let [namespace, name, uid] =
+        [&metadata.namespace, &metadata.name, &metadata.uid].map(|it| it.as_deref().unwrap_or_default());
+    let parent = Some(names::label(metadata, names::PARENT_LABEL)).filter(|name| !name.is_empty());
+    let (job, address_of) = (allocation.job_name(), &|port: &str| host.addresses.endpoint(spec, Some(port)).ip());
+    work(Subject { namespace, job, parent, allocation: name, uid, spec, group: &spec.group, task, address_of })
 }
 
 /// Without its volumes. `supplied` are the variables of its templates, and those that name a key.
@@ -32,17 +89,16 @@ pub(crate) fn run_spec(
     task: &Task,
     supplied: &Variables,
 ) -> Result<RunSpec, String> {
-    let mut own = supplied.clone();
-    own.extend(drover_variables(host, allocation, task));
+    let (known, spec) = (Known::of(host, allocation, task, supplied), &allocation.spec);
     let isolated: Variables =
         [("PATH", DEFAULT_PATH), ("HOME", ISOLATED_WORK_DIR)].map(|(name, value)| (name.into(), value.into())).into();
     let inherited = match task.driver {
         Driver::RawExec => &host.inherited,
-        Driver::Exec => &isolated,
+        Driver::Exec | Driver::Java | Driver::Qemu => &isolated,
         Driver::Docker => &Variables::new(),
     };
-    let mut replacer = Replacer { own: &own, inherited, env: &task.env, within: Vec::new(), budget: MOST_REPLACEMENTS };
-    let mut env = inherited.clone();
+    let mut replacer = known.replacer(task, inherited);
+    let mut env: Variables = inherited.clone().into_iter().chain(known.nomad.clone()).collect();
     for name in task.env.keys() {
         env.extend(
             replacer.value_of(name).map_err(|cause| format!("env.{name} {cause}"))?.map(|value| (name.clone(), value)),
@@ -52,70 +108,52 @@ pub(crate) fn run_spec(
     for text in expanded.config.texts() {
         *text = Text(replacer.replace(text).map_err(|cause| format!("its config {cause}"))?);
     }
-    env.extend(own.clone());
-    let mapping = |name: &String| -> Option<(Option<IpAddr>, u16, u16)> {
-        let spec = &allocation.spec;
-        Some((host.addresses.chosen(spec, name), *spec.ports.get(name)?, port_inside(allocation, task, name)?))
-    };
-    let port_map = task.config.ports.iter().filter_map(mapping).collect();
-    let work_dir = host.dir.work(allocation.metadata.uid.as_deref().unwrap_or_default()).join(&task.name);
-    Ok(RunSpec { task: expanded, env, work_dir, port_map, binds: Vec::new() })
+    env.extend(known.own);
+    let port_map = with_subject(host, allocation, task, |subject| {
+        let mapping = |name: &String| {
+            Some((host.addresses.chosen(spec, name), *spec.ports.get(name)?, subject.port_inside(name)?))
+        };
+        task.config.ports.iter().filter_map(mapping).collect()
+    });
+    let granted = spec.grants.get(&task.name).into_iter().flat_map(|grant| &grant.devices);
+    if let Some(device) = granted.clone().find(|device| !host.devices.contains(device)) {
+        return Err(format!("this node no longer offers the device {device}"));
+    }
+    let mut devices: Vec<PathBuf> = granted.flat_map(|device| device.split('+')).map(PathBuf::from).collect();
+    devices.sort();
+    devices.dedup();
+    Ok(RunSpec {
+        task: expanded,
+        env,
+        work_dir: host.dir.work(allocation.metadata.uid.as_deref().unwrap_or_default()).join(&task.name),
+        port_map,
+        binds: Vec::new(),
+        network: network::joined(host, allocation)?,
+        cpus: host.cores.of(allocation, task),
+        devices,
+        is_like_nomad: spec.group.is_like_nomad(),
+    })
+}
+
+/// What a template's `env` reads.
+pub(crate) fn for_templates(host: &Host, allocation: &Allocation, task: &Task) -> Variables {
+    let env = run_spec(host, allocation, task, &Variables::new()).map(|spec| spec.env).unwrap_or_default();
+    Known::of(host, allocation, task, &Variables::new()).attributes.into_iter().chain(env).collect()
 }
 
 /// For text that is needed before the task is supplied.
 pub(crate) fn expand(host: &Host, allocation: &Allocation, task: &Task, text: &str) -> Result<String, String> {
-    let (own, inherited) = (&drover_variables(host, allocation, task), &Variables::new());
-    let mut replacer = Replacer { own, inherited, env: &task.env, within: Vec::new(), budget: MOST_REPLACEMENTS };
-    replacer.replace(text).map_err(|cause| format!("it {cause}"))
+    let (known, inherited) = (Known::of(host, allocation, task, &Variables::new()), Variables::new());
+    known.replacer(task, &inherited).replace(text).map_err(|cause| format!("it {cause}"))
 }
 
-/// The number on which the task is to listen.
-fn port_inside(allocation: &Allocation, task: &Task, name: &String) -> Option<u16> {
-    let mapped = allocation.spec.group.ports.iter().find(|port| port.name == *name && task.config.ports.contains(name));
-    mapped.and_then(|port| port.to).or(allocation.spec.ports.get(name).copied())
-}
-
-fn drover_variables(host: &Host, allocation: &Allocation, task: &Task) -> Variables {
-    let Allocation { metadata, spec, .. } = allocation;
-    let work = host.dir.work(metadata.uid.as_deref().unwrap_or_default());
-    let path = |parts: &[&str]| match (task.driver, parts) {
-        (Driver::Exec | Driver::Docker, [.., last]) => format!("/{last}"),
-        _ => parts.iter().fold(work.clone(), |path, part| path.join(part)).display().to_string(),
-    };
-    let fixed = [
-        ("NAMESPACE", metadata.namespace.clone().unwrap_or_default()),
-        ("JOB", allocation.job_name().to_owned()),
-        ("GROUP", spec.group.name.clone()),
-        ("TASK", task.name.clone()),
-        ("NODE", spec.node_name.clone()),
-        ("ALLOC", metadata.name.clone().unwrap_or_default()),
-        ("ALLOC_INDEX", spec.index.to_string()),
-        ("ALLOC_DIR", path(&[SHARED_DIR])),
-        ("TASK_DIR", path(&[&task.name, LOCAL_DIR])),
-        ("SECRETS_DIR", path(&[&task.name, SECRETS_DIR])),
-    ];
-    let ports = spec.ports.iter().flat_map(|(name, number)| {
-        let (inside, endpoint) =
-            (port_inside(allocation, task, name).unwrap_or(*number), host.addresses.endpoint(spec, Some(name)));
-        [
-            ("PORT", inside.to_string()),
-            ("HOST_PORT", number.to_string()),
-            ("IP", endpoint.ip().to_string()),
-            ("ADDR", endpoint.to_string()),
-        ]
-        .map(|(what, value)| (format!("DROVER_{what}_{name}"), value))
-    });
-    let meta = spec
-        .group
-        .dispatch
-        .iter()
-        .flat_map(|it| &it.meta)
-        .map(|(key, value)| (format!("{META_PREFIX}{key}"), value.0.clone()));
-    fixed.into_iter().map(|(name, value)| (format!("DROVER_{name}"), value)).chain(ports).chain(meta).collect()
+/// For text in which only a job that is like Nomad's has its variables replaced.
+pub(crate) fn expand_as_nomad(host: &Host, allocation: &Allocation, task: &Task, text: &str) -> Result<String, String> {
+    if allocation.spec.group.is_like_nomad() { expand(host, allocation, task, text) } else { Ok(text.into()) }
 }
 
 struct Replacer<'a> {
-    own: &'a Variables,
+    known: &'a Known,
     inherited: &'a Variables,
     env: &'a BTreeMap<String, EnvValue>,
     /// The entries of `env` that are being expanded. One that names itself means what it replaces, as `PATH` does.
@@ -125,14 +163,15 @@ struct Replacer<'a> {
 
 impl Replacer<'_> {
     fn value_of(&mut self, name: &str) -> Result<Option<String>, &'static str> {
-        if let Some(value) = self.own.get(name) {
+        if let Some(value) = self.known.own.get(name) {
             return Ok(Some(value.clone()));
         }
+        let of_nomad = self.known.nomad.get(name).or(self.known.attributes.get(name));
         if self.within.contains(&name) {
-            return Ok(self.inherited.get(name).cloned());
+            return Ok(of_nomad.or(self.inherited.get(name)).cloned());
         }
         let entry = self.env.get_key_value(name).and_then(|(name, value)| Some((name, value.text()?)));
-        let Some((name, text)) = entry else { return Ok(None) };
+        let Some((name, text)) = entry else { return Ok(of_nomad.cloned()) };
         self.within.push(name);
         let value = self.replace(text)?;
         self.within.pop();
@@ -169,7 +208,8 @@ mod tests {
         let own = [("DROVER_PORT_http".to_owned(), "8080".to_owned())].into();
         let env = env.iter().map(|(name, value)| ((*name).to_owned(), EnvValue::from(*value))).collect();
         let inherited = [("PATH".to_owned(), "/bin".to_owned())].into();
-        Replacer { own: &own, inherited: &inherited, env: &env, within: Vec::new(), budget: MOST_REPLACEMENTS }
+        let known = Known { own, ..Known::default() };
+        Replacer { known: &known, inherited: &inherited, env: &env, within: Vec::new(), budget: MOST_REPLACEMENTS }
             .replace(text)
     }
 

@@ -60,6 +60,15 @@ impl Folder {
 
     /// Makes those that do not exist.
     pub fn descend(&self, parts: &[&str]) -> io::Result<Self> {
+        self.descend_making(parts, OPEN_FOLDER)
+    }
+
+    /// The same, with new folders in which any user can write.
+    pub fn descend_openly(&self, parts: &[&str]) -> io::Result<Self> {
+        self.descend_making(parts, Mode::from_bits_truncate(0o777))
+    }
+
+    fn descend_making(&self, parts: &[&str], mode: Mode) -> io::Result<Self> {
         parts.iter().try_fold(Self(self.0.try_clone()?), |parent, part| {
             let is_new = mkdirat(&parent.0, *part, OPEN_FOLDER)
                 .map(|()| true)
@@ -69,7 +78,7 @@ impl Folder {
                 other => other.into(),
             })?;
             if is_new {
-                fchmod(&folder, OPEN_FOLDER)?;
+                fchmod(&folder, mode)?;
             }
             Ok(Self(folder))
         })
@@ -79,6 +88,16 @@ impl Folder {
     pub fn holder_of<'a>(&self, parts: &[&'a str]) -> io::Result<(Self, &'a str)> {
         let (name, folders) = parts.split_last().ok_or_else(|| io::Error::other("a file has no name"))?;
         Ok((self.descend(folders)?, name))
+    }
+
+    /// The text of a plain file.
+    pub fn read(&self, name: &str, most_bytes: u64) -> io::Result<String> {
+        let flags = OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
+        let file = File::from(openat(&self.0, name, flags, Mode::empty())?);
+        match file.metadata()? {
+            found if found.is_file() && found.len() <= most_bytes => io::read_to_string(file.take(most_bytes)),
+            _ => Err(io::Error::other(format!("it is no plain file of up to {most_bytes} bytes"))),
+        }
     }
 
     /// A reader sees the old file or the new one, and never a part.

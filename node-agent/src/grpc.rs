@@ -1,4 +1,4 @@
-//! One gRPC call without TLS, on a connection of its own.
+//! One gRPC call on a connection of its own.
 
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;

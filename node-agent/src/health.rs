@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use drover_schemas::{Driver, DriverStatus, Memory};
 use futures::future::join_all;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio::time::timeout;
 
+use crate::driver::layers;
 use crate::fingerprint;
 use crate::housekeeping::Retention;
 use crate::runner::Host;
@@ -50,6 +51,12 @@ impl Health {
         let (mut profile, dir) = (self.profile.borrow().clone(), self.host.dir.clone());
         if with_drivers {
             profile.status.drivers = self.probe_drivers().await;
+            // A driver that fails for a moment keeps its label, or else what is constrained to it would be moved.
+            profile.facts.extend(fingerprint::facts_of_drivers(&profile.status, self.host.drivers.docker.permissions));
+            let settings = self.host.networks.settings.clone();
+            if let Ok(modes) = fingerprint::probe(move || Ok(settings.modes())).await {
+                profile.status.network_modes = modes;
+            }
             let drivers = &profile.status.drivers;
             if drivers.values().all(|driver| !driver.healthy) && *drivers != self.profile.borrow().status.drivers {
                 let causes: Vec<String> =
@@ -76,8 +83,19 @@ impl Health {
     }
 
     async fn probe_drivers(&self) -> BTreeMap<String, DriverStatus> {
+        // It starts a process, and several drivers depend on it.
+        let (exec, isolation) = (self.host.drivers.get(Driver::Exec), OnceCell::new());
+        let ask = async |name: Driver| {
+            if matches!(name, Driver::Java | Driver::Qemu) {
+                layers::probe(name).await?;
+            }
+            match name.is_sandbox() {
+                true => isolation.get_or_init(|| exec.probe()).await.clone(),
+                false => self.host.drivers.get(name).probe().await,
+            }
+        };
         let probe = async |name: &Driver| {
-            let outcome = timeout(PROBE_WITHIN, self.host.drivers.get(*name).probe()).await;
+            let outcome = timeout(PROBE_WITHIN, ask(*name)).await;
             let cause = outcome.unwrap_or_else(|_| Err(format!("no answer within {PROBE_WITHIN:?}"))).err();
             (name.name().to_owned(), DriverStatus { healthy: cause.is_none(), message: cause.unwrap_or_default() })
         };

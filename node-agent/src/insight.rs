@@ -40,7 +40,7 @@ pub(crate) async fn usage(session: &Session) -> NodeUsage {
                 allocation: name.clone(),
                 task: task.name.clone(),
                 usage: Usage::default(),
-                reserved: Usage { cpu: task.resources.cpu, memory: task.resources.memory },
+                reserved: Usage { cpu: task.reserved().cpu, memory: task.reserved().memory },
             };
             running.push((task.driver == Driver::Docker, id, entry));
         }
@@ -61,11 +61,8 @@ pub(crate) async fn usage(session: &Session) -> NodeUsage {
     NodeUsage { total: tasks.iter().map(|task| task.usage).sum(), tasks }
 }
 
-/// The name of a launched run is its parent's, with the time or a hash.
 fn parent_of(allocation: &Allocation) -> Option<&str> {
-    let (parent, suffix) = allocation.job_name().rsplit_once('-').filter(|_| allocation.spec.job_type.is_finite())?;
-    let is_timed = suffix.len() >= 10 && suffix.bytes().all(|letter| letter.is_ascii_digit());
-    (is_timed || allocation.spec.group.dispatch.is_some()).then_some(parent)
+    Some(names::label(&allocation.metadata, names::PARENT_LABEL)).filter(|name| !name.is_empty())
 }
 
 /// The copies of a task add up, and so do the runs of a job, so that no label changes with each.

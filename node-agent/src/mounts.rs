@@ -31,10 +31,16 @@ pub(crate) fn is_mount(path: &Path) -> bool {
 /// What is mounted stays as it is, only out of the way of whoever deletes `root`.
 pub fn unmount_below(root: &Path) -> io::Result<()> {
     let Ok(root) = root.canonicalize() else { return Ok(()) };
-    for point in below(&root)?.iter().rev() {
-        let _ = umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
+    let points = below(&root)?;
+    if points.is_empty() {
+        return Ok(());
     }
+    points.iter().rev().for_each(|point| detach(point));
     below(&root)?.first().map_or(Ok(()), |point| Err(io::Error::other(format!("{} is mounted", point.display()))))
+}
+
+pub(crate) fn detach(point: &Path) {
+    let _ = umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
 }
 
 /// Puts memory in the place of an empty folder.
@@ -48,9 +54,9 @@ pub(crate) fn put_in_memory(path: &Path) -> io::Result<()> {
     Ok(mount(Some("tmpfs"), &folder.path(), Some("tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(&*options))?)
 }
 
-/// Makes a file appear at a second path, across file systems.
+/// Makes a file or a folder appear at a second path, across file systems.
 pub(crate) fn pin(file: &Path, at: &Path) -> io::Result<()> {
-    std::fs::File::create(at)?;
+    if file.is_dir() { std::fs::create_dir_all(at) } else { std::fs::File::create(at).map(drop) }?;
     Ok(mount(Some(file), at, NONE, MsFlags::MS_BIND, NONE)?)
 }
 

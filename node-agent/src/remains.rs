@@ -8,8 +8,8 @@ use nix::unistd::Pid;
 use procfs::process::{Process, all_processes};
 
 use crate::driver::{container_label, strays};
-use crate::state::{DataDir, file};
-use crate::supervisor::protocol::{OWNER_VARIABLE, ProcessId, RunFiles};
+use crate::state::DataDir;
+use crate::supervisor::protocol::{OWNER_VARIABLE, RunFiles};
 
 /// Its supervisors, and the process from which they are forked.
 pub fn supervisors(data_dir: &Path) -> Vec<i32> {
@@ -34,13 +34,14 @@ pub fn end(data_dir: &Path) {
             if files.ended().exists() {
                 continue;
             }
-            let main: Option<ProcessId> = file::read(&files.launched()).ok().flatten();
+            let main = files.main_process();
             // One of an earlier release does not name its agent.
             let parent = main.as_ref().and_then(|main| Process::new(main.find()?.stat().ok()?.ppid).ok()?.stat().ok());
             kill_each(parent.filter(|it| it.comm == "task-supervisor").map(|it| it.pid).into_iter().collect());
             let boot = main.as_ref().map_or("", |main| &main.boot);
             strays::kill_all(&format!("{uid}/{task}"), main.as_ref(), boot, false);
         }
+        let _ = crate::network::dismantle(&dir.runs(&uid));
     }
     let _ = crate::mounts::unmount_below(data_dir);
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use drover_client::{Client, Deadlines, Error, retry_delay};
 use drover_schemas::names::FIRST_LABELS_ANNOTATION;
 use drover_schemas::protocol::{HeartbeatReply, LENIENTLY};
-use drover_schemas::{AGENT_STOPPED, Condition, Node, NodeSpec, NodeStatus, ObjectMeta, Time};
+use drover_schemas::{AGENT_STOPPED, Condition, Node, NodeSpec, NodeStatus, ObjectMeta, Time, attributes};
 use http::Method;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -133,8 +133,12 @@ impl Session {
             }
             other => crate::shutdown::lift(self, other?).await?,
         };
-        if facts.iter().any(|(key, value)| drover_schemas::names::label(&node.metadata, key) != value) {
-            node = self.client.call(Method::PATCH, &self.path(""), &json!({"metadata": {"labels": facts}})).await?;
+        let keys = node.metadata.labels.iter().flat_map(BTreeMap::keys);
+        let stale = keys.filter(|key| attributes::is_lapsed(key, facts, &status.drivers)).map(|key| (key, None));
+        let changed = facts.iter().filter(|(key, value)| drover_schemas::names::label(&node.metadata, key) != *value);
+        let labels: BTreeMap<_, _> = changed.map(|(key, value)| (key, Some(value))).chain(stale).collect();
+        if !labels.is_empty() {
+            node = self.client.call(Method::PATCH, &self.path(""), &json!({"metadata": {"labels": labels}})).await?;
         }
         let (mut conditions, now) = (node.status.conditions, Time::now());
         conditions.set(Condition::READY, true, "", "", now);

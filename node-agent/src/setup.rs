@@ -42,6 +42,10 @@ pub(crate) fn prepare(dir: &DataDir, allocation: &Allocation) -> Result<(), Fail
         sticky::take_over(dir, allocation)
             .map_err(|error| failed(format!("cannot take over its sticky disk: {error}")))?;
     }
+    if spec.group.is_like_nomad() {
+        furnish_as_nomad(spec, work)
+            .map_err(|error| failed(format!("cannot make the folders that Nomad has: {error}")))?;
+    }
     supply::provide_memory(dir, uid, &spec.group);
 
     let payload = spec.group.dispatch.as_ref().map_or(&[][..], |dispatch| dispatch.payload());
@@ -64,6 +68,22 @@ pub(crate) fn prepare(dir: &DataDir, allocation: &Allocation) -> Result<(), Fail
         }
         None => Ok(()),
     }
+}
+
+fn furnish_as_nomad(spec: &AllocationSpec, work: &Path) -> std::io::Result<()> {
+    let make = |parent: &str, name: &str| {
+        let folder = Folder::open(&work.join(parent))?.descend(&[name])?;
+        std::fs::set_permissions(folder.path(), Permissions::from_mode(WRITABLE))
+    };
+    ["data", "logs", "tmp"].into_iter().try_for_each(|name| make(SHARED_DIR, name))?;
+    for task in &spec.group.tasks {
+        make(&task.name, "tmp")?;
+        // There an isolated task starts in its root, beside the shared folder.
+        if task.driver.is_sandbox() {
+            Folder::open(&work.join(&task.name))?.link(SHARED_DIR, &Path::new("..").join(SHARED_DIR))?;
+        }
+    }
+    Ok(())
 }
 
 fn is_in_use(port: u16) -> bool {

@@ -81,6 +81,9 @@ impl Node {
             sources: Default::default(),
             artifacts: Default::default(),
             volumes: Default::default(),
+            networks: Default::default(),
+            cores: Default::default(),
+            devices: Vec::new(),
             complaints: Default::default(),
             heard_at: None.into(),
         });
@@ -164,6 +167,10 @@ impl Driver for Pretence {
     }
 
     async fn usage(&self, _: RunId) -> Result<Usage, String> {
+        Err(SIMULATED.into())
+    }
+
+    async fn confine(&self, _: RunId, _: &drover_schemas::IndexSet) -> Result<(), String> {
         Err(SIMULATED.into())
     }
 

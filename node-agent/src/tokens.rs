@@ -89,7 +89,8 @@ async fn deliver_one(host: &Host, allocation: &Allocation, task: &Task) -> Resul
     let mut kubeconfig = Access::portable_kubeconfig(&server, &authority.certificate, &task.name, "");
     kubeconfig["users"][0]["user"] = json!({"tokenFile": "token"});
     kubeconfig["contexts"][0]["context"]["namespace"] = namespace.into();
-    let files = [("token", token), ("ca.crt", authority.certificate), ("kubeconfig", format!("{kubeconfig:#}\n"))];
+    let mut files = Vec::from_iter(allocation.spec.group.is_like_nomad().then(|| ("nomad_token", token.clone())));
+    files.extend([("token", token), ("ca.crt", authority.certificate), ("kubeconfig", format!("{kubeconfig:#}\n"))]);
     let folder = host.dir.work(uid).join(&task.name).join(SECRETS_DIR);
     let write = move || {
         let folder = Folder::open(&folder)?;

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::{Rules, constructor, is_default, resource};
-use crate::{Duration, FieldPath, Group, JobType, Problem, Time, names};
+use crate::{Duration, FieldPath, Grants, Group, JobType, Problem, Time, names};
 
 /// How long an agent has to acknowledge an allocation before it is withdrawn.
 pub const ACKNOWLEDGE_WITHIN: Duration = Duration::seconds(15);
@@ -80,6 +80,12 @@ pub struct AllocationSpec<G = Group> {
     /// The number of each of the group's ports.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub ports: BTreeMap<String, u16>,
+    /// The cores and devices that each task has to itself.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub grants: Grants,
+    /// Those labels of its node that its group refers to, as they were when it was placed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_labels: BTreeMap<String, String>,
     /// Main tasks that succeeded in an earlier allocation of this batch slot, and are not launched again.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub done_tasks: BTreeSet<String>,
@@ -104,6 +110,8 @@ impl<G> AllocationSpec<G> {
             job_type: self.job_type,
             job_version: self.job_version,
             ports: self.ports,
+            grants: self.grants,
+            node_labels: self.node_labels,
             done_tasks: self.done_tasks,
             group,
         }
@@ -323,6 +331,8 @@ fn check_spec_change(old: &AllocationSpec, new: &AllocationSpec, problems: &mut 
         ("serial", old.serial != new.serial),
         ("jobType", old.job_type != new.job_type),
         ("ports", old.ports != new.ports),
+        ("grants", old.grants != new.grants),
+        ("nodeLabels", old.node_labels != new.node_labels),
         ("doneTasks", old.done_tasks != new.done_tasks),
         ("desired", old.desired == Desired::Stop && new.desired == Desired::Run),
         ("group", old.group != new.group && old.group.process_hash() != new.group.process_hash()),

@@ -35,6 +35,11 @@ impl IndexSet {
         self.0.iter().map(|(start, end)| (end - start).saturating_add(1)).fold(0, u32::saturating_add)
     }
 
+    /// As `0,1,2`, however long that is.
+    pub fn as_list(&self) -> String {
+        Vec::from_iter(self.iter().map(|index| index.to_string())).join(",")
+    }
+
     /// In rising order.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = u32> + '_ {
         self.0.iter().flat_map(|(start, end)| *start..=*end)

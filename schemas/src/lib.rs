@@ -4,6 +4,7 @@
 
 mod allocation;
 pub mod apply;
+pub mod attributes;
 mod builtin;
 mod condition;
 mod deployment;
@@ -32,6 +33,7 @@ mod token;
 pub mod traefik;
 mod units;
 mod validate;
+pub mod variables;
 mod volume;
 pub mod why;
 pub mod yaml;

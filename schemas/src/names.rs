@@ -8,8 +8,14 @@ pub const DEFAULT_NAMESPACE: &str = "default";
 /// Holds the Leases of the servers and the controllers.
 pub const SYSTEM_NAMESPACE: &str = "drover-system";
 
+/// The pool of a node that names none.
+pub const DEFAULT_POOL: &str = "default";
+pub const ANY_POOL: &str = "all";
+
 /// The fact that holds a node's own name.
 pub const NAME_LABEL: &str = "drover.dev/name";
+pub const DATACENTER_LABEL: &str = "drover.dev/datacenter";
+pub const POOL_LABEL: &str = "drover.dev/pool";
 pub const JOB_LABEL: &str = "drover.dev/job";
 pub const GROUP_LABEL: &str = "drover.dev/group";
 /// On a job that a periodic or parameterized job has launched: the name of that one.

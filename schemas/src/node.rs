@@ -72,6 +72,15 @@ pub struct NodeStatus {
     /// The drivers that the agent offers, by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub drivers: BTreeMap<String, DriverStatus>,
+    /// The CPUs that tasks may reserve as cores.
+    #[serde(skip_serializing_if = "IndexSet::is_empty")]
+    pub cores: IndexSet,
+    /// The devices that tasks may claim, by the name that they share.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub devices: BTreeMap<String, Vec<String>>,
+    /// Whether a group can have a network of each mode: `bridge`, `none` and `cni/NAME`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub network_modes: BTreeMap<String, DriverStatus>,
     /// The folders that the agent offers as volumes, by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub host_volumes: BTreeMap<String, HostVolume>,
@@ -173,7 +182,7 @@ pub struct PluginStatus {
     pub message: String,
 }
 
-/// Whether one driver works.
+/// Whether one driver, or one mode of network, works.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DriverStatus {

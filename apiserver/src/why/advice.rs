@@ -3,11 +3,18 @@
 use super::command;
 
 /// By the words in which the controllers name what rules a node out.
-const FOR_NODES: [(&str, &str); 15] = [
+const FOR_NODES: [(&str, &str); 19] = [
     ("cpu", "Lower resources.cpu, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("memory", "Lower resources.memory, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("the constraint", "Mend the constraint, or label a node: drover node label NODE KEY=VALUE"),
     ("the driver", "Name the driver in an agent's --drivers. To see why it does not work: drover why node/NODE"),
+    ("the node pool", "Set spec.nodePool, or start an agent with that --node-pool."),
+    (
+        "the network",
+        "Install the CNI plugins and that network on a node. To see what it lacks: drover describe node NODE",
+    ),
+    ("cores", "Lower resources.cores, stop other work, or add a node. An agent with --cpu offers only its --cores."),
+    ("the device", "Stop the work that holds it, or start an agent that declares one with --device."),
     ("the volume", "Create the volume, or see what keeps it: drover get volumes"),
     ("the host network", "Start an agent with that --host-network."),
     ("port ", "A static port fits once on a node. Use a dynamic one, lower the count, or add a node."),

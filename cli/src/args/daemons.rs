@@ -7,7 +7,7 @@ use clap::Args;
 use drover_apiserver::store::EtcdAccess;
 use drover_client::ServerUrl;
 use drover_node_agent::Network;
-use drover_schemas::{Cpu, Driver, Duration, HostVolume, Memory, names};
+use drover_schemas::{Cpu, Driver, Duration, HostVolume, IndexSet, Memory, names};
 
 use super::{LogArgs, checked, label};
 
@@ -108,12 +108,41 @@ pub(crate) struct NodeArgs {
     /// The value of the label drover.dev/datacenter
     #[arg(long, default_value = "dc1", value_parser = checked(names::label_value))]
     pub datacenter: String,
+    /// Take only the jobs whose nodePool is this one, or all
+    #[arg(long, value_name = "NAME", default_value = names::DEFAULT_POOL, value_parser = checked(names::part_name))]
+    pub node_pool: String,
+    /// The value of the label drover.dev/class
+    #[arg(long, value_name = "NAME", value_parser = checked(names::label_value))]
+    pub node_class: Option<String>,
+    /// The CPUs that tasks may reserve as cores, such as 2-7 [default: all, and with --cpu none]
+    #[arg(long, value_name = "IDS", value_parser = cores)]
+    pub cores: Option<IndexSet>,
+    /// One device that a task can claim, such as nvidia/gpu/a100=/dev/nvidia0. Join the files that go with it by +
+    #[arg(long = "device", value_name = "NAME=PATH", value_parser = device)]
+    pub devices: Vec<(String, String)>,
     /// The node's address, or the interface that has it [default: that of the default route]
     #[arg(long, value_name = "ADDR|INTERFACE")]
     pub advertise: Option<String>,
     /// A network that ports can name, such as private=10.0.0.0/8 or public=eth1
     #[arg(long = "host-network", value_name = "NAME=RANGE|INTERFACE|ADDR", value_parser = host_network)]
     pub host_networks: Vec<(String, Network)>,
+    /// The folders of CNI plugins
+    #[arg(
+        long,
+        value_name = "DIRS",
+        value_delimiter = ',',
+        default_value = "/opt/cni/bin,/usr/lib/cni,/usr/libexec/cni"
+    )]
+    pub cni_path: Vec<PathBuf>,
+    /// The folder of the CNI networks that groups can name
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/config")]
+    pub cni_config_dir: PathBuf,
+    /// The interface that groups of the network mode bridge join
+    #[arg(long, value_name = "NAME", default_value = "drover0", value_parser = interface)]
+    pub bridge_name: String,
+    /// The addresses on that bridge
+    #[arg(long, value_name = "RANGE", default_value = "172.26.80.0/20", value_parser = subnet)]
+    pub bridge_subnet: String,
     /// A folder that jobs of any namespace may mount as a volume. End it with :ro to allow only reading
     #[arg(long = "host-volume", value_name = "NAME=PATH", value_parser = host_volume)]
     pub host_volumes: Vec<(String, HostVolume)>,
@@ -132,10 +161,10 @@ pub(crate) struct NodeArgs {
     /// Make the tasks' cgroups beneath this one, such as /drover [default: beneath the agent's own]
     #[arg(long, value_name = "PATH", value_parser = cgroup_path)]
     pub cgroup_parent: Option<PathBuf>,
-    /// Allow privileged containers, and capabilities beyond Docker's default set
+    /// Allow privileged containers, and whatever else gives one more than Docker's defaults
     #[arg(long)]
     pub allow_privileged: bool,
-    /// Allow containers to mount the host's paths and Docker's volumes
+    /// Allow containers to mount the host's paths and Docker's volumes, and artifacts to be the host's files
     #[arg(long)]
     pub allow_host_paths: bool,
     /// How long to keep the folders and logs of finished allocations, and unused images and artifacts
@@ -200,7 +229,7 @@ pub(crate) struct AgentArgs {
     #[arg(long, value_name = "FILE")]
     pub token_file: PathBuf,
     /// The drivers to offer. raw_exec gives jobs the agent's own rights, so it is off unless it is named here
-    #[arg(long, value_delimiter = ',', value_parser = driver, default_value = "exec,docker")]
+    #[arg(long, value_delimiter = ',', value_parser = driver, default_value = "exec,docker,java,qemu")]
     pub drivers: Vec<Driver>,
     /// On SIGTERM, drain the node with this deadline before exiting. SIGINT still exits at once
     #[arg(long, value_name = "DURATION")]
@@ -229,6 +258,33 @@ fn host_network(text: &str) -> Result<(String, Network), String> {
     names::part_name(name).and(network.parse()).map(|network| (name.into(), network))
 }
 
+fn cores(text: &str) -> Result<IndexSet, String> {
+    let is_plausible = |ids: &IndexSet| ids.iter().next_back().is_some_and(|last| last < 1024);
+    text.parse().ok().filter(is_plausible).ok_or_else(|| "give the ids of CPUs in rising order, such as 2-7,12".into())
+}
+
+fn device(text: &str) -> Result<(String, String), String> {
+    let given = text.split_once('=').filter(|(_, paths)| paths.split('+').all(|path| path.starts_with('/')));
+    let (name, paths) = given.ok_or("give it as nvidia/gpu=/dev/nvidia0+/dev/nvidiactl")?;
+    drover_schemas::device_name(name).map(|()| (name.into(), paths.into()))
+}
+
+fn interface(text: &str) -> Result<String, String> {
+    names::part_name(text)?;
+    if text.len() <= 15 { Ok(text.into()) } else { Err("Linux allows 15 characters".into()) }
+}
+
+fn subnet(text: &str) -> Result<String, String> {
+    let parts =
+        text.split_once('/').and_then(|(base, bits)| base.parse::<std::net::Ipv4Addr>().ok().zip(bits.parse().ok()));
+    let is_range = parts.is_some_and(|(base, bits): (_, u32)| (8..=29).contains(&bits) && base.to_bits() << bits == 0);
+    if is_range {
+        Ok(text.into())
+    } else {
+        Err("give an IPv4 range by its first address, such as 172.26.80.0/20".into())
+    }
+}
+
 fn host_volume(text: &str) -> Result<(String, HostVolume), String> {
     let (name, path) = text.split_once('=').filter(|(_, it)| it.starts_with('/')).ok_or("give it as data=/srv/data")?;
     let (path, read_only) = path.strip_suffix(":ro").map_or((path, false), |path| (path, true));
@@ -250,7 +306,7 @@ fn host_name(text: &str) -> Result<String, String> {
 
 fn driver(text: &str) -> Result<Driver, String> {
     let known = Driver::ALL.map(Driver::name).join(", ");
-    Driver::ALL.into_iter().find(|driver| driver.name() == text).ok_or_else(|| format!("the drivers are: {known}"))
+    Driver::named(text).ok_or_else(|| format!("the drivers are: {known}"))
 }
 
 fn cgroup_path(text: &str) -> Result<PathBuf, String> {

@@ -39,7 +39,7 @@ pub(crate) enum Command {
     /// Run the API server and the controllers
     Server(ServerArgs),
     /// Run a node's agent. Its tasks keep running when it exits
-    Agent(AgentArgs),
+    Agent(Box<AgentArgs>),
     /// Run a cluster of several nodes on this machine, and make its members fail
     Cluster(ClusterArgs),
     /// Write a commented manifest to start from. It overwrites nothing

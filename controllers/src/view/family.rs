@@ -214,13 +214,14 @@ impl AllocationRecord {
 
     /// A missing allocation keeps its room. Its node takes no work while it is down, and none too much once it is back.
     pub(super) fn claim<'a>(&'a self, job: &'a JobKey) -> Option<Claim<'a>> {
-        let AllocationSpec { node_name, group, ports, job_type, preemption, .. } = &self.spec;
+        let AllocationSpec { node_name, group, ports, grants, job_type, preemption, .. } = &self.spec;
         (self.is_live() || self.is_missing()).then(|| Claim {
             job,
             allocation: &self.handle.name,
             node: node_name,
             resources: group.resources,
             ports,
+            grants,
             is_system: *job_type == JobType::System || group.group.plugins().next().is_some(),
             is_live: self.is_live(),
             promised_to: preemption.as_ref().map(|preemption| preemption.priority),

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use drover_schemas::names::{AWAITED_ANNOTATION, FIRST_LABELS_ANNOTATION};
 use drover_schemas::protocol::SILENT_NODES_ANNOTATION;
-use drover_schemas::{AGENT_STOPPED, CLEAN_EXIT_GRACE, Condition, LeaseSpec, NodeSpec, NodeStatus, Resources, Time};
+use drover_schemas::{
+    AGENT_STOPPED, CLEAN_EXIT_GRACE, Condition, Grant, Grants, LeaseSpec, NodeSpec, NodeStatus, Resources, Time,
+};
 
 use super::{Handle, JobKey, Observed};
 
@@ -76,8 +78,19 @@ impl NodeRecord {
 
     /// All that decides what it can take, its labels aside.
     pub(super) fn offer(&self) -> impl PartialEq {
-        let NodeStatus { capacity, drivers, spec_level, host, host_volumes, csi_plugins, .. } = &self.status;
-        let means = (capacity, drivers, &host.networks, host_volumes, csi_plugins);
+        let NodeStatus {
+            capacity,
+            drivers,
+            spec_level,
+            host,
+            host_volumes,
+            csi_plugins,
+            cores,
+            devices,
+            network_modes,
+            ..
+        } = &self.status;
+        let means = (capacity, drivers, &host.networks, host_volumes, csi_plugins, cores, devices, network_modes);
         (self.is_ready, self.handle.deleting, &self.spec, means, self.is_short_of_disk, spec_level)
     }
 }
@@ -108,6 +121,7 @@ pub(crate) struct Usage {
     pub bytes: u64,
     /// How many of its allocations are neither a system job's nor a storage plugin.
     pub workloads: u32,
+    pub grants: Vec<Grant>,
     ports: HashMap<u16, u32>,
     /// The priorities of the jobs that have preempted allocations here.
     promises: HashMap<u32, u32>,
@@ -170,6 +184,7 @@ pub(crate) struct Claim<'a> {
     pub node: &'a str,
     pub resources: Resources,
     pub ports: &'a BTreeMap<String, u16>,
+    pub grants: &'a Grants,
     pub is_system: bool,
     pub is_live: bool,
     /// The priority of the job that has preempted it.
@@ -221,6 +236,12 @@ impl Usages {
         usage.bytes = step(usage.bytes, claim.resources.memory.0);
         usage.workloads = usage.workloads.saturating_add_signed(if claim.is_system { 0 } else { sign });
         claim.ports.values().for_each(|port| _ = count(&mut usage.ports, *port, sign));
+        for grant in claim.grants.values() {
+            match usage.grants.iter().position(|held| held == grant) {
+                _ if sign > 0 => usage.grants.push(grant.clone()),
+                found => drop(found.map(|at| usage.grants.swap_remove(at))),
+            }
+        }
         claim.promised_to.into_iter().for_each(|priority| _ = count(&mut usage.promises, priority, sign));
         usage
     }

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock, Weak};
 
-use drover_schemas::{Constraint, Group, JobSpec, Matcher, Resources, short_hash};
+use drover_schemas::attributes::Mentions;
+use drover_schemas::names::{DATACENTER_LABEL, POOL_LABEL};
+use drover_schemas::{Constraint, Group, JobSpec, Matcher, Resources, Task, short_hash};
 
 /// A group's spec as allocations carry it.
 #[derive(Debug)]
@@ -14,6 +16,8 @@ pub(crate) struct Template {
     pub content_hash: String,
     pub resources: Resources,
     pub level: u32,
+    pub needs_grants: bool,
+    mentions: OnceLock<Mentions>,
     constraints: OnceLock<Vec<Matcher>>,
     affinities: OnceLock<Vec<(Matcher, i32)>>,
 }
@@ -26,6 +30,8 @@ impl Template {
             content_hash: short_hash(&group),
             resources: group.resources(),
             level: group.level(),
+            needs_grants: group.tasks.iter().any(Task::needs_grant),
+            mentions: OnceLock::new(),
             constraints: OnceLock::new(),
             affinities: OnceLock::new(),
             group,
@@ -42,6 +48,11 @@ impl Template {
         self.resources.cpu <= other.resources.cpu
             && self.resources.memory <= other.resources.memory
             && self.group.ports == other.group.ports
+            && (!self.needs_grants || self.requests().eq(other.requests()))
+    }
+
+    fn requests(&self) -> impl Iterator<Item = impl PartialEq> {
+        self.group.tasks.iter().map(|task| (task.resources.cores, &task.resources.devices))
     }
 
     /// Whether it can be placed wherever `other` can.
@@ -50,6 +61,8 @@ impl Template {
         self.fits_within(other)
             && self.level <= other.level
             && own.volumes == theirs.volumes
+            && own.node_pool == theirs.node_pool
+            && own.network.iter().all(|it| theirs.network.as_ref().is_some_and(|known| known.mode == it.mode))
             && (theirs.distinct_hosts || !own.distinct_hosts)
             && own.constraints.iter().all(|constraint| theirs.constraints.contains(constraint))
             && own.tasks.iter().all(|task| theirs.tasks.iter().any(|known| known.driver == task.driver))
@@ -63,7 +76,24 @@ impl Template {
     }
 
     pub fn admits(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.broken_constraint(labels).is_none()
+        self.is_for_pool(labels) && self.broken_constraint(labels).is_none()
+    }
+
+    pub fn is_for_pool(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.group.may_run_in(labels.get(POOL_LABEL).map(String::as_str))
+    }
+
+    /// Those of a node's labels that its tasks can refer to.
+    pub fn mentioned(&self, labels: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+        let find = || {
+            let mut mentions = Mentions::in_text(&serde_json::to_string(&self.group).unwrap_or_default());
+            mentions.add(DATACENTER_LABEL);
+            if self.group.tasks.iter().flat_map(|task| &task.templates).any(|template| template.source.is_some()) {
+                mentions.open();
+            }
+            mentions
+        };
+        if self.group.is_like_nomad() { self.mentions.get_or_init(find).among(labels) } else { BTreeMap::new() }
     }
 
     /// The weights of the affinities that a node with these labels satisfies.
@@ -74,7 +104,7 @@ impl Template {
     }
 
     pub fn constrained_labels(&self) -> impl Iterator<Item = String> {
-        self.group.constraints.iter().map(|constraint| constraint.key.clone())
+        self.group.constraints.iter().map(|constraint| constraint.key.clone()).chain([POOL_LABEL.into()])
     }
 }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,8 +12,6 @@ use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
@@ -22,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use url::{Host, Position, Url};
 
 use super::ArtifactLimits;
-use crate::state::blocking;
+use crate::tls;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(10);
 /// For the answer, and then for each piece of it.
@@ -124,19 +121,9 @@ async fn ask(url: &Url, request: Request<Empty<Bytes>>, limits: ArtifactLimits) 
     if url.scheme() != "https" {
         return exchange(stream?, request).await;
     }
-    let (config, name) = (blocking(tls_config).await.map_err(passing)?.map_err(lasting)?, ServerName::try_from(host));
-    let secured = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name.map_err(lasting)?, stream?).await;
+    let secured = tls::secure(stream?, host, true, b"http/1.1").await;
     let is_refusal = |error: &std::io::Error| error.kind() == std::io::ErrorKind::InvalidData;
     exchange(secured.map_err(|error| if is_refusal(&error) { lasting(error) } else { passing(error) })?, request).await
-}
-
-/// With the host's authorities, as they are now.
-fn tls_config() -> Result<ClientConfig, rustls::Error> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let builder =
-        ClientConfig::builder_with_provider(drover_client::crypto_provider()).with_safe_default_protocol_versions()?;
-    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 async fn exchange(

@@ -3,7 +3,7 @@
 mod fetch;
 mod unpack;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
@@ -11,8 +11,12 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use drover_client::files;
-use drover_schemas::{Allocation, Artifact, Checksum, Duration, Memory, Task, Time, short_hash};
+use drover_schemas::{
+    Algorithm, Allocation, Artifact, Checksum, Driver, Duration, Memory, Task, Text, Time, short_hash,
+};
+use md5::{Digest, Md5};
 use parking_lot::Mutex;
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256, SHA512};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use url::Url;
@@ -35,6 +39,7 @@ pub struct ArtifactLimits {
     /// For one artifact, with all its attempts.
     pub time: Duration,
     pub allows_link_local: bool,
+    pub allows_host_paths: bool,
 }
 
 #[derive(Default)]
@@ -102,7 +107,14 @@ async fn provide_one(
     let file = match futures::future::OptionFuture::from(cached.as_deref().map(verified)).await {
         Some(Ok(file)) => file,
         _ => {
-            download(&url, artifact, &draft, limits, &say).await?;
+            let mut headers = artifact.headers.clone();
+            for value in headers.values_mut() {
+                value.0 = environment::expand_as_nomad(host, allocation, task, value)?;
+            }
+            match artifact.host_path() {
+                Some(_) => copy(&url, &draft, limits).await?,
+                None => download(&url, &headers, &draft, limits, &say).await?,
+            }
             let file = verified(&draft).await;
             let kept = cached.filter(|_| file.is_ok());
             let _ = blocking(move || keep_or_remove(&draft, kept)).await;
@@ -111,8 +123,9 @@ async fn provide_one(
     };
     drop(turn);
     say("unpacking");
-    let (artifact, task_dir, abandoned) =
-        (artifact.clone(), host.dir.work(uid).join(&task.name), CancellationToken::new());
+    // A guest writes to its disk.
+    let artifact = Artifact { writable: artifact.writable || task.driver == Driver::Qemu, ..artifact.clone() };
+    let (task_dir, abandoned) = (host.dir.work(uid).join(&task.name), CancellationToken::new());
     let _guard = abandoned.clone().drop_guard();
     let name = url.path_segments().and_then(Iterator::last).unwrap_or_default();
     let name = percent_encoding::percent_decode_str(name).decode_utf8_lossy().replace('/', "%2F");
@@ -120,16 +133,28 @@ async fn provide_one(
     blocking(work).await.flatten().map_err(|error| error.to_string())
 }
 
+async fn copy(url: &Url, into: &Path, limits: ArtifactLimits) -> Result<(), String> {
+    limits.allows_host_paths.then_some(()).ok_or("a file of the node needs an agent with --allow-host-paths")?;
+    let path = url.to_file_path().map_err(|()| "it is not a path")?;
+    match tokio::fs::metadata(&path).await.map_err(|error| error.to_string())? {
+        found if !found.is_file() => Err("it is no plain file".into()),
+        found if found.len() > limits.size.0 => {
+            Err(format!("it is larger than the agent's --artifact-max-size, {}", limits.size))
+        }
+        _ => tokio::fs::copy(path, into).await.map(drop).map_err(|error| error.to_string()),
+    }
+}
+
 async fn download(
     url: &Url,
-    artifact: &Artifact,
+    headers: &BTreeMap<String, Text>,
     into: &Path,
     limits: ArtifactLimits,
     say: &impl Fn(&str),
 ) -> Result<(), String> {
     let mut failures = 0;
     loop {
-        match fetch::download(url.clone(), &artifact.headers, into, limits).await {
+        match fetch::download(url.clone(), headers, into, limits).await {
             Ok(()) => return Ok(()),
             Err(Failure::Passing(cause)) if failures + 1 < ATTEMPTS => {
                 say(&format!("attempt {} of {ATTEMPTS} has failed: {cause}", failures + 1));
@@ -148,16 +173,26 @@ async fn download(
 fn open_verified(path: &Path, checksum: Option<Checksum>) -> Result<File, String> {
     let mut file = File::open(path).map_err(|error| error.to_string())?;
     let Some(Checksum { algorithm, digest }) = checksum else { return Ok(file) };
-    let (mut context, mut buffer) = (ring::digest::Context::new(algorithm), vec![0; 64 << 10]);
-    while let length @ 1.. = file.read(&mut buffer).map_err(|error| error.to_string())? {
-        context.update(&buffer[..length]);
-    }
-    let found = context.finish();
-    if found.as_ref() != digest {
+    let found = digest_of(&mut file, algorithm).map_err(|error| error.to_string())?;
+    if found != digest {
         return Err(format!("its checksum is {}, and not {}", hex::encode(found), hex::encode(digest)));
     }
     let _ = file.set_modified(SystemTime::now());
     file.rewind().map(|()| file).map_err(|error| error.to_string())
+}
+
+fn digest_of(file: &mut File, algorithm: Algorithm) -> std::io::Result<Vec<u8>> {
+    let mut sha = match algorithm {
+        Algorithm::Md5 => None,
+        Algorithm::Sha1 => Some(Context::new(&SHA1_FOR_LEGACY_USE_ONLY)),
+        Algorithm::Sha256 => Some(Context::new(&SHA256)),
+        Algorithm::Sha512 => Some(Context::new(&SHA512)),
+    };
+    let (mut md5, mut buffer) = (Md5::new(), vec![0; 64 << 10]);
+    while let length @ 1.. = file.read(&mut buffer)? {
+        sha.as_mut().map_or_else(|| md5.update(&buffer[..length]), |sha| sha.update(&buffer[..length]));
+    }
+    Ok(sha.map_or_else(|| md5.finalize().to_vec(), |sha| sha.finish().as_ref().into()))
 }
 
 fn keep_or_remove(draft: &Path, cached: Option<PathBuf>) {

@@ -1,10 +1,10 @@
 //! Puts a download into its task's folder. No entry of an archive gets beyond the artifact's destination.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use drover_schemas::{Artifact, ArtifactMode, Memory, Packing, names};
+use drover_schemas::{Artifact, ArtifactMode, Compression, Memory, Packing, names};
 use flate2::read::MultiGzDecoder;
 use tar::EntryType;
 use tokio_util::sync::CancellationToken;
@@ -17,6 +17,7 @@ const WEIGHT_OF_AN_ENTRY: u64 = 4096;
 const LONGEST_HEADERS: u64 = 1 << 20;
 const DEEPEST: usize = 64;
 const LONGEST_LINK: u64 = 4096;
+const NOT_ONE_FILE: &str = "with mode: file, an archive must hold exactly one file";
 const PROGRAM: Rights = Rights::of(0o755);
 
 struct Unpacker {
@@ -26,6 +27,9 @@ struct Unpacker {
     /// The parts of the path of the entry before.
     last: Vec<String>,
     abandoned: CancellationToken,
+    is_writable: bool,
+    /// With `mode: file`: the name that the archive's one file gets, and whether it has been met.
+    only: Option<(String, bool)>,
 }
 
 /// `name` is the last part of the URL's path.
@@ -38,24 +42,57 @@ pub(super) fn into_task(
     abandoned: CancellationToken,
 ) -> io::Result<()> {
     let (place, packing) = (artifact.place().map_err(io::Error::other)?, artifact.packing().map_err(io::Error::other)?);
-    let name = if packing == Packing::Gzip { name.strip_suffix(".gz").unwrap_or(name) } else { name };
-    let (name, folders) = match place.parts.split_last() {
-        Some((name, folders)) if artifact.mode == ArtifactMode::File => (*name, folders),
-        _ => (name, &place.parts[..]),
+    let is_compressed = matches!(packing, Packing::Single(it) if it != Compression::None);
+    let plain = [".gz", ".bz2", ".xz", ".zst"].iter().filter(|_| is_compressed).find_map(|it| name.strip_suffix(it));
+    let (name, folders, is_file) = match place.parts.split_last() {
+        Some((name, folders)) if artifact.mode == ArtifactMode::File => (*name, folders, true),
+        _ => (plain.unwrap_or(name), &place.parts[..], false),
     };
-    let root = Folder::root_of(&place, task_dir)?.descend(folders)?;
-    let mut unpacker = Unpacker { root, limit, left: limit.0, last: Vec::new(), abandoned };
+    let (root, only) = (Folder::root_of(&place, task_dir)?, is_file.then(|| (name.to_owned(), false)));
+    let is_writable = artifact.writable;
+    let mut unpacker = Unpacker { root, limit, left: limit.0, last: Vec::new(), abandoned, is_writable, only };
+    unpacker.root = unpacker.descend(folders)?;
     match packing {
-        Packing::None | Packing::Gzip if name.is_empty() => {
-            Err(io::Error::other("its URL names no file; give mode: file"))
-        }
-        Packing::None => unpacker.file(name, PROGRAM, file),
-        Packing::Gzip => unpacker.file(name, PROGRAM, MultiGzDecoder::new(file)),
-        Packing::Tar => unpacker.tar(BufReader::new(file)),
-        Packing::GzippedTar => unpacker.tar(MultiGzDecoder::new(file)),
+        Packing::Single(_) if name.is_empty() => Err(io::Error::other("its URL names no file; give mode: file")),
+        Packing::Single(compression) => unpacker.file(name, PROGRAM, expanded(file, compression)?),
+        Packing::Tar(compression) => unpacker.tar(expanded(file, compression)?),
         Packing::Zip => unpacker.zip(file),
     }?;
+    if matches!(unpacker.only, Some((_, false))) {
+        return Err(io::Error::other(NOT_ONE_FILE));
+    }
     unpacker.root.sync_file_system()
+}
+
+fn expanded(file: File, compression: Compression) -> io::Result<Box<dyn Read>> {
+    let file = BufReader::new(file);
+    Ok(match compression {
+        Compression::None => Box::new(file),
+        Compression::Gzip => Box::new(MultiGzDecoder::new(file)),
+        Compression::Bzip2 => Box::new(bzip2::read::MultiBzDecoder::new(file)),
+        Compression::Xz => Box::new(lzma_rust2::XzReader::new(file, true)),
+        Compression::Zstd => Box::new(Frames(file, None)),
+    })
+}
+
+/// Reads one Zstandard frame after another.
+struct Frames(BufReader<File>, Option<ruzstd::decoding::FrameDecoder>);
+
+impl Read for Frames {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Self(input, frame) = self;
+        loop {
+            match frame {
+                Some(frame) if frame.can_collect() > 0 => return frame.read(buffer),
+                Some(frame) if !frame.is_finished() => {
+                    let step = ruzstd::decoding::BlockDecodingStrategy::UptoBlocks(1);
+                    frame.decode_blocks(&mut *input, step).map_err(io::Error::other)?;
+                }
+                Some(_) if input.fill_buf()?.is_empty() => return Ok(0),
+                _ => frame.get_or_insert_default().reset(&mut *input).map_err(io::Error::other)?,
+            }
+        }
+    }
 }
 
 fn parts(path: &str) -> io::Result<Vec<&str>> {
@@ -94,9 +131,27 @@ impl Unpacker {
         self.spend(WEIGHT_OF_AN_ENTRY * new.max(1) as u64)
     }
 
+    fn descend(&self, parts: &[&str]) -> io::Result<Folder> {
+        if self.is_writable { self.root.descend_openly(parts) } else { self.root.descend(parts) }
+    }
+
+    fn folder(&self, path: &str) -> io::Result<()> {
+        if self.only.is_some() { Ok(()) } else { self.descend(&parts(path)?).map(drop) }
+    }
+
     fn file(&mut self, path: &str, rights: Rights, content: impl Read) -> io::Result<()> {
-        let (folder, name) = self.root.holder_of(&parts(path)?)?;
-        folder.write(name, rights, Counted(content, |bytes| self.spend(bytes)))
+        let (path, rights) = match &mut self.only {
+            Some((_, true)) => return Err(io::Error::other(NOT_ONE_FILE)),
+            Some((name, is_met)) => {
+                *is_met = true;
+                (name.clone(), PROGRAM)
+            }
+            None => (path.to_owned(), rights),
+        };
+        let parts = parts(&path)?;
+        let (name, folders) = parts.split_last().ok_or_else(|| io::Error::other("a file has no name"))?;
+        let rights = Rights::of(rights.mode | if self.is_writable { 0o022 } else { 0 });
+        self.descend(folders)?.write(name, rights, Counted(content, |bytes| self.spend(bytes)))
     }
 
     /// A target climbs first and then descends, so no chain of links adds up to a way out.
@@ -132,7 +187,10 @@ impl Unpacker {
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                     self.file(&path, readable(entry.header().mode()?), &mut entry)?;
                 }
-                EntryType::Directory => drop(self.root.descend(&parts(&path)?)?),
+                EntryType::Directory => self.folder(&path)?,
+                EntryType::Symlink | EntryType::Link if self.only.is_some() => {
+                    return Err(io::Error::other(NOT_ONE_FILE));
+                }
                 EntryType::Symlink => self.link(&path, &target)?,
                 EntryType::Link => {
                     let ((folder, name), original) =
@@ -158,8 +216,8 @@ impl Unpacker {
             let path = String::from_utf8_lossy(entry.name_raw()).into_owned();
             self.enter(&path)?;
             if entry.is_dir() {
-                self.root.descend(&parts(&path)?)?;
-            } else if entry.is_symlink() {
+                self.folder(&path)?;
+            } else if entry.is_symlink() && self.only.is_none() {
                 self.link(&path, &io::read_to_string(entry.take(LONGEST_LINK))?)?;
             } else {
                 self.file(&path, readable(entry.unix_mode().unwrap_or(0)), entry)?;

@@ -45,11 +45,33 @@ pub(crate) struct Repeat {
     pub findings: mpsc::UnboundedSender<Input>,
 }
 
+/// Keeps a check from changing its verdict before enough tests in a row agree.
+#[derive(Default)]
+struct Streak {
+    is_passing: Option<bool>,
+    /// The tests in a row that went against the verdict.
+    against: u32,
+}
+
+impl Streak {
+    /// Returns the failure that stands. A new check starts out as failing, and one that is taken over as it is found.
+    fn judge(&mut self, check: &Check, failure: Option<String>, is_new: bool) -> Option<String> {
+        let is_passing = self.is_passing.get_or_insert(!is_new && failure.is_none());
+        let needed = if *is_passing { check.failures_before_critical } else { check.success_before_passing };
+        self.against = if failure.is_none() == *is_passing { 0 } else { self.against + 1 };
+        if self.against >= needed.unwrap_or(1) {
+            (*is_passing, self.against) = (!*is_passing, 0);
+        }
+        (!*is_passing)
+            .then(|| failure.unwrap_or_else(|| format!("it has yet to pass {} tests in a row", needed.unwrap_or(1))))
+    }
+}
+
 impl Repeat {
     async fn run(self) {
         let (check, began, interval) = (&self.check, Instant::now(), Duration::from(self.check.interval()));
         let (mut first_pause, mut failures, mut passing_since) = (self.is_new.then_some(FIRST_PAUSE), 0u32, None);
-        let (mut told, mut test) = (None, None);
+        let (mut told, mut test, mut streak) = (None, None, Streak::default());
         loop {
             let failure = self.test(&mut test).await.err();
             // Failures within the first interval are the task starting up.
@@ -58,6 +80,7 @@ impl Repeat {
                 first_pause = Some(pause.mul_f32(1.5));
                 continue;
             }
+            let failure = streak.judge(check, failure, self.is_new);
             let policy =
                 check.check_restart.filter(|policy| failure.is_some() && began.elapsed() >= policy.grace().into());
             failures = if policy.is_some() { failures.saturating_add(1) } else { 0 };

@@ -6,21 +6,22 @@ use std::time::Duration;
 use bytes::Bytes;
 use drover_client::Frame;
 use drover_schemas::protocol::ExecOptions;
-use drover_schemas::{Allocation, Check, CheckKind, Driver, Task, Text};
+use drover_schemas::{AddressMode, Allocation, Check, CheckKind, CheckTls, Driver, Task, Text};
 use futures::{StreamExt, stream};
+use http::HeaderValue;
 use http::header::{CONNECTION, HOST, USER_AGENT};
-use http::{HeaderMap, HeaderValue};
-use http_body_util::Empty;
+use http_body_util::Full;
 use hyper_util::rt::TokioIo;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
+use tokio_util::either::Either;
 
 use crate::driver::{RunId, RunSpec, Terminal};
 use crate::environment::{self, Variables};
-use crate::grpc;
 use crate::runner::Host;
+use crate::{grpc, tls};
 
 /// Docker's proxy accepts a connection itself, and closes it within this time if nothing listens in the container.
 const PROXY_CLOSES_WITHIN: Duration = Duration::from_millis(100);
@@ -33,9 +34,9 @@ type Port = (u16, Option<IpAddr>);
 const SERVING: i32 = 1;
 
 pub(crate) enum Probe {
-    Http { port: Port, path: String, headers: HeaderMap },
+    Http { port: Port, tls: Option<CheckTls>, request: Box<http::Request<Bytes>> },
     Tcp { port: Port, is_proxied: bool },
-    Grpc { port: Port, service: String },
+    Grpc { port: Port, tls: Option<CheckTls>, service: String },
     Script { run: RunId, spec: Box<RunSpec>, command: Vec<String> },
 }
 
@@ -51,22 +52,34 @@ impl Probe {
     ) -> Result<Self, String> {
         let name = check.port.clone().unwrap_or_default();
         let number = || allocation.spec.ports.get(&name).copied().ok_or_else(|| format!("there is no port {name:?}"));
-        let port = || number().map(|number| (number, host.addresses.chosen(&allocation.spec, &name)));
+        let inner = || host.endpoint_of(allocation, Some(&name), AddressMode::Alloc);
+        let port = || match check.address_mode {
+            AddressMode::Host => number().map(|number| (number, host.addresses.chosen(&allocation.spec, &name))),
+            AddressMode::Alloc => Ok((inner().port(), Some(inner().ip()))),
+        };
+        let (tls, expand) =
+            (check.tls.clone(), |text: &str| environment::expand_as_nomad(host, allocation, task, text));
         Ok(match check.kind {
             CheckKind::Http => {
-                let headers =
-                    check.header.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)));
-                Self::Http { port: port()?, path: check.path().into(), headers: headers.collect() }
+                let mut request = http::Request::builder().method(check.method.as_deref().unwrap_or("GET"));
+                for (name, value) in &check.header {
+                    request = request.header(name, expand(value)?);
+                }
+                let body = Bytes::from(expand(check.body.as_deref().unwrap_or_default())?);
+                let request = request.uri(expand(check.path())?).body(body).map_err(|error| error.to_string())?;
+                Self::Http { port: port()?, tls, request: request.into() }
             }
             CheckKind::Tcp => {
                 let maps = |task: &Task| {
-                    task.driver == Driver::Docker
+                    matches!(task.driver, Driver::Docker | Driver::Qemu)
                         && task.config.ports.contains(&name)
                         && task.config.network_mode.as_deref() != Some("host")
                 };
                 Self::Tcp { port: port()?, is_proxied: allocation.spec.group.tasks.iter().any(maps) }
             }
-            CheckKind::Grpc => Self::Grpc { port: port()?, service: check.grpc_service.clone().unwrap_or_default() },
+            CheckKind::Grpc => {
+                Self::Grpc { port: port()?, tls, service: check.grpc_service.clone().unwrap_or_default() }
+            }
             CheckKind::Script => {
                 Self::script(host, allocation, task, (check.command.clone(), check.args.clone()), run, supplied)?
             }
@@ -97,7 +110,11 @@ impl Probe {
     /// It has no deadline of its own. Dropping it gives the test up.
     pub async fn run(&self, host: &Host) -> Result<(), String> {
         match self {
-            Self::Http { port, path, headers } => request(connect(host, *port).await?, path, headers.clone()).await,
+            Self::Http { port, tls, request } => {
+                let stream = connect(host, *port).await?;
+                let address = stream.peer_addr().map_err(|error| error.to_string())?.to_string();
+                ask(secured(stream, tls.as_ref(), b"http/1.1").await?, &address, http::Request::clone(request)).await
+            }
             Self::Tcp { port, is_proxied } => {
                 let mut stream = connect(host, *port).await?;
                 let is_closed =
@@ -108,9 +125,10 @@ impl Probe {
                     Ok(())
                 }
             }
-            Self::Grpc { port, service } => {
+            Self::Grpc { port, tls, service } => {
+                let stream = secured(connect(host, *port).await?, tls.as_ref(), b"h2").await?;
                 // A lone string and a lone number are the request and the answer, on the wire.
-                match grpc::call(connect(host, *port).await?, "/grpc.health.v1.Health/Check", service.clone()).await {
+                match grpc::call(stream, "/grpc.health.v1.Health/Check", service.clone()).await {
                     Ok(SERVING) => Ok(()),
                     Ok(2) => Err("its status is NOT_SERVING".into()),
                     Ok(other) => Err(format!("its status is {other}, and not SERVING")),
@@ -138,14 +156,28 @@ async fn connect(host: &Host, (port, chosen): Port) -> Result<TcpStream, String>
     Err(format!("port {port}: {}", first_error.unwrap_or(std::io::ErrorKind::Other)))
 }
 
-async fn request(stream: TcpStream, path: &str, mut headers: HeaderMap) -> Result<(), String> {
-    let failed = |error: &(dyn std::error::Error + 'static)| format!("GET {path}: {}", drover_client::chain(error));
-    let address = stream.peer_addr().map_err(|error| failed(&error))?.to_string();
+async fn secured(
+    stream: TcpStream,
+    settings: Option<&CheckTls>,
+    protocol: &[u8],
+) -> Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>, String> {
+    let Some(CheckTls { server_name, skip_verify }) = settings else { return Ok(Either::Left(stream)) };
+    let name = server_name.clone().or_else(|| Some(stream.peer_addr().ok()?.ip().to_string())).unwrap_or_default();
+    let stream = tls::secure(stream, name, !skip_verify, protocol).await.map_err(|error| format!("TLS: {error}"))?;
+    Ok(Either::Right(Box::new(stream)))
+}
+
+async fn ask(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    address: &str,
+    request: http::Request<Bytes>,
+) -> Result<(), String> {
+    let (title, mut request) = (format!("{} {}", request.method(), request.uri()), request.map(Full::new));
+    let failed = |error: &(dyn std::error::Error + 'static)| format!("{title}: {}", drover_client::chain(error));
+    let headers = request.headers_mut();
     headers.entry(HOST).or_insert(address.parse().map_err(|error| failed(&error))?);
     headers.entry(USER_AGENT).or_insert(HeaderValue::from_static("drover-check"));
     headers.insert(CONNECTION, HeaderValue::from_static("close"));
-    let mut request = http::Request::get(path).body(Empty::<Bytes>::new()).map_err(|error| failed(&error))?;
-    *request.headers_mut() = headers;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(|error| failed(&error))?;
     // The body is read to its end, so that the task does not see each check as a client that broke off.
@@ -156,7 +188,7 @@ async fn request(stream: TcpStream, path: &str, mut headers: HeaderMap) -> Resul
         Ok::<_, hyper::Error>(status)
     };
     let status = tokio::join!(exchange, connection).0.map_err(|error| failed(&error))?;
-    if status.is_success() { Ok(()) } else { Err(format!("GET {path}: {status}")) }
+    if status.is_success() { Ok(()) } else { Err(format!("{title}: {status}")) }
 }
 
 async fn script(host: &Host, run: RunId, spec: RunSpec, command: Vec<String>) -> Result<(), String> {

@@ -40,8 +40,14 @@ pub(crate) async fn serve(host: Arc<Host>, addresses: Vec<SocketAddr>) {
     tokio::join!(follow(&host, &keeper), save(&host, view.clone()), listeners);
 }
 
-/// What a container is given: the agent first, which refuses other names, and then the host's own.
+/// None if the agent serves no DNS that the container can reach, so that Docker decides.
 pub(crate) fn resolvers(addresses: &[SocketAddr], is_on_host_network: bool) -> Vec<String> {
+    let is_served = addresses.iter().any(|it| it.port() == PORT && (is_on_host_network || !it.ip().is_loopback()));
+    if is_served { reachable_resolvers(addresses, is_on_host_network) } else { Vec::new() }
+}
+
+/// What a container is given: the agent first, which refuses other names, and then the host's own.
+pub(crate) fn reachable_resolvers(addresses: &[SocketAddr], is_on_host_network: bool) -> Vec<String> {
     let is_reachable = |address: &IpAddr| is_on_host_network || !address.is_loopback();
     let own: Vec<IpAddr> =
         addresses.iter().filter(|it| it.port() == PORT).map(SocketAddr::ip).filter(is_reachable).collect();
@@ -51,7 +57,7 @@ pub(crate) fn resolvers(addresses: &[SocketAddr], is_on_host_network: bool) -> V
         Some(named.filter(is_reachable).collect::<Vec<IpAddr>>()).filter(|all| !all.is_empty())
     };
     // The second has the servers behind systemd's stub.
-    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].into_iter().filter(|_| !own.is_empty());
+    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].into_iter();
     own.iter().copied().chain(files.filter_map(named_in).next().unwrap_or_default()).map(|it| it.to_string()).collect()
 }
 

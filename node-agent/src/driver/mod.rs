@@ -2,6 +2,7 @@
 
 mod docker;
 mod enter;
+pub(crate) mod layers;
 mod process;
 mod spawner;
 pub(crate) mod strays;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 use drover_client::Frame;
 use drover_schemas::protocol::{ExecOptions, Usage};
-use drover_schemas::{Duration, Signal, Task, Time};
+use drover_schemas::{Duration, IndexSet, Signal, Task, Time};
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
@@ -24,6 +25,7 @@ pub use self::docker::Permissions;
 pub(crate) use self::docker::{Docker, label as container_label};
 pub(crate) use self::process::Processes;
 pub(crate) use self::spawner::Spawner;
+use crate::network::Joined;
 use crate::supervisor::protocol::RunFiles;
 
 /// Names one run of one task, for as long as the node keeps the allocation.
@@ -53,6 +55,12 @@ pub(crate) struct RunSpec {
     /// Each of the group's ports that leads into the task: its address if it has its own, its number on the node, and inside.
     pub port_map: Vec<(Option<IpAddr>, u16, u16)>,
     pub binds: Vec<Bind>,
+    pub network: Option<Joined>,
+    /// Those to which it is held, if it is.
+    pub cpus: Option<IndexSet>,
+    /// Those that it has been granted.
+    pub devices: Vec<PathBuf>,
+    pub is_like_nomad: bool,
 }
 
 /// A path of the host that the agent gives to an isolated task.
@@ -100,6 +108,9 @@ pub(crate) trait Driver: Send + Sync {
 
     /// To the main process of a run that is going.
     async fn signal(&self, id: RunId, signal: Signal) -> Result<(), String>;
+
+    /// Holds a run that is going to these CPUs.
+    async fn confine(&self, id: RunId, cpus: &IndexSet) -> Result<(), String>;
 }
 
 /// Every driver is there, offered or not, since runs that an earlier agent launched must be adopted.
@@ -122,7 +133,9 @@ impl Drivers {
         match name {
             _ if let Some(stand_in) = &self.stand_in => stand_in.clone(),
             drover_schemas::Driver::RawExec => self.raw_exec.clone(),
-            drover_schemas::Driver::Exec => self.exec.clone(),
+            drover_schemas::Driver::Exec | drover_schemas::Driver::Java | drover_schemas::Driver::Qemu => {
+                self.exec.clone()
+            }
             drover_schemas::Driver::Docker => self.docker.clone(),
         }
     }

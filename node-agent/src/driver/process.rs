@@ -9,14 +9,16 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use drover_schemas::Signal;
 use drover_schemas::protocol::Usage;
+use drover_schemas::{IndexSet, Signal};
 use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
-use super::{Driver, NOT_RUNNING, Order, Outcome, Report, RunId, RunSpec, Spawner, Terminal, enter, strays, usage};
+use super::{
+    Bind, Driver, NOT_RUNNING, Order, Outcome, Report, RunId, RunSpec, Spawner, Terminal, enter, layers, strays, usage,
+};
 use crate::cgroups::Cgroups;
 use crate::state::{self, blocking};
 use crate::supervisor::protocol::{
@@ -135,15 +137,31 @@ impl Driver for Processes {
             .and_then(|signal| nix::sys::signal::kill(Pid::from_raw(process.pid), signal))
             .map_err(|error| error.to_string())
     }
+
+    async fn confine(&self, id: RunId, cpus: &IndexSet) -> Result<(), String> {
+        let (main, cpus) = (main_process(&id).await?, cpus.clone());
+        let pin_all =
+            move || usage::threads(&main).into_iter().for_each(|it| _ = crate::cores::pin(Pid::from_raw(it), &cpus));
+        blocking(pin_all).await.map_err(|error| error.to_string())
+    }
 }
 
 impl Processes {
-    fn launch(&self, id: &RunId, RunSpec { task, mut env, work_dir, binds, .. }: RunSpec) -> Result<Launch, String> {
+    fn launch(&self, id: &RunId, spec: RunSpec) -> Result<Launch, String> {
+        let (command, args) = layers::command_line(&spec);
+        let RunSpec { task, mut env, work_dir, mut binds, network, cpus, mut devices, is_like_nomad, .. } = spec;
+        devices.extend((task.config.accelerator.as_deref() == Some("kvm")).then(|| layers::KVM.into()));
+        binds.extend(devices.iter().map(|it| Bind {
+            source: it.clone(),
+            target: it.clone(),
+            read_only: false,
+            is_shared: false,
+        }));
         env.insert(MARKER_VARIABLE.into(), marker(id));
         env.insert(NODE_VARIABLE.into(), self.node.clone());
         let name = format!("drover-{}.{}", id.allocation, id.task);
         let cgroup = match &*self.cgroups {
-            Ok(cgroups) if self.isolated => Some(cgroups.limiting(&name, task.resources, task.config.pids_limit())),
+            Ok(cgroups) if self.isolated => Some(cgroups.limiting(&name, &task)),
             Ok(cgroups) => Some(cgroups.tracking(&name)),
             Err(cause) if self.isolated => return Err(format!("it cannot be given its limits: {cause}")),
             Err(_) => None,
@@ -156,8 +174,14 @@ impl Processes {
             kill_timeout: task.kill_timeout(),
             logs: task.logs,
             user: task.user.map(|user| user.0).or(default_user),
-            command: task.config.command.unwrap_or_default().0,
-            args: task.config.args.into_iter().map(|argument| argument.0).collect(),
+            start_in: task.config.work_dir.map(|folder| folder.0.into()),
+            farewell: task.config.graceful_shutdown.then(|| layers::POWER_BUTTON.into()),
+            looks_in_own_folders: is_like_nomad,
+            command,
+            args,
+            network,
+            cpus,
+            devices,
             isolation: self.isolated.then(|| Isolation { hidden: self.hidden.clone(), binds }),
             cgroup,
             env,
@@ -197,8 +221,8 @@ fn marker(id: &RunId) -> String {
 }
 
 async fn main_process(id: &RunId) -> Result<ProcessId, String> {
-    let path = id.files().launched();
-    blocking(move || state::file::read(&path).ok().flatten()).await.ok().flatten().ok_or_else(|| NOT_RUNNING.into())
+    let files = id.files();
+    blocking(move || files.main_process()).await.ok().flatten().ok_or_else(|| NOT_RUNNING.into())
 }
 
 /// A connection to the run's supervisor, or else what the run has left.

@@ -8,17 +8,28 @@ use drover_schemas::{Cpu, Memory};
 use procfs::process::{Process, Stat, all_processes};
 
 use super::RunId;
-use crate::state::{blocking, file};
+use crate::state::blocking;
 use crate::supervisor::protocol::ProcessId;
 
 pub(super) const SAMPLE: Duration = Duration::from_millis(500);
 
 /// `None` for one that does not run. All share two looks at the host's processes.
 pub(crate) async fn of_runs(runs: Vec<RunId>) -> Vec<Option<Usage>> {
-    let supervisor =
-        |id: &RunId| Some(file::read::<ProcessId>(&id.files().launched()).ok()??.find()?.stat().ok()?.ppid);
+    let supervisor = |id: &RunId| supervisor_of(&id.files().main_process()?);
     let measure = move || measure(&Vec::from_iter(runs.iter().map(supervisor)));
     blocking(measure).await.unwrap_or_default()
+}
+
+fn supervisor_of(main: &ProcessId) -> Option<i32> {
+    Some(main.find()?.stat().ok()?.ppid)
+}
+
+/// The ids of all the threads of a task. It blocks.
+pub(super) fn threads(main: &ProcessId) -> Vec<i32> {
+    let in_tree = || Some(descendants(&by_parent(), supervisor_of(main)?).iter().map(|stat| stat.pid).collect());
+    let members = main.cgroup.as_ref().map(|cgroup| cgroup.members()).filter(|pids| !pids.is_empty());
+    let processes = members.or_else(in_tree).unwrap_or_default().into_iter().flat_map(Process::new);
+    processes.flat_map(|process| process.tasks()).flatten().flatten().map(|thread| thread.tid).collect()
 }
 
 fn measure(supervisors: &[Option<i32>]) -> Vec<Option<Usage>> {

@@ -1,5 +1,6 @@
 //! What the host has. Each probe has a deadline and may fail alone; what it would have said is then a complaint.
 
+mod facts;
 mod network;
 #[cfg(test)]
 mod tests;
@@ -9,8 +10,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use drover_schemas::{Capacity, Cpu, Host, IndexSet, Memory, NodeStatus, names};
+use drover_schemas::{Capacity, Cpu, Host, IndexSet, Memory, NodeStatus};
 
+pub(crate) use self::facts::of_drivers as facts_of_drivers;
 pub use self::network::Network;
 use self::tree::Tree;
 use crate::cgroups::Cgroups;
@@ -35,6 +37,10 @@ pub struct Overrides {
     /// By name.
     pub networks: Vec<(String, Network)>,
     pub datacenter: String,
+    pub pool: String,
+    pub class: Option<String>,
+    /// The CPUs that tasks may reserve. Default: all that are found.
+    pub cores: Option<IndexSet>,
     /// A path within the cgroup hierarchies.
     pub cgroup_parent: Option<PathBuf>,
     /// Stands in for `/` where `/proc` and `/sys` are read.
@@ -70,16 +76,17 @@ pub(crate) async fn disk(path: PathBuf) -> Result<(u64, u64), String> {
 }
 
 pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> Found {
-    let Overrides { cpu, memory, advertise, networks, datacenter, cgroup_parent, host_root, boot_id } =
+    let Overrides { cpu, memory, advertise, networks, cores, cgroup_parent, host_root, boot_id, .. } =
         overrides.clone();
     let tree = Tree(host_root.unwrap_or_else(|| "/".into()));
-    let [of_cpu, of_numa, of_memory, of_cgroups, of_kernel, of_boot] = [(); 6].map(|()| tree.clone());
+    let [of_cpu, of_numa, of_memory, of_cgroups, of_kernel, of_boot, of_release] = [(); 7].map(|()| tree.clone());
     let file = |tree: Tree, path: &str| {
         tree.read(path).filter(|text| !text.is_empty()).ok_or_else(|| format!("/{path} cannot be read"))
     };
-    let (cpus, numa, bytes, cgroups, kernel, boot, disk, addresses) = tokio::join!(
+    let skips_numa = cpu.is_some() && cores.is_none();
+    let (cpus, numa, bytes, cgroups, kernel, boot, disk, addresses, release) = tokio::join!(
         probe(move || if cpu.is_some() { Ok(Default::default()) } else { Ok((of_cpu.cpus()?, of_cpu.cpu_quota())) }),
-        probe(move || Ok(if cpu.is_some() {
+        probe(move || Ok(if skips_numa {
             Default::default()
         } else {
             of_numa.numa(&of_numa.cpus().unwrap_or_default())
@@ -93,6 +100,7 @@ pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> 
         probe(move || boot_id.map_or_else(|| file(of_boot, "proc/sys/kernel/random/boot_id"), Ok)),
         disk(data_dir.to_owned()),
         probe(move || network::addresses(advertise.as_deref())),
+        probe(move || file(of_release, "etc/os-release")),
     );
 
     let mut complaints = Complaints::default();
@@ -114,6 +122,7 @@ pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> 
             complaints.note(&format!("its address in the host network {name}"), probe(move || network.address()).await);
         in_networks.extend(address.map(|address| (name, address.to_string())));
     }
+    let free_disk = disk.as_ref().ok().map(|(_, free)| *free);
     let host = Host {
         networks: in_networks,
         kernel: complaints.note("its kernel", kernel).unwrap_or_default().chars().take(100).collect(),
@@ -129,22 +138,16 @@ pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> 
     // Without the kernel's, each start of the agent counts as a boot, which is the safe side.
     let boot = complaints.note("its boot id", boot).unwrap_or_else(|| format!("unknown-{}", fastrand::u64(..)));
 
-    let arch = match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    };
-    let facts =
-        [("name", name), ("arch", arch), ("os", "linux"), ("datacenter", &datacenter), ("kernel", &host.kernel)];
-    let facts = facts.into_iter().filter(|(_, value)| !value.is_empty() && names::label_value(value).is_ok());
-    let facts = facts.map(|(key, value)| (format!("{}{key}", names::FACT_PREFIX), value.to_owned())).collect();
     let status = NodeStatus {
         capacity,
+        cores: cores.unwrap_or_else(|| host.cpus.clone()),
         host,
         agent_version: env!("CARGO_PKG_VERSION").into(),
         spec_level: drover_schemas::SPEC_LEVEL,
         ..NodeStatus::default()
     };
+    let extras = facts::Extras { name, os_release: &release.unwrap_or_default(), bytes, free_disk };
+    let facts = facts::of(&status, overrides, extras);
     Found { profile: Profile { facts, status, complaints: complaints.0, disk_pressure: None }, cgroups, boot }
 }
 

@@ -1,6 +1,6 @@
 //! One task's part of the machine: its runs, its restart policy and its events.
 
-use drover_schemas::{Hook, Task, TaskEvent, TaskState, TaskStatus, Time};
+use drover_schemas::{Hook, RestartMode, Task, TaskEvent, TaskState, TaskStatus, Time};
 use serde::{Deserialize, Serialize};
 
 use super::{Failure, WantedRun, World, unknown_outcome};
@@ -265,7 +265,7 @@ impl TaskMachine {
             }
             (Outcome::Unknown(_), _) => ("OutcomeUnknown", how),
             (Outcome::Exited(exit), None) if exit.out_of_memory => {
-                ("OutOfMemory", format!("out of memory at its limit of {}, and {how}", task.resources.memory))
+                ("OutOfMemory", format!("out of memory at its limit of {}, and {how}", task.memory_limit()))
             }
             (_, Some(StopCause::Timeout)) => {
                 ("TimedOut", format!("ran past its timeout of {}", task.timeout.unwrap_or_default()))
@@ -295,7 +295,7 @@ impl TaskMachine {
             (Outcome::NotStarted(_), None) => ("StartFailed", how),
         };
         self.note(kind, how.clone(), now);
-        if self.back_off(world) {
+        if self.back_off(task, world) {
             return None;
         }
         self.end(TaskState::Failed, "NotRestarting", "the restart policy allows no further attempt", now);
@@ -308,11 +308,18 @@ impl TaskMachine {
     }
 
     /// Returns whether the restart policy allows another run.
-    fn back_off(&mut self, World { spec, now, .. }: World<'_>) -> bool {
-        let policy = &spec.group.restart;
+    fn back_off(&mut self, task: &Task, World { spec, now, .. }: World<'_>) -> bool {
+        let policy = task.restart.as_ref().unwrap_or(&spec.group.restart);
         let (since, used) = self.attempts.filter(|(since, _)| now < *since + policy.interval()).unwrap_or((now, 0));
         if used >= policy.attempts() {
-            return false;
+            // A poststop task that never gave up would keep its allocation for good.
+            let is_patient = policy.mode == RestartMode::Delay && task.hook() != Some(Hook::Poststop);
+            if is_patient {
+                let until = since + policy.interval();
+                self.phase = Phase::BackingOff { until };
+                self.note("Restarting", format!("in {}, when its attempts start afresh", until.since(now)), now);
+            }
+            return is_patient;
         }
         let delay = policy.delay().backed_off(used, policy.max_delay());
         self.attempts = Some((since, used + 1));

@@ -13,7 +13,7 @@ use super::{Host, Runner};
 use crate::driver::{Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep};
 use crate::lifecycle::{Input, WantedRun};
 use crate::supply::{Supplies, Supply};
-use crate::{environment, tokens, volumes};
+use crate::{environment, network, tokens, volumes};
 
 /// For a run that an earlier agent has launched, which is then adopted without what it would have been given.
 const ADOPT_AFTER: Duration = Duration::from_secs(2);
@@ -99,7 +99,13 @@ impl Launch {
             tokens::restore(&self.host, &self.allocation, task, |cause| say(SetupStep::new("AwaitingToken", cause)))
                 .await;
         }
+        if let Some(wanted) = &self.allocation.spec.group.network {
+            say(SetupStep::new("Networking", format!("joining the network {}", wanted.mode)));
+            let joined = network::provide(&self.host, &self.allocation, task, wanted).await;
+            joined.map_err(|cause| format!("cannot set up its network: {cause}"))?;
+        }
         let mut spec = environment::run_spec(&self.host, &self.allocation, task, &env)?;
+        network::name_for(&self.host, &self.allocation, &mut spec).await?;
         volumes::mount_for(&self.host, &self.allocation, &mut spec, &say).await?;
         Ok(spec)
     }

@@ -23,9 +23,11 @@ use self::preparation::{Preparation, uses_storage};
 use crate::addresses::Addresses;
 use crate::artifacts::Artifacts;
 use crate::checks::Checker;
+use crate::cores::Cores;
 use crate::credential::Credential;
 use crate::driver::{Drivers, Order, RunId};
 use crate::lifecycle::{Input, WantedRun};
+use crate::network::Networks;
 use crate::reporter::Reporter;
 use crate::sources::Sources;
 use crate::state::{DataDir, Disk, Record, blocking};
@@ -52,6 +54,10 @@ pub(crate) struct Host {
     pub sources: Sources,
     pub artifacts: Artifacts,
     pub volumes: Volumes,
+    pub networks: Networks,
+    pub cores: Cores,
+    /// Those that it offers.
+    pub devices: Vec<String>,
     /// What the Node is to show for the present, by topic.
     pub complaints: parking_lot::Mutex<BTreeMap<String, String>>,
     /// When a server last answered a heartbeat.

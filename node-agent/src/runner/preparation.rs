@@ -2,6 +2,7 @@
 //! as long as any may run: fresh tokens and templates. And at the end, an orderly leave.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use drover_schemas::template::{Content, Source, SourceKind};
 use drover_schemas::{Allocation, Group, Task};
@@ -18,7 +19,10 @@ use crate::driver::SetupStep;
 use crate::lifecycle::{Failure, Input};
 use crate::state::{Record, blocking};
 use crate::supply::{self, Courier, Supplies};
-use crate::{artifacts, tokens, volumes};
+use crate::{artifacts, network, tokens, volumes};
+
+/// After this the plugins go on in the background.
+const NETWORK_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Each part goes on until its guard is dropped.
 #[derive(Default)]
@@ -58,6 +62,11 @@ impl Runner {
     /// Before the first turn, so that checks and reports know what an earlier agent has delivered.
     pub(super) async fn take_up(&mut self) {
         let Record { allocation, machine, .. } = self.steward.record();
+        self.host.cores.note(allocation, machine.is_over());
+        if allocation.spec.group.network.is_some() {
+            let (host, uid) = (self.host.clone(), self.uid.clone());
+            let _ = timeout(SAVE_PATIENCE, blocking(move || host.networks.recall(&host.dir, &uid))).await;
+        }
         if !allocation.spec.group.tasks.iter().any(Task::is_supplied) {
             return;
         }
@@ -102,11 +111,18 @@ impl Runner {
     /// Before its end is reported, so that a successor meets none of it.
     pub(super) async fn clear_up(&mut self) {
         let Record { allocation, machine, .. } = self.steward.record();
-        let has_traces = self.preparation.supplies.is_some() || allocation.spec.group.plugins().next().is_some();
+        let (group, has_network) = (&allocation.spec.group, allocation.spec.group.network.is_some());
+        let has_traces = self.preparation.supplies.is_some() || group.plugins().next().is_some() || has_network;
+        if machine.is_over() {
+            self.host.cores.note(allocation, true);
+        }
         if !has_traces || !machine.is_over() || std::mem::replace(&mut self.preparation.is_cleared_up, true) {
             return;
         }
         self.effects.clear();
+        if has_network {
+            let _ = timeout(NETWORK_PATIENCE, Box::pin(network::withdraw(&self.host, allocation))).await;
+        }
         let (host, uid, allocation) = (self.host.clone(), self.uid.clone(), allocation.clone());
         let clear = blocking(move || {
             supply::wipe(&host.dir, &uid, &allocation.spec.group);
@@ -145,7 +161,7 @@ async fn tend_storage((host, allocation): (Arc<Host>, Arc<Allocation>)) -> Input
 async fn leave((host, allocation): (Arc<Host>, Arc<Allocation>)) -> Input {
     let (spec, namespace) = (&allocation.spec, allocation.metadata.namespace.as_deref().unwrap_or_default());
     for service in &spec.group.services {
-        let own = (&*spec.node_name, host.addresses.endpoint(spec, service.port.as_deref()));
+        let own = (&*spec.node_name, host.endpoint_of(&allocation, service.port.as_deref(), service.address_mode));
         let source = Source { kind: SourceKind::Service, name: service.name.clone() };
         let is_unlisted = |heard: &Option<Content>| match heard {
             Some(Content::Service(listed)) => listed.instances().all(|it| (it.node, it.endpoint) != own),

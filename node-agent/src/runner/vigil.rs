@@ -78,11 +78,11 @@ impl Runner {
             task.last_output =
                 self.last_output.as_ref().and_then(|all| all.get(&task.name)).cloned().unwrap_or_default();
         }
-        let spec = &self.steward.record().allocation.spec;
+        let allocation = &self.steward.record().allocation;
         for instance in &mut status.services {
-            let service = spec.group.services.iter().find(|service| service.name == instance.name);
-            instance.endpoint =
-                self.host.addresses.endpoint(spec, service.and_then(|it| it.port.as_deref())).to_string();
+            let service = allocation.spec.group.services.iter().find(|service| service.name == instance.name);
+            let (port, mode) = service.map(|it| (it.port.as_deref(), it.address_mode)).unwrap_or_default();
+            instance.endpoint = self.host.endpoint_of(allocation, port, mode).to_string();
         }
         if let Some(supplies) = self.supplies() {
             let of_tasks = status

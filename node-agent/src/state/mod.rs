@@ -163,6 +163,9 @@ impl DataDir {
 
     /// The record goes last, so that a removal that is cut short is taken up again.
     pub fn remove(&self, uid: &str) -> Result<(), FileError> {
+        if let Err(cause) = crate::network::dismantle(&self.runs(uid)) {
+            tracing::warn!("the network of allocation {uid} is left as it is: {cause}");
+        }
         for folder in [self.work(uid), self.runs(uid)] {
             remove_tree(&folder).map_err(files::failed("remove", &folder))?;
         }

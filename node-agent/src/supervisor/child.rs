@@ -4,11 +4,14 @@
 
 use std::convert::Infallible;
 use std::io::{self, PipeWriter, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{fchown, lchown};
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use nix::unistd::setsid;
+use nix::sched::{CloneFlags, setns};
+use nix::unistd::{Pid, setsid};
 use procfs::process::Process;
 
 use super::protocol::{Launch, Message, ProcessId, line};
@@ -21,14 +24,20 @@ use crate::state::file;
 /// The child's ends of its pipes. `setup` closes at the exec, which tells the supervisor that the task has started.
 pub(super) struct Pipes {
     pub setup: PipeWriter,
+    pub stdin: Option<OwnedFd>,
     pub stdout: PipeWriter,
     pub stderr: PipeWriter,
 }
 
 /// `let_go` closes the run's sockets. Until the run has left a trace they must stay open, and after that they would hide
 /// the supervisor's death from the agent.
-pub(super) fn become_task(launch: &Launch, Pipes { mut setup, stdout, stderr }: Pipes, let_go: impl FnOnce()) -> ! {
-    let Err(cause) = leave_trace(launch).map(|()| let_go()).and_then(|()| set_up(launch, &mut setup, stdout, stderr));
+pub(super) fn become_task(
+    launch: &Launch,
+    Pipes { mut setup, stdin, stdout, stderr }: Pipes,
+    let_go: impl FnOnce(),
+) -> ! {
+    let Err(cause) =
+        leave_trace(launch).map(|()| let_go()).and_then(|()| set_up(launch, &mut setup, stdin, stdout, stderr));
     let _ = setup.write_all(&line(&Message::Ended(Outcome::NotStarted(cause))));
     sys::exit_at_once(127)
 }
@@ -54,6 +63,7 @@ fn leave_trace(launch: &Launch) -> Result<(), String> {
 fn set_up(
     launch: &Launch,
     setup: &mut PipeWriter,
+    stdin: Option<OwnedFd>,
     stdout: PipeWriter,
     stderr: PipeWriter,
 ) -> Result<Infallible, String> {
@@ -70,6 +80,7 @@ fn set_up(
         let found = account.insert(Account::find(user, || {
             begin(SetupStep::new("LookingUpUser", format!("looking up the user {user:?}")))
         })?);
+        found.admit_to(&launch.devices);
         let (uid, gid) = (Some(found.uid.as_raw()), Some(found.gid.as_raw()));
         // Not through links, which an earlier run of the task may have put there.
         let mut folders =
@@ -78,20 +89,42 @@ fn set_up(
         // The pipes too, so that it can open /dev/stdout.
         folders.chain([&stdout, &stderr].map(|pipe| fchown(pipe, uid, gid))).for_each(drop);
     }
+    take_place(launch)?;
     if let Some(isolation) = &launch.isolation {
         begin(SetupStep::new("Isolating", "setting up its namespaces"));
         isolate::enclose(launch, isolation).map_err(cannot("isolate it"))?;
     }
     begin(SetupStep::launching());
-    let mut command = Command::new(&launch.command);
-    command.stdin(Stdio::null()).stdout(stdout).stderr(stderr);
+    let mut command = Command::new(program(launch));
+    command.stdin(stdin.map_or_else(Stdio::null, Stdio::from)).stdout(stdout).stderr(stderr);
     exec(launch, account.as_ref(), command)
+}
+
+/// Its CPUs and its network. It comes after the look-up of its user, which may need the host's network.
+pub(super) fn take_place(launch: &Launch) -> Result<(), String> {
+    if let Some(cpus) = &launch.cpus {
+        crate::cores::pin(Pid::from_raw(0), cpus).map_err(cannot(&format!("pin it to the CPUs {cpus}")))?;
+    }
+    let Some(network) = &launch.network else { return Ok(()) };
+    let join = |namespace| Ok(setns(namespace, CloneFlags::CLONE_NEWNET)?);
+    std::fs::File::open(&network.namespace).and_then(join).map_err(cannot("join its group's network"))
+}
+
+fn work_dir(launch: &Launch) -> &Path {
+    if launch.isolation.is_some() { ISOLATED_WORK_DIR.as_ref() } else { &launch.work_dir }
+}
+
+/// Once it sees the file system as the task does.
+pub(super) fn program(launch: &Launch) -> PathBuf {
+    let folders = [work_dir(launch).join(LOCAL_DIR), work_dir(launch).into()].into_iter();
+    let mut own = folders.filter(|_| launch.looks_in_own_folders).map(|folder| folder.join(&launch.command));
+    own.find(|path| path.is_file()).unwrap_or_else(|| launch.command.clone().into())
 }
 
 /// The last steps, which a command that is run beside a task shares with it.
 pub(super) fn exec(launch: &Launch, account: Option<&Account>, mut command: Command) -> Result<Infallible, String> {
-    let work_dir = if launch.isolation.is_some() { ISOLATED_WORK_DIR.as_ref() } else { &*launch.work_dir };
-    std::env::set_current_dir(work_dir).map_err(cannot(&format!("enter {}", work_dir.display())))?;
+    let work_dir = work_dir(launch).join(launch.start_in.as_deref().unwrap_or("".as_ref()));
+    std::env::set_current_dir(&work_dir).map_err(cannot(&format!("enter {}", work_dir.display())))?;
     rights::give_up(account, launch.isolation.is_some()).map_err(cannot("give up its rights"))?;
     sys::reset_signals();
     // Our allocator turns huge pages off for its process, and that would outlast the exec.

@@ -18,14 +18,16 @@ pub(super) fn run(process: &SingleThreaded) -> io::Result<()> {
     let Entry { launch, task, tty } = serde_json::from_str(&std::env::var(ENTRY_VARIABLE).map_err(io::Error::other)?)?;
     let _ = setsid();
     nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?;
-    let account =
+    let mut account =
         launch.user.as_deref().map(|user| Account::find(user, || ())).transpose().map_err(io::Error::other)?;
+    account.iter_mut().for_each(|account| account.admit_to(&launch.devices));
     let main = task.find().ok_or_else(|| io::Error::other(NOT_RUNNING))?;
     if let Some(cgroup) = &task.cgroup {
         cgroup.join().or_else(|error| if cgroup.has_limits() { Err(error) } else { Ok(()) })?;
     }
+    child::take_place(&launch).map_err(io::Error::other)?;
     if launch.isolation.is_some() {
-        let namespaces = ["ns/ipc", "ns/pid", "ns/mnt"].map(|name| main.open_relative(name));
+        let namespaces = ["ns/ipc", "ns/uts", "ns/pid", "ns/mnt"].map(|name| main.open_relative(name));
         for namespace in namespaces {
             setns(namespace.map_err(io::Error::other)?, CloneFlags::empty())?;
         }
@@ -38,7 +40,7 @@ pub(super) fn run(process: &SingleThreaded) -> io::Result<()> {
         if tty {
             sys::take_terminal()?;
         }
-        let Err(cause) = child::exec(&launch, account.as_ref(), Command::new(&launch.command));
+        let Err(cause) = child::exec(&launch, account.as_ref(), Command::new(child::program(&launch)));
         let _ = io::Write::write_all(&mut io::stderr(), format!("{cause}\n").as_bytes());
         sys::exit_at_once(127)
     };

@@ -66,6 +66,9 @@ fn leave_host_namespaces() -> io::Result<()> {
 /// Builds the task's root in memory and moves into it. Nothing else of the host stays reachable.
 pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> {
     leave_host_namespaces()?;
+    if let Some(name) = launch.network.as_ref().and_then(|network| network.hostname.as_ref()) {
+        unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| nix::unistd::sethostname(name))?;
+    }
     let mask = umask(Mode::S_IWGRP | Mode::S_IWOTH);
     // Any folder will do, since only this namespace sees the mount.
     let root = &launch.files.dir;

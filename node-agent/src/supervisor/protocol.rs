@@ -9,12 +9,13 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use drover_schemas::{Duration, LogPolicy, Signal};
+use drover_schemas::{Duration, IndexSet, LogPolicy, Signal};
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroups::Cgroup;
 use crate::driver::{Bind, Outcome, Progress};
+use crate::network::Joined;
 
 /// In every task's environment, so that its processes can be found if its supervisor is killed.
 pub(crate) const MARKER_VARIABLE: &str = "DROVER_TASK_ID";
@@ -42,6 +43,16 @@ pub(crate) struct Launch {
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub work_dir: PathBuf,
+    /// In place of `work_dir`, or within it.
+    pub start_in: Option<PathBuf>,
+    /// For `command`, in `local` and then in `work_dir`, before `PATH`.
+    pub looks_in_own_folders: bool,
+    pub network: Option<Joined>,
+    pub cpus: Option<IndexSet>,
+    /// It is given the groups that these belong to.
+    pub devices: Vec<PathBuf>,
+    /// Written to its standard input, which is then a socket, in place of a signal to stop.
+    pub farewell: Option<String>,
     /// A name, a uid, or `uid:gid`.
     pub user: Option<String>,
     pub logs: LogPolicy,
@@ -142,6 +153,11 @@ impl RunFiles {
 
     pub fn launched(&self) -> PathBuf {
         self.path("launched")
+    }
+
+    /// It blocks.
+    pub fn main_process(&self) -> Option<ProcessId> {
+        crate::state::file::read(&self.launched()).ok().flatten()
     }
 
     /// For a container, which cannot remember that it was told to stop.

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use nix::libc;
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgid, setgroups, setuid};
@@ -67,6 +69,12 @@ impl Account {
         let User { uid, gid, .. } = found.ok_or_else(|| format!("the user {user:?} does not exist on this node"))?;
         let name = CString::new(user).map_err(cannot("look up its groups"))?;
         Ok(Self { uid, gid, groups: getgrouplist(&name, gid).map_err(cannot("look up its groups"))? })
+    }
+
+    /// Adds the groups of these files, such as `kvm` or `video`, but never root's.
+    pub fn admit_to(&mut self, devices: &[PathBuf]) {
+        let groups = devices.iter().flat_map(|path| path.metadata()).map(|it| it.gid());
+        self.groups.extend(groups.filter(|gid| *gid != 0).map(Gid::from_raw));
     }
 }
 

@@ -1,9 +1,9 @@
 //! One supervisor's life: launch the task, copy its output, obey the agent, and record the end.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 
 use drover_schemas::protocol::LogStream;
@@ -45,6 +45,8 @@ struct Supervisor {
     signals: SignalFd,
     cgroup: Option<Cgroup>,
     leftovers: (Signal, drover_schemas::Duration),
+    /// The task's standard input, and what is still to be said there.
+    farewell: Option<(UnixStream, String)>,
 }
 
 pub(super) fn run(process: &SingleThreaded, listener: UnixListener) -> io::Result<()> {
@@ -95,8 +97,10 @@ impl Supervisor {
         let outputs =
             vec![(LogStream::Stdout, nonblocking(from_stdout)?), (LogStream::Stderr, nonblocking(from_stderr)?)];
         let from_setup = Link::new(from_setup)?;
+        let (to_stdin, stdin) = launch.farewell.as_ref().map(|_| UnixStream::pair()).transpose()?.unzip();
+        let pipes = Pipes { setup, stdin: stdin.map(Into::into), stdout, stderr };
         let let_go = || audience.descriptors().for_each(|socket| sys::close_parents(process, socket.as_raw_fd()));
-        let Some(main) = process.fork()? else { child::become_task(&launch, Pipes { setup, stdout, stderr }, let_go) };
+        let Some(main) = process.fork()? else { child::become_task(&launch, pipes, let_go) };
         let log = LogWriter::new(&launch.files.dir, &launch.files.task, launch.logs);
         let leftovers = (launch.kill_signal, launch.kill_timeout);
         Ok(Self {
@@ -107,6 +111,7 @@ impl Supervisor {
             log,
             signals,
             leftovers,
+            farewell: to_stdin.zip(launch.farewell),
         })
     }
 
@@ -129,6 +134,11 @@ impl Supervisor {
                     }
                 }
                 self.tree.stop(signal, grace);
+                if let Some((stdin, words)) = &mut self.farewell
+                    && stdin.write_all(std::mem::take(words).as_bytes()).is_ok()
+                {
+                    self.tree.spare_the_signal();
+                }
             }
             self.copy_output();
             if let Some((status, stopped)) = self.tree.exit {

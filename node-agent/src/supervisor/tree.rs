@@ -24,7 +24,8 @@ pub(super) struct Tree {
 }
 
 struct Stop {
-    signal: Signal,
+    /// `None` if it has been asked in another way.
+    signal: Option<Signal>,
     kill_at: Instant,
     signalled_groups: Vec<Pid>,
 }
@@ -40,9 +41,13 @@ impl Tree {
 
     pub fn stop(&mut self, signal: drover_schemas::Signal, grace: drover_schemas::Duration) {
         let kill_at = Instant::now() + grace.into();
-        let signal = signal.name().parse().unwrap_or(Signal::SIGTERM);
+        let signal = Some(signal.name().parse().unwrap_or(Signal::SIGTERM));
         let stop = self.stop.get_or_insert(Stop { signal, kill_at, signalled_groups: Vec::new() });
         stop.kill_at = stop.kill_at.min(kill_at);
+    }
+
+    pub fn spare_the_signal(&mut self) {
+        self.stop.iter_mut().for_each(|stop| stop.signal = None);
     }
 
     /// Reaps what has ended. Returns whether any process is left.
@@ -79,7 +84,7 @@ impl Tree {
                 stop.signalled_groups.push(group.unwrap_or(child));
             }
             if is_new || grace_left.is_zero() {
-                let signal = if grace_left.is_zero() { Signal::SIGKILL } else { stop.signal };
+                let signal = if grace_left.is_zero() { Some(Signal::SIGKILL) } else { stop.signal };
                 let _ = group.map_or_else(|| kill(child, signal), |group| killpg(group, signal));
             }
         }

@@ -141,8 +141,11 @@ impl Courier {
     ) -> Result<(), Setback> {
         let passing = |reason: &'static str| move |cause: String| Setback(SetupStep::new(reason, cause), true);
         let token = self.lasting_token(task, ledger).await.map_err(passing("AwaitingToken"))?;
-        let plain = environment::run_spec(&self.host, &self.allocation, task, &Variables::new()).map(|spec| spec.env);
-        let (outcome, sources) = render::apart(task.clone(), contents.clone(), plain.unwrap_or_default()).await;
+        let (plain, task_dir) = (
+            environment::for_templates(&self.host, &self.allocation, task),
+            self.host.dir.work(self.uid()).join(&task.name),
+        );
+        let (outcome, sources) = render::apart(task.clone(), task_dir, contents.clone(), plain).await;
         read.extend(sources);
         let rendered = outcome.map_err(|halt| match halt {
             Halt::Unheard(source) => Setback(SetupStep::new(UNHEARD, format!("fetching {source}")), false),

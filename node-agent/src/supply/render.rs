@@ -1,10 +1,10 @@
 //! Renders all that one task is supplied with, and writes the files.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use drover_schemas::template::{self, Content, Contents, Halt, Source, SourceKind};
-use drover_schemas::{Place, Task, short_hash};
+use drover_schemas::{Place, Task, TaskTemplate, short_hash};
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::environment::Variables;
@@ -13,6 +13,7 @@ use crate::setup::SECRETS_DIR;
 
 /// For templates that call each other as deeply as the engine allows. Only what is touched takes memory.
 const STACK_BYTES: usize = 64 << 20;
+const LARGEST_SOURCE: u64 = 1 << 20;
 const AT_ONCE: usize = 2;
 
 #[derive(Default)]
@@ -34,6 +35,7 @@ pub(super) struct Output {
 /// On a thread of its own. Returns the outcome, and the sources on which it depends.
 pub(super) async fn apart(
     task: Task,
+    task_dir: PathBuf,
     contents: Contents,
     env: Variables,
 ) -> (Result<Rendered, Halt>, BTreeSet<Source>) {
@@ -43,7 +45,7 @@ pub(super) async fn apart(
         let (_turn, (done, result)) = (TURNS.acquire().await, oneshot::channel());
         let work = move || {
             let mut read = BTreeSet::new();
-            let _ = done.send((render(&task, &contents, &env, &mut read), read));
+            let _ = done.send((render(&task, &task_dir, &contents, &env, &mut read), read));
         };
         std::thread::Builder::new().name("template".into()).stack_size(STACK_BYTES).spawn(work).ok()?;
         result.await.ok()
@@ -55,7 +57,13 @@ pub(super) async fn apart(
         .unwrap_or_else(|| (Err(Halt::Failed("the agent cannot render it".into())), BTreeSet::new()))
 }
 
-fn render(task: &Task, contents: &Contents, env: &Variables, read: &mut BTreeSet<Source>) -> Result<Rendered, Halt> {
+fn render(
+    task: &Task,
+    task_dir: &Path,
+    contents: &Contents,
+    env: &Variables,
+    read: &mut BTreeSet<Source>,
+) -> Result<Rendered, Halt> {
     let mut rendered = Rendered::default();
     for (name, (source, key)) in task.env.iter().filter_map(|(name, value)| Some((name, value.source()?))) {
         let content = contents.get(&source).ok_or_else(|| Halt::Unheard(source.clone()))?;
@@ -68,8 +76,8 @@ fn render(task: &Task, contents: &Contents, env: &Variables, read: &mut BTreeSet
     }
     for spec in &task.templates {
         let within = |cause: String| format!("template {}: {cause}", spec.title());
-        let rendering =
-            spec.program().map_err(|cause| Halt::Failed(within(cause)))?.render(contents.clone(), env.clone());
+        let program = text_of(spec, task_dir).and_then(|text| spec.program(&text));
+        let rendering = program.map_err(|cause| Halt::Failed(within(cause)))?.render(contents.clone(), env.clone());
         read.extend(rendering.read.iter().cloned());
         let text = rendering.outcome.map_err(|halt| match halt {
             Halt::Missing(cause) => Halt::Missing(within(cause)),
@@ -88,6 +96,16 @@ fn render(task: &Task, contents: &Contents, env: &Variables, read: &mut BTreeSet
         rendered.results.push(Output { text, has_secrets: !secrets.is_empty() });
     }
     Ok(rendered)
+}
+
+fn text_of(template: &TaskTemplate, task_dir: &Path) -> Result<String, String> {
+    let Some(source) = &template.source else { return Ok(template.data.clone().unwrap_or_default().0) };
+    let place = Place::of(source)?;
+    let read = || {
+        let (folder, name) = Folder::root_of(&place, task_dir)?.holder_of(&place.parts)?;
+        folder.read(name, LARGEST_SOURCE)
+    };
+    read().map_err(|error| format!("cannot read {source}: {error}"))
 }
 
 impl Rendered {
@@ -113,6 +131,9 @@ impl Output {
         let (folder, name) = root.holder_of(&place.parts)?;
         if place.is_secret() || !self.has_secrets {
             return Ok(vec![folder.draft(name, rights, self.text.as_bytes())?]);
+        }
+        if place.is_shared {
+            return Err(std::io::Error::other("what is made from a Secret stays within the task's own folder"));
         }
         let hidden = format!(".template-{}", short_hash(&place.parts));
         let target = format!("{}{SECRETS_DIR}/{hidden}", "../".repeat(place.parts.len() - 1));

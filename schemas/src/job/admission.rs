@@ -1,6 +1,6 @@
 //! The rules of a job as a whole, and what it takes over from the stored one.
 
-use super::rules::{check_names, check_wishes};
+use super::rules::{check_meta, check_names, check_wishes};
 use crate::resource::Rules;
 use crate::{FieldPath, Group, Job, JobSpec, PayloadRule, Problem, SchedulerAlgorithm, Time, names};
 
@@ -16,6 +16,10 @@ impl Rules for Job {
         spec.inherit(stored.map(|stored| &stored.spec));
         spec.check_launching(self.metadata.name.as_deref().unwrap_or_default(), &path, problems);
         check_wishes(&spec.constraints, &spec.affinities, &spec.spreads, &path, problems);
+        check_meta(&spec.meta, &path, problems);
+        if let Some(Err(cause)) = spec.node_pool.as_deref().map(names::label_value) {
+            problems.push(path.field("nodePool").problem(cause));
+        }
         if spec.job_type.is_per_node() {
             spec.check_per_node(&path, problems);
         }
@@ -112,6 +116,8 @@ impl JobSpec {
             |broken: bool, path: FieldPath, cause: &str| problems.extend(broken.then(|| path.problem(cause)));
         refuse(group.restarted_at.is_some(), path.field("restartedAt"), "set spec.restartedAt instead");
         refuse(group.dispatch.is_some(), path.field("dispatch"), "set spec.dispatch instead");
+        refuse(group.compatibility.is_some(), path.field("compatibility"), "set spec.compatibility instead");
+        refuse(group.node_pool.is_some(), path.field("nodePool"), "set spec.nodePool instead");
         // An allocation carries the job's and the group's together.
         refuse(
             group.affinities.len() + self.affinities.len() > 100,

@@ -2,24 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use ring::digest::{self, Algorithm};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::is_default;
 use crate::{FieldPath, Place, Problem, Text};
 
-/// A file or an archive from an HTTP server.
+/// A file or an archive from an HTTP server, or from the node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Artifact {
-    /// An `http://` or `https://` URL, with `${NAME}` replaced as in `config`.
+    /// An `http://` or `https://` URL, with `${NAME}` replaced as in `config`. Or a file of the node, as
+    /// `file:///PATH`, which needs the agent's `--allow-host-paths`.
     pub source: Text,
     /// The folder that it goes into, within the task's folder or `../alloc`. Default `local`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub destination: Option<String>,
-    /// With `file`, `destination` names the file itself.
+    /// With `file`, `destination` names the file itself, and an archive must hold just one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: ArtifactMode,
+    /// Lets the task change its files, whichever user it has. Otherwise only the agent's user can.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub writable: bool,
     /// How it is verified and unpacked.
     #[serde(default, skip_serializing_if = "is_default")]
     pub options: ArtifactOptions,
@@ -38,66 +41,113 @@ pub enum ArtifactMode {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ArtifactOptions {
-    /// `sha256:`, `sha512:` or `sha1:`, and the digest in hexadecimal. Only an artifact that has one is cached.
+    /// `sha256:`, `sha512:`, `sha1:` or `md5:`, and the digest in hexadecimal. Only an artifact that has one is cached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checksum: Option<String>,
-    /// `tar`, `tar.gz`, `tgz`, `gz`, `zip`, or `false` to leave it as it is. Default: by the end of the URL's path.
+    /// `zip`, `tar`, `gz`, `bz2`, `xz`, `zst`, `tar.gz` and the like, or `false` to leave it as it is. Default: by
+    /// the end of the URL's path.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archive: Option<Text>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Packing {
+pub enum Compression {
     None,
     Gzip,
-    Tar,
-    GzippedTar,
+    Bzip2,
+    Xz,
+    Zstd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    Single(Compression),
+    Tar(Compression),
     Zip,
 }
 
-const PACKINGS: [(&str, Packing); 6] = [
-    ("tar.gz", Packing::GzippedTar),
-    ("tgz", Packing::GzippedTar),
-    ("tar", Packing::Tar),
-    ("gz", Packing::Gzip),
+/// The longer endings come first.
+const PACKINGS: [(&str, Packing); 15] = [
+    ("tar.gz", Packing::Tar(Compression::Gzip)),
+    ("tgz", Packing::Tar(Compression::Gzip)),
+    ("tar.bz2", Packing::Tar(Compression::Bzip2)),
+    ("tbz2", Packing::Tar(Compression::Bzip2)),
+    ("tar.xz", Packing::Tar(Compression::Xz)),
+    ("txz", Packing::Tar(Compression::Xz)),
+    ("tar.zst", Packing::Tar(Compression::Zstd)),
+    ("tzst", Packing::Tar(Compression::Zstd)),
+    ("tar", Packing::Tar(Compression::None)),
+    ("gz", Packing::Single(Compression::Gzip)),
+    ("bz2", Packing::Single(Compression::Bzip2)),
+    ("xz", Packing::Single(Compression::Xz)),
+    ("zst", Packing::Single(Compression::Zstd)),
     ("zip", Packing::Zip),
-    ("false", Packing::None),
+    ("false", Packing::Single(Compression::None)),
 ];
-/// Nomad unpacks these, so leaving one as it is would surprise.
-const UNKNOWN_PACKINGS: [&str; 6] = ["bz2", "tbz2", "xz", "txz", "zst", "tzst"];
+
+impl Packing {
+    /// Those that agents below level 3 unpack.
+    pub(super) const EARLY: [Self; 5] = [
+        Self::Single(Compression::None),
+        Self::Single(Compression::Gzip),
+        Self::Tar(Compression::None),
+        Self::Tar(Compression::Gzip),
+        Self::Zip,
+    ];
+
+    pub fn is_archive(self) -> bool {
+        !matches!(self, Self::Single(_))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    Md5,
+    Sha1,
+    Sha256,
+    Sha512,
+}
+
+/// Each with its name and the length of its digests.
+pub const ALGORITHMS: [(&str, Algorithm, usize); 4] = [
+    ("md5", Algorithm::Md5, 16),
+    ("sha1", Algorithm::Sha1, 20),
+    ("sha256", Algorithm::Sha256, 32),
+    ("sha512", Algorithm::Sha512, 64),
+];
 
 pub struct Checksum {
-    pub algorithm: &'static Algorithm,
+    pub algorithm: Algorithm,
     pub digest: Vec<u8>,
 }
 
 impl Artifact {
+    pub fn host_path(&self) -> Option<&str> {
+        self.source.strip_prefix("file://")
+    }
+
     pub fn place(&self) -> Result<Place<'_>, String> {
         Place::of(self.destination.as_deref().unwrap_or("local"))
     }
 
     pub fn checksum(&self) -> Result<Option<Checksum>, String> {
         let Some(text) = &self.options.checksum else { return Ok(None) };
-        let (algorithm, digits) = match text.split_once(':') {
-            Some(("sha256", digits)) => (&digest::SHA256, digits),
-            Some(("sha512", digits)) => (&digest::SHA512, digits),
-            Some(("sha1", digits)) => (&digest::SHA1_FOR_LEGACY_USE_ONLY, digits),
-            _ => return Err("it must start with sha256:, sha512: or sha1:".into()),
-        };
-        let digest = hex::decode(digits).ok().filter(|digest| digest.len() == algorithm.output_len());
-        let digest = digest.ok_or_else(|| format!("expected {} hexadecimal digits", 2 * algorithm.output_len()))?;
+        let (name, digits) = text.split_once(':').unwrap_or_default();
+        let known = ALGORITHMS.into_iter().find(|(known, ..)| *known == name);
+        let (_, algorithm, length) = known.ok_or("it must start with sha256:, sha512:, sha1: or md5:")?;
+        let digest = hex::decode(digits).ok().filter(|digest| digest.len() == length);
+        let digest = digest.ok_or_else(|| format!("expected {} hexadecimal digits", 2 * length))?;
         Ok(Some(Checksum { algorithm, digest }))
     }
 
     pub fn packing(&self) -> Result<Packing, String> {
         let path = self.source.split(['?', '#']).next().unwrap_or_default();
         let has = |ending: &str| path.strip_suffix(ending).is_some_and(|rest| rest.ends_with('.'));
-        let packing = match self.options.archive.as_deref() {
-            Some(named) => PACKINGS.iter().find(|(name, _)| *name == named).map(|(_, packing)| *packing),
-            None if UNKNOWN_PACKINGS.into_iter().any(has) => None,
-            None => Some(PACKINGS.iter().find(|(name, _)| has(name)).map_or(Packing::None, |(_, packing)| *packing)),
-        };
-        packing.ok_or_else(|| "Drover unpacks tar, tar.gz, tgz, gz and zip; false leaves it as it is".into())
+        let named = self.options.archive.as_deref();
+        let found = PACKINGS.iter().find(|(name, _)| named.map_or_else(|| has(name), |named| named == *name));
+        let packing =
+            found.map(|(_, packing)| *packing).or(named.is_none().then_some(Packing::Single(Compression::None)));
+        packing.ok_or_else(|| format!("expected one of: {}", PACKINGS.map(|(name, _)| name).join(", ")))
     }
 
     pub(super) fn check(&self, path: &FieldPath, problems: &mut Vec<Problem>) {
@@ -106,8 +156,13 @@ impl Artifact {
         };
         let require = |holds: bool, cause: &str| if holds { Ok(()) } else { Err(cause.to_owned()) };
         let rest = ["http://", "https://"].iter().find_map(|scheme| self.source.strip_prefix(scheme));
+        let is_own = self.host_path().is_some_and(|path| path.starts_with('/'));
         let host = rest.and_then(|rest| rest.split(['/', '?', '#']).next()).unwrap_or_default();
-        note(path.field("source"), require(!host.is_empty(), "expected an http:// or https:// URL"));
+        note(
+            path.field("source"),
+            require(!host.is_empty() || is_own, "expected an http://, https:// or file:/// URL"),
+        );
+        note(path.field("headers"), require(!is_own || self.headers.is_empty(), "a file of the node takes none"));
         note(path.field("source"), require(!host.contains('@'), "give credentials in headers"));
         let query = self.source.split_once('?').map_or("", |(_, query)| query);
         for (option, is_given) in
@@ -123,11 +178,6 @@ impl Artifact {
         note(path.field("destination"), require(is_lasting, "secrets may be in memory, and lost at a boot; use local"));
         note(options.field("checksum"), self.checksum().map(drop));
         note(options.field("archive"), self.packing().map(drop));
-        let has_many = matches!(self.packing(), Ok(Packing::Tar | Packing::GzippedTar | Packing::Zip));
-        note(
-            path.field("mode"),
-            require(!(is_file && has_many), "an archive needs a folder, or options.archive: false"),
-        );
         let is_header = |(name, value): (&String, &Text)| {
             name.parse::<http::HeaderName>().is_ok() && value.parse::<http::HeaderValue>().is_ok()
         };

@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::rules::HAS_NUL;
-use crate::{Duration, FieldPath, Group, GroupService, Problem, Task, Text};
+use crate::resource::is_default;
+use crate::{AddressMode, Duration, FieldPath, Group, GroupService, Problem, Task, Text};
 
 const SHORTEST_INTERVAL: Duration = Duration::millis(100);
 
@@ -23,9 +24,21 @@ pub struct Check {
     /// `http`, `tcp` and `grpc`: another of the group's ports than the service's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<String>,
+    /// With `alloc` it dials the address and port within the group's `network`. Default `host`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub address_mode: AddressMode,
     /// `http`: the path and query. Default `/`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
+    /// `http`: the request's method. Default `GET`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+    /// `http`: the request's body.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub body: Option<Text>,
+    /// `http` and `grpc`: connects with TLS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<CheckTls>,
     /// `http`: headers to send.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub header: BTreeMap<String, Text>,
@@ -47,6 +60,14 @@ pub struct Check {
     /// How long one test may take. Default 2s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Duration>,
+    /// How many tests in a row must pass before a failing check does. Default 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub success_before_passing: Option<u32>,
+    /// How many tests in a row must fail before a passing check does. Default 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub failures_before_critical: Option<u32>,
     /// Restarts the task when the check keeps failing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub check_restart: Option<CheckRestart>,
@@ -59,6 +80,17 @@ pub enum CheckKind {
     Tcp,
     Grpc,
     Script,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CheckTls {
+    /// The name that the certificate must have. Default: the address that is dialled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_name: Option<String>,
+    /// Takes any certificate. Otherwise one of the node's authorities must have signed it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skip_verify: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -92,11 +124,16 @@ impl Check {
 
     pub(super) fn check(&self, service: &GroupService, group: &Group, path: &FieldPath, problems: &mut Vec<Problem>) {
         check_references(self.port.as_deref(), self.task.as_deref(), group, path, problems);
+        self.address_mode.check(group, path, problems);
         let mut refuse = |broken: bool, field: &str, cause: &str| {
             problems.extend(broken.then(|| path.field(field).problem(cause)));
         };
         let (is_http, is_script) = (self.kind == CheckKind::Http, self.kind == CheckKind::Script);
         refuse(!is_http && self.path.is_some(), "path", "only an http check has one");
+        refuse(!is_http && self.method.is_some(), "method", "only an http check has one");
+        refuse(!is_http && self.body.is_some(), "body", "only an http check has one");
+        refuse(self.method.as_ref().is_some_and(|it| it.parse::<http::Method>().is_err()), "method", "is not valid");
+        refuse(!is_http && self.kind != CheckKind::Grpc && self.tls.is_some(), "tls", "only http and grpc have it");
         refuse(!is_http && !self.header.is_empty(), "header", "only an http check has one");
         refuse(self.kind != CheckKind::Grpc && self.grpc_service.is_some(), "grpcService", "only a grpc check has one");
         refuse(!is_script && self.command.is_some(), "command", "only a script check has one");

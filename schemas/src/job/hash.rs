@@ -4,7 +4,7 @@ use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{Group, JobSpec, Resources, Task};
+use crate::{Group, JobSpec, Task, TaskResources};
 
 /// Sixteen hexadecimal digits that stand for the JSON form of `value`.
 pub fn short_hash(value: &impl Serialize) -> String {
@@ -25,6 +25,7 @@ impl Group {
                 kill_timeout: None,
                 shutdown_delay: None,
                 timeout: None,
+                restart: None,
                 ..task.clone()
             })
             .collect();
@@ -43,7 +44,16 @@ impl Group {
         if self.ephemeral_disk.sticky {
             content["ephemeralDisk"] = json!(self.ephemeral_disk);
         }
-        let default_resources = json!(Resources::default());
+        if !self.meta.is_empty() {
+            content["meta"] = json!(self.meta);
+        }
+        if let Some(network) = &self.network {
+            content["network"] = json!(network);
+        }
+        if let Some(compatibility) = self.compatibility {
+            content["compatibility"] = json!(compatibility);
+        }
+        let default_resources = json!(TaskResources::default());
         for task in content["tasks"].as_array_mut().into_iter().flatten().filter_map(|task| task.as_object_mut()) {
             task.retain(|field, value| field != "resources" || *value != default_resources);
         }

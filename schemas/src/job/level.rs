@@ -1,13 +1,42 @@
 //! Which releases understand a group. Each agent and server states its level, and is given nothing of a higher one.
 
-use crate::{CheckKind, Group, GroupService, Task};
+use crate::{AddressMode, Artifact, Check, CheckKind, Driver, Group, GroupService, Mount, Packing, RestartMode, Task};
 
 /// Rises with each release that adds a field to a group.
-pub const SPEC_LEVEL: u32 = 2;
+pub const SPEC_LEVEL: u32 = 3;
+/// All that a `config` could have before level 3.
+const EARLY_CONFIG: [&str; 15] = [
+    "command",
+    "args",
+    "pidsLimit",
+    "image",
+    "forcePull",
+    "auth",
+    "entrypoint",
+    "workDir",
+    "networkMode",
+    "ports",
+    "mounts",
+    "capAdd",
+    "capDrop",
+    "privileged",
+    "labels",
+];
 
 impl Group {
     /// The lowest level that has every field that this group sets.
     pub fn level(&self) -> u32 {
+        if self.compatibility.is_some()
+            || self.node_pool.is_some()
+            || self.network.is_some()
+            || !self.meta.is_empty()
+            || self.restart.mode != RestartMode::Fail
+            || self.tasks.iter().any(needs_level_3)
+            || self.services.iter().any(|service| service.address_mode != AddressMode::Host)
+            || self.services.iter().flat_map(|service| &service.checks).any(is_late_check)
+        {
+            return 3;
+        }
         let is_supplied = |task: &Task| task.is_supplied() || !task.artifacts.is_empty() || task.csi_plugin.is_some();
         let is_discovered = |it: &GroupService| {
             it.checks.is_empty()
@@ -25,4 +54,36 @@ impl Group {
         }
         u32::from(self.tasks.iter().any(|task| task.identity.is_some()))
     }
+}
+
+fn needs_level_3(task: &Task) -> bool {
+    let is_late_mount = |it: &Mount| {
+        it.create || it.propagation.is_some() || it.size.is_some() || it.driver.is_some() || !it.options.is_empty()
+    };
+    let is_late_artifact = |it: &Artifact| {
+        it.writable
+            || it.host_path().is_some()
+            || it.options.checksum.as_ref().is_some_and(|sum| sum.starts_with("md5:"))
+            || it.packing().is_ok_and(|packing| !Packing::EARLY.contains(&packing))
+            || (it.mode == crate::ArtifactMode::File && it.packing().is_ok_and(Packing::is_archive))
+    };
+    matches!(task.driver, Driver::Java | Driver::Qemu)
+        || task.needs_grant()
+        || task.resources.memory_max.is_some()
+        || task.restart.is_some()
+        || !task.meta.is_empty()
+        || (task.config.work_dir.is_some() && task.driver != Driver::Docker)
+        || task.config.fields().any(|field| !EARLY_CONFIG.contains(&&*field))
+        || task.config.mounts.iter().any(is_late_mount)
+        || task.artifacts.iter().any(is_late_artifact)
+        || task.templates.iter().any(|template| template.source.is_some())
+}
+
+fn is_late_check(check: &Check) -> bool {
+    check.address_mode != AddressMode::Host
+        || check.method.is_some()
+        || check.body.is_some()
+        || check.tls.is_some()
+        || check.success_before_passing.is_some()
+        || check.failures_before_critical.is_some()
 }

@@ -4,15 +4,18 @@ mod admission;
 mod artifact;
 mod check;
 mod constraint;
+mod container;
 mod dispatch;
 mod driver;
 mod env;
 mod hash;
 mod level;
+mod network;
 mod periodic;
 mod policy;
 mod preference;
 mod reach;
+mod resources;
 mod revert;
 mod rules;
 mod service;
@@ -21,28 +24,34 @@ mod storage;
 mod task;
 mod template;
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::artifact::*;
 pub use self::check::*;
 pub use self::constraint::*;
+pub use self::container::*;
 pub use self::dispatch::*;
 pub use self::driver::*;
 pub use self::env::*;
 pub use self::hash::short_hash;
 pub use self::level::SPEC_LEVEL;
+pub use self::network::*;
 pub use self::periodic::*;
 pub use self::policy::*;
 pub use self::preference::*;
+pub use self::resources::*;
 pub use self::rules::SHORTEST_CUT_OFF;
 pub use self::service::*;
 pub use self::status::*;
 pub use self::storage::*;
 pub use self::task::*;
 pub use self::template::*;
+use crate::names::{ANY_POOL, DEFAULT_POOL};
 use crate::resource::{Rules, constructor, is_default, resource};
-use crate::{Cpu, Duration, Memory, Time};
+use crate::{Duration, Text, Time};
 
 resource! {
     /// Work that Drover keeps running, or runs to completion.
@@ -102,6 +111,15 @@ pub struct JobSpec {
     /// Omitted, it stays as it is. `1970-01-01T00:00:00Z` removes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarted_at: Option<Time>,
+    /// `nomad` gives its tasks Nomad's variables and folders too, and `${attr.NAME}`, `${node.NAME}` and `${meta.NAME}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compatibility: Option<Compatibility>,
+    /// Tasks read each entry from `DROVER_META_<key>`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub meta: BTreeMap<String, Text>,
+    /// It runs only on the nodes of this `--node-pool`, or with `all` on any. Default: on those that are in none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_pool: Option<String>,
     /// What the labels of a node must satisfy, for every group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub constraints: Vec<Constraint>,
@@ -132,6 +150,12 @@ pub struct JobSpec {
     /// Sets of tasks that run together on one node.
     #[schemars(length(min = 1, max = 100))]
     pub groups: Vec<Group>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Compatibility {
+    Nomad,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -190,6 +214,12 @@ pub struct Group {
     /// How long an allocation may take until its tasks run. Default 5m.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_deadline: Option<Duration>,
+    /// Adds to the job's `meta`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub meta: BTreeMap<String, Text>,
+    /// A network that its tasks share, and its ports lead into. Omitted, they use the node's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
     /// Ports to reserve on the node. Tasks read each from `DROVER_PORT_<name>`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100))]
@@ -223,6 +253,12 @@ pub struct Group {
     /// Only in an Allocation: its job's `dispatch`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dispatch: Option<Dispatch>,
+    /// Only in an Allocation: its job's `compatibility`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compatibility: Option<Compatibility>,
+    /// Only in an Allocation: its job's `nodePool`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_pool: Option<String>,
     /// The processes of one allocation.
     #[schemars(length(min = 1, max = 100))]
     pub tasks: Vec<Task>,
@@ -237,13 +273,14 @@ impl Group {
         self.start_deadline.unwrap_or(Duration::minutes(5))
     }
 
-    /// What one allocation reserves.
-    pub fn resources(&self) -> Resources {
-        let tasks = || self.tasks.iter().map(|task| task.resources);
-        Resources {
-            cpu: Cpu(tasks().map(|task| task.cpu.0).sum()),
-            memory: Memory(tasks().map(|task| task.memory.0).sum()),
-        }
+    pub fn is_like_nomad(&self) -> bool {
+        self.compatibility == Some(Compatibility::Nomad)
+    }
+
+    /// `pool` is that of a node, if it is in one.
+    pub fn may_run_in(&self, pool: Option<&str>) -> bool {
+        let wanted = self.node_pool.as_deref().unwrap_or(DEFAULT_POOL);
+        wanted == ANY_POOL || wanted == pool.unwrap_or(DEFAULT_POOL)
     }
 }
 
@@ -271,6 +308,9 @@ impl JobSpec {
             parallelism: None,
             restarted_at: self.restarted_at,
             dispatch: self.dispatch.clone(),
+            compatibility: self.compatibility,
+            node_pool: self.node_pool.clone(),
+            meta: self.meta.clone().into_iter().chain(group.meta.clone()).collect(),
             distinct_hosts: self.distinct_hosts || group.distinct_hosts,
             affinities: [&self.affinities[..], &group.affinities].concat(),
             spreads: [&self.spreads[..], &group.spreads].concat(),
@@ -284,23 +324,4 @@ impl JobSpec {
         let groups = self.groups.iter().map(|group| Group { count: None, ..group.clone() }).collect();
         Self { stop: false, groups, ..self.clone() }
     }
-}
-
-/// A port on the node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Port {
-    /// Unique within the group.
-    pub name: String,
-    /// Pins the port's number. Omitted, Drover picks one from 20000 to 31999.
-    #[serde(rename = "static", skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1))]
-    pub fixed: Option<u16>,
-    /// The port within a container to which it leads. Omitted, it is the same number.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1))]
-    pub to: Option<u16>,
-    /// One of the agent's `--host-network`s, whose address it has. Default: the address that the node advertises.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub host_network: Option<String>,
 }

@@ -9,7 +9,7 @@ use crate::{Duration, JobType};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RestartPolicy {
-    /// Restarts allowed within `interval`. One more failure fails the allocation. Default 2.
+    /// Restarts allowed within `interval`. Default 2.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempts: Option<u32>,
     /// How long after a first failure the count of attempts starts afresh. Default 30m.
@@ -21,6 +21,18 @@ pub struct RestartPolicy {
     /// The longest wait before a restart. Default 1m, or `delay` if that is longer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_delay: Option<Duration>,
+    /// Once the attempts are used up, `fail` fails the allocation, and `delay` waits for the next `interval`.
+    /// Default `fail`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: RestartMode,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum RestartMode {
+    #[default]
+    Fail,
+    Delay,
 }
 
 impl RestartPolicy {

@@ -1,6 +1,6 @@
 //! What in a group reaches the host of its node, and so needs a permission of its own.
 
-use crate::{Driver, Group, Mount, MountKind, Task, TaskConfig};
+use crate::{Artifact, Driver, Group, Mount, MountKind, Place, Task, TaskConfig, Text};
 
 /// What Docker grants anyway.
 const USUAL_CAPABILITIES: [&str; 14] = [
@@ -20,6 +20,8 @@ const USUAL_CAPABILITIES: [&str; 14] = [
     "SYS_CHROOT",
 ];
 
+const LOCAL_LOGGING: [&str; 3] = ["json-file", "local", "journald"];
+
 /// Lower ids belong to root and to the host's own services.
 const FIRST_PLAIN_ID: u32 = 1000;
 
@@ -34,14 +36,16 @@ impl Task {
     fn host_reach(&self) -> Option<String> {
         let config = &self.config;
         let user = self.user.as_deref().filter(|user| is_trusted_user(self.driver, user));
-        let mount = config.mounts.iter().find(|mount| !mount.is_own()).and_then(|mount| mount.source.as_deref());
+        let mount = config.all_mounts().find(|mount| !mount.is_own()).and_then(|mount| mount.source);
+        let file = self.artifacts.iter().find_map(Artifact::host_path);
         let findings = [
             (self.driver == Driver::RawExec).then(|| "the driver raw_exec".to_owned()),
             user.map(|user| format!("the user {user:?}")),
             self.csi_plugin.as_ref().map(|plugin| format!("the CSI plugin {:?}", plugin.id)),
             config.privilege(),
             config.network_mode.as_deref().is_some_and(may_be_hosts_network).then(|| "the host's network".to_owned()),
-            mount.map(|source| format!("a mount of {source:?}")),
+            mount.map(|source| format!("a mount of {:?}", source.0)),
+            file.map(|path| format!("an artifact from {path:?}")),
         ];
         findings.into_iter().flatten().next()
     }
@@ -63,11 +67,27 @@ fn is_trusted_user(driver: Driver, user: &str) -> bool {
 }
 
 impl TaskConfig {
-    /// What gives a container more than Docker's default set of capabilities, if anything does.
+    /// What gives a container more than Docker does by default, if anything does.
     pub fn privilege(&self) -> Option<String> {
         let is_usual = |name: &&String| USUAL_CAPABILITIES.contains(&name.to_uppercase().trim_start_matches("CAP_"));
         let special = self.cap_add.iter().find(|name| !is_usual(name)).map(|name| format!("the capability {name}"));
-        self.privileged.then(|| "a privileged container".into()).or(special)
+        let shares = |mode: &Option<String>| mode.as_deref() == Some("host");
+        let is_tight = |option: &Text| {
+            ["no-new-privileges", "no-new-privileges:true", "no-new-privileges=true"].contains(&&**option)
+        };
+        let modes = [&self.pid_mode, &self.ipc_mode, &self.uts_mode, &self.userns_mode, &self.cgroupns];
+        let others = [
+            (self.privileged, "a privileged container"),
+            (!self.devices.is_empty(), "a device of the host"),
+            (!self.security_opt.iter().all(is_tight), "a security option"),
+            (modes.into_iter().any(shares), "a namespace of the host"),
+            (self.runtime.is_some(), "another runtime"),
+            // The archive names its images itself, and so can replace those of other jobs.
+            (self.load.is_some(), "an image from an archive"),
+            // Docker connects to wherever its options say.
+            (self.logging.as_ref().is_some_and(|it| !LOCAL_LOGGING.contains(&&*it.kind)), "a logging driver"),
+        ];
+        others.into_iter().find(|(applies, _)| *applies).map(|(_, what)| what.into()).or(special)
     }
 
     pub(super) fn can_mount(&self) -> bool {
@@ -77,15 +97,13 @@ impl TaskConfig {
 }
 
 impl Mount {
-    /// Whether it is memory, one of the task's three folders, or a file in them. The agent holds it to that.
+    /// Whether it is memory, or within the task's folder or the shared one. The agent holds it to that.
     pub fn is_own(&self) -> bool {
         let Some(source) = self.source.as_deref() else { return true };
-        let is_within = |folder: &str| {
-            let rest = source.trim_start_matches("./").strip_prefix(folder);
-            rest.is_some_and(|rest| ["", "/"].contains(&rest) || (rest.starts_with('/') && !rest.ends_with('/')))
-        };
-        self.kind == MountKind::Bind
-            && !source.contains('$')
-            && ["local", "secrets", "../alloc"].into_iter().any(is_within)
+        let Ok(place) = Place::of(source) else { return false };
+        let is_root = matches!((place.is_shared, &place.parts[..]), (true, []) | (false, ["local" | "secrets"]));
+        // With the task's whole folder, a container could put a link in the place of `local`.
+        let is_within = is_root || (!place.parts.is_empty() && !source.ends_with('/'));
+        self.kind == MountKind::Bind && self.propagation.is_none() && !source.contains('$') && is_within
     }
 }

@@ -1,11 +1,11 @@
 //! The rules of a group and its tasks that span several fields.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use crate::names::{self, NameRule};
 use crate::{
-    Affinity, Constraint, Cpu, Driver, Duration, FieldPath, Group, Hook, JobType, Memory, Problem, Spread, Task,
-    TaskIdentity, UpdatePolicy,
+    Affinity, Constraint, Duration, FieldPath, Group, Hook, JobType, Memory, Problem, RestartPolicy, Spread, Task,
+    TaskIdentity, Text, UpdatePolicy,
 };
 
 /// The allocation's shared folder has this name, beside the folders of its tasks.
@@ -27,10 +27,8 @@ const OWN_VARIABLES: [&str; 13] = [
     "SERVER",
 ];
 pub(super) const HAS_NUL: &str = "a process cannot be given a NUL character";
+const BAD_VARIABLE: &str = "a variable's name cannot be empty or hold \"=\"";
 const SMALLEST_LOG: Memory = Memory(64 << 10);
-/// The least that the kernel and Docker take.
-const LEAST_CPU: Cpu = Cpu(10);
-const LEAST_MEMORY: Memory = Memory(6 << 20);
 const SHORTEST_RESCHEDULE_DELAY: Duration = Duration::millis(100);
 /// Longer than an agent takes to notice a dead connection and replace it.
 pub const SHORTEST_CUT_OFF: Duration = Duration::seconds(10);
@@ -38,29 +36,14 @@ pub const SHORTEST_CUT_OFF: Duration = Duration::seconds(10);
 impl Group {
     pub(crate) fn check(&self, job_type: JobType, path: &FieldPath, problems: &mut Vec<Problem>) {
         check_wishes(&self.constraints, &self.affinities, &self.spreads, path, problems);
+        check_restart(&self.restart, path, problems);
         check_policies(self, job_type, path, problems);
         let services = path.field("services");
         check_names(self.services.iter().map(|it| &*it.name), names::short_name, "service", &services, problems);
         self.services.iter().enumerate().for_each(|(index, it)| it.check(self, &services.item(index), problems));
 
-        let ports = path.field("ports");
-        check_names(self.ports.iter().map(|port| &*port.name), names::part_name, "port", &ports, problems);
-        let mut numbers = HashSet::new();
-        for (index, port) in self.ports.iter().enumerate() {
-            let containers = self.tasks.iter().filter(|task| task.config.ports.contains(&port.name)).count();
-            if containers > 1 || (containers == 0 && port.to.is_some()) {
-                problems.push(
-                    ports.item(index).problem("a mapped port must be in the config.ports of exactly one docker task"),
-                );
-            }
-            if let Some(Err(cause)) = port.host_network.as_deref().map(names::part_name) {
-                problems.push(ports.item(index).field("hostNetwork").problem(cause));
-            }
-            if let Some(number) = port.fixed.filter(|number| !numbers.insert(*number)) {
-                problems.push(ports.item(index).field("static").problem(format!("port {number} is listed twice")));
-            }
-        }
-
+        check_meta(&self.meta, path, problems);
+        self.check_network(path, problems);
         self.check_storage(job_type, path, problems);
 
         let tasks = path.field("tasks");
@@ -73,6 +56,9 @@ impl Group {
         }
         for (index, task) in self.tasks.iter().enumerate() {
             check_task(task, job_type, &tasks.item(index), problems);
+            check_meta(&task.meta, &tasks.item(index), problems);
+            task.restart.iter().for_each(|policy| check_restart(policy, &tasks.item(index), problems));
+            task.check_resources(&tasks.item(index).field("resources"), problems);
             task.check_supplies(job_type, &tasks.item(index), problems);
             task.config.check(task.driver, self, &tasks.item(index).field("config"), problems);
         }
@@ -107,17 +93,34 @@ pub(super) fn check_wishes(
     spreads.iter().enumerate().for_each(|(index, it)| it.check(&item("spreads", index), problems));
 }
 
+pub(super) fn check_meta(meta: &BTreeMap<String, Text>, parent: &FieldPath, problems: &mut Vec<Problem>) {
+    for (key, value) in meta {
+        let cause = match key.is_empty() || key.contains(['=', '\0']) {
+            true => Some(BAD_VARIABLE),
+            false => value.contains('\0').then_some(HAS_NUL),
+        };
+        problems.extend(cause.map(|cause| parent.field("meta").field(key).problem(cause)));
+    }
+}
+
+fn at_least(delay: Duration) -> String {
+    format!("must be at least the delay, {delay}")
+}
+
+fn check_restart(policy: &RestartPolicy, parent: &FieldPath, problems: &mut Vec<Problem>) {
+    let field = |name: &str| parent.field("restart").field(name);
+    problems.extend((policy.interval() == Duration::ZERO).then(|| field("interval").problem("must be longer than 0s")));
+    problems.extend((policy.max_delay() < policy.delay()).then(|| field("maxDelay").problem(at_least(policy.delay()))));
+}
+
 fn check_policies(group: &Group, job_type: JobType, path: &FieldPath, problems: &mut Vec<Problem>) {
     let mut require = |holds: bool, field: &str, cause: &str| {
         if !holds {
             problems.push(field.split('.').fold(path.clone(), |path, name| path.field(name)).problem(cause));
         }
     };
-    let Group { restart, reschedule, update, disconnect, .. } = group;
+    let Group { reschedule, update, disconnect, .. } = group;
     require(group.start_deadline() > Duration::ZERO, "startDeadline", "must be longer than 0s");
-    require(restart.interval() > Duration::ZERO, "restart.interval", "must be longer than 0s");
-    let at_least = |delay: Duration| format!("must be at least the delay, {delay}");
-    require(restart.max_delay() >= restart.delay(), "restart.maxDelay", &at_least(restart.delay()));
     require(reschedule.max_delay() >= reschedule.delay(), "reschedule.maxDelay", &at_least(reschedule.delay()));
     let shortest = SHORTEST_RESCHEDULE_DELAY;
     require(reschedule.delay() >= shortest, "reschedule.delay", &format!("must be at least {shortest}"));
@@ -176,24 +179,9 @@ fn check_task(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut V
         path.field("logs").field("maxFileSize"),
         &format!("must be at least {SMALLEST_LOG}"),
     );
-    let is_limited = task.driver != Driver::RawExec;
-    refuse(
-        is_limited && task.resources.cpu < LEAST_CPU,
-        path.field("resources").field("cpu"),
-        &format!("as a limit it must be at least {LEAST_CPU}"),
-    );
-    refuse(
-        is_limited && task.resources.memory < LEAST_MEMORY,
-        path.field("resources").field("memory"),
-        &format!("as a limit it must be at least {LEAST_MEMORY}"),
-    );
     for (name, value) in &task.env {
         let entry = || path.field("env").field(name);
-        refuse(
-            name.is_empty() || name.contains(['=', '\0']),
-            entry(),
-            "a variable's name cannot be empty or hold \"=\"",
-        );
+        refuse(name.is_empty() || name.contains(['=', '\0']), entry(), BAD_VARIABLE);
         value.check().err().into_iter().for_each(|cause| refuse(true, entry(), &cause));
         let is_drovers = |own: &str| {
             OWN_VARIABLES.contains(&own) || ["PORT_", "HOST_PORT_", "IP_", "ADDR_"].iter().any(|it| own.starts_with(it))

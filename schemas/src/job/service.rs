@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::check::check_references;
-use crate::{Check, CheckRestart, FieldPath, Group, Problem, Text, short_hash, traefik};
+use crate::resource::is_default;
+use crate::{Check, CheckRestart, FieldPath, Group, Problem, Task, Text, short_hash, traefik};
 
 const LONGEST_TAG: usize = 2048;
 
@@ -17,6 +18,9 @@ pub struct GroupService {
     /// The group's port on which it is offered and checked, by name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<String>,
+    /// With `alloc` its instances are listed by their address and port within the group's `network`. Default `host`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub address_mode: AddressMode,
     /// The task that offers it, which its checks run beside and restart. Default: the first main task.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub task: Option<String>,
@@ -37,7 +41,27 @@ pub struct GroupService {
     pub check_restart: Option<CheckRestart>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum AddressMode {
+    #[default]
+    Host,
+    Alloc,
+}
+
+impl AddressMode {
+    pub(super) fn check(self, group: &Group, parent: &FieldPath, problems: &mut Vec<Problem>) {
+        if self == Self::Alloc && group.network.as_ref().is_none_or(crate::Network::is_closed) {
+            problems.push(parent.field("addressMode").problem("the group has no network in which it has an address"));
+        }
+    }
+}
+
 impl GroupService {
+    pub fn task_in<'a>(&self, group: &'a Group) -> Option<&'a Task> {
+        group.tasks.iter().find(|task| self.task.as_ref().map_or(task.lifecycle.is_none(), |name| *name == task.name))
+    }
+
     pub fn tags_of(&self, is_canary: bool) -> &[Text] {
         self.canary_tags.as_deref().filter(|_| is_canary).unwrap_or(&self.tags)
     }
@@ -59,6 +83,7 @@ impl GroupService {
 
     pub(super) fn check(&self, group: &Group, path: &FieldPath, problems: &mut Vec<Problem>) {
         check_references(self.port.as_deref(), self.task.as_deref(), group, path, problems);
+        self.address_mode.check(group, path, problems);
         let (checks, names) = (path.field("checks"), self.resolved_checks(group).flat_map(|check| check.name));
         let names: Vec<String> = names.map(|name| name[self.name.len() + 1..].to_owned()).collect();
         super::rules::check_names(

@@ -156,7 +156,7 @@ fn check_plugin(task: &Task, job_type: JobType, path: &FieldPath, problems: &mut
         _ if task.is_finite(job_type) || job_type.is_finite() => "a plugin keeps running, in a service or a system job",
         Driver::RawExec if plugin.mount_dir.is_some() => "raw_exec has no mountDir; it reads CSI_ENDPOINT",
         Driver::RawExec if task.user.is_some() => "with raw_exec a plugin runs as the agent's user",
-        Driver::Exec if plugin.mounts() => "an exec task cannot mount; use docker or raw_exec",
+        driver if driver.is_sandbox() && plugin.mounts() => "an exec task cannot mount; use docker or raw_exec",
         Driver::Docker if plugin.mounts() && !task.config.can_mount() => {
             "to mount, it needs config.privileged, or SYS_ADMIN in config.capAdd"
         }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::resource::is_default;
 use crate::{
-    Artifact, Cpu, CsiPlugin, DispatchPayload, Driver, Duration, EnvValue, Memory, TaskConfig, TaskTemplate, Text,
-    VolumeMount,
+    Artifact, CsiPlugin, DispatchPayload, Driver, Duration, EnvValue, Memory, RestartPolicy, TaskConfig, TaskResources,
+    TaskTemplate, Text, VolumeMount,
 };
 
 /// One process, with all that it starts.
@@ -18,12 +18,16 @@ pub struct Task {
     /// Unique within the group.
     pub name: String,
     /// How the task runs. `raw_exec` is a plain process on the host, `exec` an isolated one, and `docker` a container.
+    /// `java` and `qemu` are `exec` with a virtual machine.
     pub driver: Driver,
     /// What the driver runs. `${NAME}` stands for one of Drover's variables or an entry of `env`.
     pub config: TaskConfig,
     /// Environment variables, with `${NAME}` replaced as in `config`. A value can also be a key of a Secret or ConfigMap.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, EnvValue>,
+    /// Adds to the group's `meta`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub meta: BTreeMap<String, Text>,
     /// Files and variables that are made from ConfigMaps, Secrets and Services, and kept current.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 50))]
@@ -39,11 +43,11 @@ pub struct Task {
     /// Makes it a storage plugin, which serves the socket in `CSI_ENDPOINT`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub csi_plugin: Option<CsiPlugin>,
-    /// What to reserve on the node. For `exec` and `docker` these are also limits.
+    /// What to reserve on the node. For all but `raw_exec` these are also limits.
     #[serde(default)]
-    pub resources: Resources,
-    /// Whom it runs as: a name, or `uid:gid`. Default: the agent's user for `raw_exec`, 65534:65534 for `exec`, and the
-    /// image's for `docker`.
+    pub resources: TaskResources,
+    /// Whom it runs as: a name, or `uid:gid`. Default: the agent's user for `raw_exec`, the image's for `docker`, and
+    /// 65534:65534 for the others.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<Text>,
     /// Gives it a token of its own for Drover's API, in `secrets/token`, with `ca.crt` and `kubeconfig` beside it.
@@ -58,6 +62,9 @@ pub struct Task {
     /// When the task runs, relative to the group's main tasks. Omitted, it is a main task.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lifecycle: Option<Lifecycle>,
+    /// Takes the place of the group's `restart`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart: Option<RestartPolicy>,
     /// Stops the group's other tasks when this one ends.
     #[serde(default, skip_serializing_if = "is_default")]
     pub leader: bool,
@@ -135,21 +142,6 @@ impl LogPolicy {
 
     pub fn max_file_size(&self) -> Memory {
         self.max_file_size.unwrap_or(Memory(10 << 20))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Resources {
-    /// Cores (`2`, `0.5`) or thousandths of one (`250m`).
-    pub cpu: Cpu,
-    /// An amount with its unit, such as `128Mi` or `2Gi`.
-    pub memory: Memory,
-}
-
-impl Default for Resources {
-    fn default() -> Self {
-        Self { cpu: Cpu(100), memory: Memory(128 << 20) }
     }
 }
 

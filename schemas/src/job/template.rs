@@ -15,7 +15,12 @@ use crate::{Duration, EnvValue, FieldPath, Group, JobType, Problem, Signal, Task
 #[serde(rename_all = "camelCase")]
 pub struct TaskTemplate {
     /// The template.
-    pub data: Text,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data: Option<Text>,
+    /// In place of `data`: a file in the task's folder or `../alloc` that an artifact has brought. What it reads cannot
+    /// be known beforehand, so its job's author needs the right to read every Secret and ConfigMap of the namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     /// The file, within the task's folder or `../alloc`, such as `local/app.conf`. With `env` it can be omitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub destination: Option<String>,
@@ -124,17 +129,24 @@ impl TaskTemplate {
         self.destination.as_deref().unwrap_or("env")
     }
 
-    pub fn program(&self) -> Result<Program, String> {
+    /// `text` is its `data`, or the content of its `source`.
+    pub fn program(&self, text: &str) -> Result<Program, String> {
         let [left, right] = [(&self.left_delimiter, "{{"), (&self.right_delimiter, "}}")]
             .map(|(given, usual)| given.as_deref().filter(|given| !given.is_empty()).unwrap_or(usual));
-        Program::parse(&self.data, [left, right], self.error_on_missing_key.unwrap_or(true))
+        Program::parse(text, [left, right], self.error_on_missing_key.unwrap_or(true))
     }
 
     fn check(&self, is_finite: bool, path: &FieldPath, problems: &mut Vec<Problem>) {
         let mut refuse = |broken: bool, field: &str, cause: &str| {
             problems.extend(broken.then(|| path.field(field).problem(cause)));
         };
-        let program = self.program().inspect_err(|cause| refuse(true, "data", cause));
+        let program = self.program(self.data.as_deref().unwrap_or_default());
+        let program = program.inspect_err(|cause| refuse(true, "data", cause));
+        refuse(self.data.is_none() && self.source.is_none(), "data", "required field is missing");
+        refuse(self.data.is_some() && self.source.is_some(), "source", "give data or source, and not both");
+        if let Some(Err(cause)) = self.source.as_deref().map(|path| Place::of(path).and_then(|it| it.check_file())) {
+            refuse(true, "source", &cause);
+        }
         match self.destination.as_deref().map(|path| Place::of(path).and_then(|it| it.check_file().map(|()| it))) {
             Some(Ok(place)) => refuse(
                 place.is_shared && program.is_ok_and(|program| program.reads.has(SourceKind::Secret)),
@@ -179,7 +191,12 @@ impl Task {
     pub fn reads(&self) -> Reads {
         let mut reads = Reads::default();
         reads.named.extend(self.env.values().filter_map(EnvValue::source).map(|(source, _)| source));
-        self.templates.iter().flat_map(TaskTemplate::program).for_each(|program| reads.add(program.reads));
+        for template in &self.templates {
+            match &template.data {
+                Some(data) => template.program(data).into_iter().for_each(|program| reads.add(program.reads)),
+                None => reads.any_of.extend([SourceKind::ConfigMap, SourceKind::Secret, SourceKind::Service]),
+            }
+        }
         reads
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use drover_schemas::names::of_allocation;
+use drover_schemas::names::{PARENT_LABEL, of_allocation};
 use drover_schemas::protocol::{Verb, Write};
 use drover_schemas::{
     ACKNOWLEDGE_WITHIN, Allocation, AllocationSpec, Duration, IndexSet, Preemption, Time, short_hash,
@@ -208,10 +208,13 @@ impl<'a> GroupPlanner<'a> {
             }
             None => Leaning::None,
         };
-        let Some(Placement { node, ports }) = placer.place(&name, index, leaning) else { return false };
+        let Some(Placement { node, ports, grants }) = placer.place(&name, index, leaning) else { return false };
 
-        self.created.extend(context.view.nodes.get(&node).map(|node| (&*node.handle.name, template)));
-        let metadata = of_allocation(&job.namespace, &job.name, &job.uid, &group.name, name);
+        let host = context.view.nodes.get(&node);
+        self.created.extend(host.map(|node| (&*node.handle.name, template)));
+        let mut metadata = of_allocation(&job.namespace, &job.name, &job.uid, &group.name, name);
+        let parent = context.job.parent.as_ref().map(|parent| (PARENT_LABEL.into(), parent.name.to_string()));
+        metadata.labels.get_or_insert_default().extend(parent);
         let spec = AllocationSpec {
             node_name: node,
             index: if own_node.is_some() { 0 } else { index },
@@ -221,6 +224,8 @@ impl<'a> GroupPlanner<'a> {
             job_type: self.job_type,
             job_version: version,
             ports,
+            grants,
+            node_labels: host.map(|node| template.mentioned(&node.labels)).unwrap_or_default(),
             done_tasks: retry.map(|retry| retry.done_tasks.clone()).unwrap_or_default(),
             group: group.clone(),
             ..AllocationSpec::default()

@@ -1,7 +1,9 @@
 //! Whether a node can take one allocation of a group, and what rules it out if not.
 
-use drover_schemas::Driver;
+use drover_schemas::names::DEFAULT_POOL;
+use drover_schemas::{Driver, Grants};
 
+use super::grant::{self, Taken};
 use super::volumes::Lack;
 use crate::View;
 use crate::view::{NodeRecord, Template, Usage};
@@ -12,9 +14,11 @@ pub(in crate::job) enum Obstacle {
     NotReady,
     Draining,
     Cordoned,
+    Pool,
     /// By its position in the group's list.
     Constraint(usize),
     Driver(Driver),
+    Network,
     /// By the position of the port.
     HostNetwork(usize),
     /// By the position of a volume that is not for this node.
@@ -28,6 +32,9 @@ pub(in crate::job) enum Obstacle {
     Promised,
     Cpu,
     Memory,
+    Cores,
+    /// By the positions of the task and of its request.
+    Device(usize, usize),
     Port(u16),
     DynamicPorts,
 }
@@ -36,6 +43,10 @@ impl Obstacle {
     /// Whether it could end with another job's allocation.
     pub(super) fn is_lack_of_room(self) -> bool {
         self >= Self::Promised
+    }
+
+    pub(super) fn yields_to_preemption(self) -> bool {
+        (Self::Cpu..Self::DynamicPorts).contains(&self)
     }
 
     /// Whether the node is one that the group is meant for, only not at present.
@@ -48,6 +59,13 @@ impl Obstacle {
             Self::NotReady => "not being ready".into(),
             Self::Draining => "a drain".into(),
             Self::Cordoned => "a cordon".into(),
+            Self::Pool => format!("the node pool (needs {})", group.node_pool.as_deref().unwrap_or(DEFAULT_POOL)),
+            Self::Network => format!("the network {}", group.network.as_ref().map_or("", |network| &network.mode)),
+            Self::Cores => format!("cores (needs {})", group.tasks.iter().map(|it| it.resources.cores).sum::<u32>()),
+            Self::Device(task, position) => {
+                let request = &group.tasks[task].resources.devices[position];
+                format!("the device {} (needs {})", request.name, request.count())
+            }
             Self::Constraint(position) => format!("the constraint {:.200}", group.constraints[position].to_string()),
             Self::Driver(driver) => format!("the driver {}", driver.name()),
             Self::HostNetwork(position) => {
@@ -73,9 +91,13 @@ pub(in crate::job) fn suitability(view: &View, node: &NodeRecord, template: &Tem
     let refuse = |applies: bool, obstacle: Obstacle| if applies { Err(obstacle) } else { Ok(()) };
     refuse(!node.is_ready || node.handle.deleting, Obstacle::NotReady)?;
     refuse(node.is_closed(), if node.spec.drain.is_some() { Obstacle::Draining } else { Obstacle::Cordoned })?;
+    refuse(!template.is_for_pool(&node.labels), Obstacle::Pool)?;
     template.broken_constraint(&node.labels).map_or(Ok(()), |position| Err(Obstacle::Constraint(position)))?;
     for driver in template.group.tasks.iter().map(|task| task.driver) {
         refuse(!node.status.drivers.get(driver.name()).is_some_and(|status| status.healthy), Obstacle::Driver(driver))?;
+    }
+    if let Some(network) = &template.group.network {
+        refuse(!node.status.network_modes.get(&network.mode).is_some_and(|status| status.healthy), Obstacle::Network)?;
     }
     for (position, port) in template.group.ports.iter().enumerate() {
         let is_absent = port.host_network.as_ref().is_some_and(|name| !node.status.host.networks.contains_key(name));
@@ -93,6 +115,20 @@ pub(super) fn has_port(reserved: Reserved<'_>, port: u16) -> bool {
     reserved.into_iter().flatten().any(|usage| usage.has_port(port))
 }
 
+pub(super) fn taken(reserved: Reserved<'_>) -> Taken {
+    let mut taken = Taken::default();
+    taken.add(reserved.into_iter().flatten().flat_map(|usage| &usage.grants));
+    taken
+}
+
+pub(super) fn grants(node: &NodeRecord, reserved: Reserved<'_>, template: &Template) -> Result<Grants, Obstacle> {
+    if template.needs_grants {
+        grant::choose(&node.status, taken(reserved), &template.group)
+    } else {
+        Ok(Grants::new())
+    }
+}
+
 /// The thousandths of its CPU and of its memory that would be left, added up.
 pub(super) fn room_left(node: &NodeRecord, reserved: Reserved<'_>, template: &Template) -> Result<i64, Obstacle> {
     let share_left = |capacity: u64, needed: u64, used: fn(&Usage) -> u64| {
@@ -102,6 +138,7 @@ pub(super) fn room_left(node: &NodeRecord, reserved: Reserved<'_>, template: &Te
     let (capacity, needs) = (node.status.capacity, template.resources);
     let cpu = share_left(capacity.cpu.0, needs.cpu.0, |usage| usage.millicores).ok_or(Obstacle::Cpu)?;
     let memory = share_left(capacity.memory.0, needs.memory.0, |usage| usage.bytes).ok_or(Obstacle::Memory)?;
+    grants(node, reserved, template)?;
     match template.group.ports.iter().filter_map(|port| port.fixed).find(|port| has_port(reserved, *port)) {
         Some(port) => Err(Obstacle::Port(port)),
         None => Ok(cpu + memory),

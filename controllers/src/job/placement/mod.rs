@@ -6,6 +6,7 @@
 //! or the most if the group asks for that.
 
 mod fit;
+mod grant;
 mod preempt;
 mod ruled_out;
 mod spread;
@@ -15,7 +16,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
 use std::ops::Range;
 
-use drover_schemas::{JobType, SchedulerAlgorithm, short_hash};
+use drover_schemas::{Grants, JobType, SchedulerAlgorithm, short_hash};
 
 use self::fit::Reserved;
 pub(super) use self::fit::{Obstacle, suitability};
@@ -34,6 +35,7 @@ const DYNAMIC_PORTS: Range<u16> = 20_000..32_000;
 pub(super) struct Placement {
     pub node: String,
     pub ports: BTreeMap<String, u16>,
+    pub grants: Grants,
 }
 
 /// It outweighs every score, and no obstacle.
@@ -119,8 +121,7 @@ impl<'a> Placer<'a> {
                 self.classes.entry(self.distribution.class_of(node)).or_default().insert(candidate);
             }
             Err(obstacle) => {
-                self.cramped
-                    .extend(matches!(obstacle, Obstacle::Cpu | Obstacle::Memory | Obstacle::Port(_)).then_some(node));
+                self.cramped.extend(obstacle.yields_to_preemption().then_some(node));
                 self.ruled_out.add(node, obstacle, fit::free(node, self.reserved(name), obstacle));
             }
         }
@@ -141,12 +142,14 @@ impl<'a> Placer<'a> {
                 continue;
             };
             let (node, is_system) = (best.name, job.spec().job_type == JobType::System);
+            let grants = fit::grants(view.nodes.get(node)?, self.reserved(node), self.template).ok()?;
             self.booked.reserve(Claim {
                 job: key,
                 allocation,
                 node,
                 resources,
                 ports: &ports,
+                grants: &grants,
                 is_system,
                 is_live: true,
                 promised_to: None,
@@ -157,7 +160,7 @@ impl<'a> Placer<'a> {
             if !job.spec().job_type.is_per_node() {
                 self.consider(view.nodes.get(node)?);
             }
-            return Some(Placement { node: node.to_owned(), ports });
+            return Some(Placement { node: node.to_owned(), ports, grants });
         }
     }
 

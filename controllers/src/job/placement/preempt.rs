@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use drover_schemas::Resources;
 
 use super::fit::Reserved;
+use super::grant::{self, Taken};
 use crate::View;
 use crate::view::{AllocationRecord, NodeRecord, Template};
 
@@ -19,6 +20,8 @@ pub(super) struct Prospect<'a> {
     candidates: Vec<(u32, &'a AllocationRecord)>,
     /// Each of the group's static ports that is taken, and stays so.
     taken_ports: Vec<u16>,
+    /// The cores and devices that are taken, and stay so.
+    taken: Taken,
 }
 
 /// The highest priority that suffers, and then how many allocations do.
@@ -51,17 +54,18 @@ impl<'a> Prospect<'a> {
         }
         let fixed = template.group.ports.iter().filter_map(|port| port.fixed);
         let mut taken_ports: Vec<u16> = fixed.filter(|port| super::fit::has_port(reserved, *port)).collect();
-        let mut candidates = Vec::new();
+        let (mut candidates, mut taken) = (Vec::new(), super::fit::taken(reserved));
         for (job, tenant) in view.tenants(&node.handle.name) {
             if tenant.was_stopped() || tenant.spec.preemption.is_some() {
                 free = shifted(free, tenant.template().resources, 1);
                 taken_ports.retain(|port| !holds(tenant, *port));
+                taken.release(tenant.spec.grants.values());
             } else if tenant.is_live() && view.priority(job) < priority {
                 candidates.push((view.priority(job), tenant));
             }
         }
         candidates.sort_by_key(|(priority, it)| (*priority, Reverse(amounts(it.template().resources))));
-        Self { node, free, candidates, taken_ports }
+        Self { node, free, candidates, taken_ports, taken }
     }
 
     /// `None` if even all the candidates would not make the room.
@@ -77,6 +81,9 @@ impl<'a> Prospect<'a> {
         let freed = victims.iter().fold(self.free, |free, victim| shifted(free, victim.template().resources, 1));
         self.free = shifted(freed, template.resources, -1);
         self.taken_ports = template.group.ports.iter().filter_map(|port| port.fixed).collect();
+        self.taken.release(victims.iter().flat_map(|victim| victim.spec.grants.values()));
+        let own = grant::choose(&self.node.status, self.taken.clone(), &template.group).unwrap_or_default();
+        self.taken.add(own.values());
         victims
     }
 
@@ -88,10 +95,21 @@ impl<'a> Prospect<'a> {
         if !is_enough(free) || !self.taken_ports.iter().all(|port| all().any(|candidate| holds(candidate, *port))) {
             return None;
         }
+        // Whether the cores and devices would do, with the first candidates gone and those that are chosen.
+        let can_grant = |first: usize, chosen: &[usize]| {
+            let (mut taken, gone) = (self.taken.clone(), (0..first).chain(chosen.iter().copied()));
+            taken.release(gone.flat_map(|at| self.candidates[at].1.spec.grants.values()));
+            grant::choose(&self.node.status, taken, &template.group).is_ok()
+        };
         let mut chosen = Vec::new();
+        if template.needs_grants && !can_grant(self.candidates.len(), &chosen) {
+            return None;
+        }
         for (at, candidate) in all().enumerate().rev() {
             let without = shifted(free, candidate.template().resources, -1);
-            if is_enough(without) && !self.taken_ports.iter().any(|port| holds(candidate, *port)) {
+            let is_in_the_way = self.taken_ports.iter().any(|port| holds(candidate, *port))
+                || (template.needs_grants && !can_grant(at, &chosen));
+            if is_enough(without) && !is_in_the_way {
                 free = without;
             } else {
                 chosen.push(at);

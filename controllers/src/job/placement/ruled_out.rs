@@ -49,6 +49,12 @@ impl RuledOut {
                 Some(status) => format!("cannot use {}: {:.200}", driver.name(), status.message),
                 None => format!("does not offer {}", driver.name()),
             },
+            Obstacle::Network
+                if let Some(status) =
+                    template.group.network.as_ref().and_then(|it| node.status.network_modes.get(&it.mode)) =>
+            {
+                format!("cannot use {}: {:.200}", obstacle.describe(template), status.message)
+            }
             _ => format!("is ruled out by {}", obstacle.describe(template)),
         };
         format!("{}, which {lack}", node.handle.name)

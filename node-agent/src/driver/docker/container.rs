@@ -1,23 +1,17 @@
 //! What Docker is asked to create for a run, if the agent allows it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
 
 use bollard::models::{
-    ContainerCreateBody, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountBindOptionsPropagationEnum,
-    MountType, PortBinding,
+    ContainerCreateBody, DeviceMapping, EndpointIpamConfig, EndpointSettings, HostConfig, HostConfigLogConfig,
+    NetworkingConfig, PortBinding, ResourcesUlimits,
 };
-use drover_schemas::{CONTAINER_LABEL_PREFIX, Cpu, MountKind, Text};
-use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
-use nix::unistd::linkat;
+use drover_schemas::{CONTAINER_LABEL_PREFIX, Cpu, IndexSet, Task, TaskConfig, Text};
 
-use crate::driver::{Bind, RunId, RunSpec};
-use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
-use crate::{dns, mounts};
+use super::{anchor, mount};
+use crate::dns;
+use crate::driver::{RunId, RunSpec};
 
 /// What containers may have only with the operator's consent.
 #[derive(Clone, Copy, Default)]
@@ -42,24 +36,12 @@ pub(super) fn describe(
     permissions: Permissions,
     dns: &[SocketAddr],
 ) -> Result<ContainerCreateBody, String> {
-    let RunSpec { task, env, work_dir, port_map, binds } = spec;
+    let RunSpec { task, env, port_map, network, cpus, .. } = spec;
     let config = &task.config;
     if let Some(what) = config.privilege().filter(|_| !permissions.privileged) {
         return Err(format!("{what} needs an agent with --allow-privileged"));
     }
 
-    let own = own_folders(work_dir).map(|folder| Mount {
-        typ: Some(MountType::BIND),
-        target: folder.file_name().map(|name| format!("/{}", name.display())),
-        source: Some(folder.display().to_string()),
-        ..Mount::default()
-    });
-    let asked: Result<Vec<Mount>, String> = config
-        .mounts
-        .iter()
-        .zip(0..)
-        .map(|(it, n)| mount(it, work_dir, &id.dir.join(format!("{}.{n}.mount", id.task)), permissions))
-        .collect();
     let is_on_host_network = config.network_mode.as_deref() == Some("host");
     let mapped = port_map.iter().filter(|_| !is_on_host_network);
     let mut bindings: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
@@ -69,115 +51,118 @@ pub(super) fn describe(
     }
     let ours = [("node", node), ("allocation", &id.allocation), ("task", &id.task)]
         .map(|(name, value)| (label(name), value.to_owned()));
-    // Docker's own copy of the log only has to bridge an agent's absence.
-    let log_limits =
-        [("max-size", task.logs.max_file_size().0.to_string()), ("max-file", task.logs.max_files().to_string())];
-    let (bytes, cpu) = (task.resources.memory.0.cast_signed(), task.resources.cpu);
-    let words = |texts: &[Text]| texts.iter().map(|text| text.0.clone()).collect::<Vec<String>>();
-    let command = [words(config.command.as_slice()), words(&config.args)].concat();
+    let (bytes, command) =
+        (task.memory_limit().0.cast_signed(), [words(config.command.as_slice()), words(&config.args)].concat());
+    // In its group's network, it has files of its own for these.
+    let own_network = |texts: Vec<String>| Some(texts).filter(|all| !all.is_empty() && network.is_none());
+    let ulimit = |(name, limits): (&String, &Text)| {
+        let (soft, hard) = drover_schemas::ulimit(limits).unzip();
+        ResourcesUlimits { name: Some(name.clone()), soft, hard }
+    };
     Ok(ContainerCreateBody {
-        image: config.image.clone().map(|image| image.0),
+        image: text(&config.image),
         cmd: (!command.is_empty()).then_some(command),
         entrypoint: config.entrypoint.as_deref().map(words),
         env: Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
-        user: task.user.clone().map(|user| user.0),
-        working_dir: config.work_dir.clone().map(|folder| folder.0),
-        labels: Some(config.labels.iter().map(|(key, value)| (key.clone(), value.0.clone())).chain(ours).collect()),
+        user: text(&task.user),
+        working_dir: text(&config.work_dir),
+        hostname: text(&config.hostname),
+        labels: Some(table(&config.labels).into_iter().chain(ours).collect()),
         exposed_ports: Some(bindings.keys().cloned().collect()),
         stop_signal: Some(task.kill_signal.unwrap_or_default().name()),
+        open_stdin: Some(config.interactive),
+        tty: Some(config.tty),
+        networking_config: endpoint(config),
         host_config: Some(HostConfig {
             memory: Some(bytes),
             memory_swap: Some(bytes),
-            cpu_shares: Some(cpu.shares().cast_signed()),
+            memory_reservation: task.resources.memory_max.map(|_| task.resources.memory.0.cast_signed()),
+            cpu_shares: Some(task.reserved().cpu.shares().cast_signed()),
             cpu_period: Some(Cpu::PERIOD.cast_signed()),
-            cpu_quota: Some(cpu.quota().cast_signed()),
+            cpu_quota: task.cpu_limit().map(|cpu| cpu.quota().cast_signed()),
+            cpuset_cpus: cpus.as_ref().map(IndexSet::as_list),
             pids_limit: Some(config.pids_limit().into()),
-            log_config: Some(HostConfigLogConfig {
-                typ: Some("json-file".into()),
-                config: Some(log_limits.map(|(key, value)| (key.into(), value)).into()),
-            }),
-            network_mode: config.network_mode.clone(),
-            dns: Some(dns::resolvers(dns, is_on_host_network)).filter(|all| !all.is_empty()),
+            log_config: Some(logging(task)),
+            network_mode: match network {
+                Some(_) => Some(format!("container:{}", anchor::name(&id.allocation))),
+                None => config.network_mode.clone(),
+            },
+            dns: own_network(words(&config.dns_servers))
+                .or_else(|| own_network(dns::resolvers(dns, is_on_host_network))),
+            dns_search: own_network(words(&config.dns_search_domains)),
+            dns_options: own_network(words(&config.dns_options)),
+            extra_hosts: own_network(words(&config.extra_hosts)),
             port_bindings: Some(bindings),
-            mounts: Some(own.into_iter().chain(binds.iter().map(bind)).chain(asked?).collect()),
+            mounts: Some(mount::all(id, spec, permissions)?),
+            devices: Some(devices(spec)),
+            ulimits: Some(config.ulimit.iter().map(ulimit).collect()),
+            sysctls: Some(table(&config.sysctl)),
+            shm_size: config.shm_size.map(|size| size.0.cast_signed()),
             cap_add: Some(config.cap_add.clone()),
             cap_drop: Some(config.cap_drop.clone()),
             privileged: Some(config.privileged),
+            security_opt: Some(words(&config.security_opt)),
+            readonly_rootfs: Some(config.readonly_rootfs),
+            init: config.init.then_some(true),
+            group_add: Some(words(&config.group_add)),
+            pid_mode: config.pid_mode.clone(),
+            ipc_mode: config.ipc_mode.clone(),
+            uts_mode: config.uts_mode.clone(),
+            userns_mode: config.userns_mode.clone(),
+            cgroupns_mode: config.cgroupns.as_ref().and_then(|mode| mode.parse().ok()),
+            runtime: config.runtime.clone(),
+            oom_score_adj: config.oom_score_adj.map(Into::into),
             ..HostConfig::default()
         }),
         ..ContainerCreateBody::default()
     })
 }
 
-fn bind(Bind { source, target, read_only, is_shared }: &Bind) -> Mount {
-    let propagation = Some(MountBindOptionsPropagationEnum::RSHARED);
-    Mount {
-        typ: Some(MountType::BIND),
-        source: Some(source.display().to_string()),
-        target: Some(target.display().to_string()),
-        read_only: Some(*read_only),
-        bind_options: is_shared.then(|| MountBindOptions { propagation, ..MountBindOptions::default() }),
-        ..Mount::default()
-    }
+fn text(text: &Option<Text>) -> Option<String> {
+    text.clone().map(|text| text.0)
 }
 
-/// `pin` is where a file of the allocation's may be linked.
-fn mount(
-    asked: &drover_schemas::Mount,
-    work_dir: &Path,
-    pin: &Path,
-    permissions: Permissions,
-) -> Result<Mount, String> {
-    // Whoever may not reach the host can still ask for one of the task's own, so that is held to them on any agent.
-    let is_free = permissions.host_paths && !asked.is_own();
-    let source = match (asked.kind, asked.source.as_deref()) {
-        (_, None) => None,
-        (MountKind::Bind, Some(path)) if is_free => Some(work_dir.join(path).display().to_string()),
-        (_, Some(name)) if is_free => Some(name.to_owned()),
-        (kind, Some(source)) => {
-            let own = if kind == MountKind::Bind { confine(source, work_dir, pin) } else { Ok(None) };
-            let own = own.map_err(|error| format!("cannot mount {source:?}: {error}"))?.ok_or_else(|| match permissions.host_paths {
-                true => format!("{source:?} is a folder, or leads out of the task's own; to mount a folder, end its path with a slash"),
-                false => format!("mounting {source:?} needs an agent with --allow-host-paths; without, only local, secrets, ../alloc and files in them"),
-            })?;
-            Some(own.display().to_string())
-        }
+fn words(texts: &[Text]) -> Vec<String> {
+    texts.iter().map(|text| text.0.clone()).collect()
+}
+
+pub(super) fn table(entries: &BTreeMap<String, Text>) -> HashMap<String, String> {
+    entries.iter().map(|(key, value)| (key.clone(), value.0.clone())).collect()
+}
+
+/// Docker's own copy of the log only has to bridge an agent's absence. For other drivers it keeps a bounded cache.
+fn logging(task: &Task) -> HostConfigLogConfig {
+    let kind = task.config.logging.as_ref().map_or("json-file", |logging| &logging.kind);
+    let bounds =
+        [("max-size", task.logs.max_file_size().0.to_string()), ("max-file", task.logs.max_files().to_string())];
+    let bounds = bounds.into_iter().filter(|_| ["json-file", "local"].contains(&kind));
+    let given = task.config.logging.iter().flat_map(|logging| table(&logging.config));
+    let config = bounds.map(|(key, value)| (key.into(), value)).chain(given).collect();
+    HostConfigLogConfig { typ: Some(kind.into()), config: Some(config) }
+}
+
+fn endpoint(config: &TaskConfig) -> Option<NetworkingConfig> {
+    let (ipv4_address, ipv6_address) = (text(&config.ipv4_address), text(&config.ipv6_address));
+    let addresses = EndpointIpamConfig { ipv4_address, ipv6_address, ..EndpointIpamConfig::default() };
+    let settings = EndpointSettings {
+        aliases: Some(words(&config.network_aliases)).filter(|all| !all.is_empty()),
+        ipam_config: Some(addresses).filter(|it| *it != EndpointIpamConfig::default()),
+        mac_address: text(&config.mac_address),
+        ..EndpointSettings::default()
     };
-    let typ = match asked.kind {
-        MountKind::Bind => MountType::BIND,
-        MountKind::Volume => MountType::VOLUME,
-        MountKind::Tmpfs => MountType::TMPFS,
+    let network = config.network_mode.clone().unwrap_or_else(|| "bridge".into());
+    (settings != EndpointSettings::default())
+        .then(|| NetworkingConfig { endpoints_config: Some([(network, settings)].into()) })
+}
+
+fn devices(RunSpec { task, devices: granted, .. }: &RunSpec) -> Vec<DeviceMapping> {
+    let mapping = |outside: String, inside: Option<String>, rights: Option<String>| DeviceMapping {
+        path_in_container: inside.or_else(|| Some(outside.clone())),
+        path_on_host: Some(outside),
+        cgroup_permissions: rights.or_else(|| Some("rwm".into())),
     };
-    Ok(Mount {
-        typ: Some(typ),
-        source,
-        target: Some(asked.target.0.clone()),
-        read_only: Some(asked.readonly),
-        ..Mount::default()
-    })
-}
-
-/// A path to `source` that no task can redirect, if there is one.
-///
-/// Docker follows links when it starts the container, and by then a task may have put one anywhere within the three
-/// folders. The folders themselves are beyond its reach, and a file is linked to a place that is.
-fn confine(source: &str, work_dir: &Path, pin: &Path) -> std::io::Result<Option<PathBuf>> {
-    let file = std::fs::File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(work_dir.join(source))?;
-    let opened = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-    let (real, own) = (std::fs::read_link(&opened)?, own_folders(work_dir));
-    if !file.metadata()?.is_file() || !own.iter().any(|folder| real.starts_with(folder)) {
-        return Ok(own.into_iter().find(|folder| *folder == real));
-    }
-    mounts::unmount(pin);
-    let _ = std::fs::remove_file(pin);
-    match linkat(AT_FDCWD, opened.as_path(), AT_FDCWD, pin, AtFlags::AT_SYMLINK_FOLLOW) {
-        // The folder of secrets may be in memory.
-        Err(Errno::EXDEV) => mounts::pin(&opened, pin)?,
-        other => other?,
-    }
-    Ok(Some(pin.to_owned()))
-}
-
-fn own_folders(work_dir: &Path) -> [PathBuf; 3] {
-    [work_dir.with_file_name(SHARED_DIR), work_dir.join(LOCAL_DIR), work_dir.join(SECRETS_DIR)]
+    let asked = task.config.devices.iter();
+    let asked =
+        asked.map(|it| mapping(it.host_path.0.clone(), text(&it.container_path), it.cgroup_permissions.clone()));
+    granted.iter().map(|path| mapping(path.display().to_string(), None, None)).chain(asked).collect()
 }

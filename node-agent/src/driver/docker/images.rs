@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bollard::auth::DockerCredentials;
-use bollard::query_parameters::{CreateImageOptions, RemoveImageOptions};
+use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, RemoveImageOptions};
 use drover_schemas::{TaskConfig, Time};
 use futures::TryStreamExt;
 use tokio::sync::Mutex;
 
 use super::{Failure, is_missing};
-use crate::driver::{Progress, Report, SetupStep};
+use crate::driver::{Progress, Report, RunSpec, SetupStep};
 use crate::housekeeping::Limits;
+use crate::setup::LOCAL_DIR;
 use crate::state::{blocking, file};
 
 /// Each report of progress is a write to the server.
@@ -88,6 +89,17 @@ impl Images {
         // If it is lost, an image stays for good, which harms nothing but space.
         let _ = blocking(move || file::write_atomically(&path, &copy)).await;
     }
+}
+
+/// Has Docker read the archive that the task names, if it names one.
+pub(super) async fn load(docker: &bollard::Docker, spec: &RunSpec, report: Report<'_>) -> Result<(), Failure> {
+    let Some(name) = &spec.task.config.load else { return Ok(()) };
+    report(Progress::Step(SetupStep::new("PullingImage", format!("loading {name}"))));
+    let file = tokio::fs::File::open(spec.work_dir.join(LOCAL_DIR).join(&**name)).await;
+    let file = file.map_err(|error| Failure::Refused(format!("cannot read local/{name}: {error}")))?;
+    let content = bollard::body_try_stream(tokio_util::io::ReaderStream::new(file));
+    let loaded = docker.import_image(ImportImageOptions::default(), content, None).try_for_each(async |_| Ok(())).await;
+    loaded.map_err(|error| Failure::from(error).within(&format!("cannot load {name}")))
 }
 
 async fn pull(docker: &bollard::Docker, image: &str, config: &TaskConfig, report: Report<'_>) -> Result<(), Failure> {

@@ -3,8 +3,10 @@
 //! A run's container has a name that follows from the run, so creating it twice collides. The run's `launched` file is
 //! written before the container is started, and its `ended` file before the container is removed.
 
+mod anchor;
 mod container;
 mod images;
+mod mount;
 mod streams;
 
 use std::net::SocketAddr;
@@ -14,12 +16,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bollard::errors::Error;
-use bollard::models::{ContainerInspectResponse, ContainerState, ContainerStateStatusEnum as Status};
+use bollard::models::{
+    ContainerInspectResponse, ContainerState, ContainerStateStatusEnum as Status, ContainerUpdateBody,
+};
 use bollard::query_parameters::{
     CreateContainerOptions, KillContainerOptions, ListContainersOptions, RemoveContainerOptions,
 };
 use drover_schemas::protocol::Usage;
-use drover_schemas::{LogPolicy, Signal, Time};
+use drover_schemas::{IndexSet, LogPolicy, Signal, Time};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -45,7 +49,7 @@ pub(crate) struct Docker {
     /// Labels this node's containers, since several agents can share one Docker.
     node: String,
     boot: String,
-    permissions: Permissions,
+    pub permissions: Permissions,
     /// Where the agent serves DNS.
     dns: Vec<SocketAddr>,
     images: Images,
@@ -238,6 +242,7 @@ impl Docker {
             .await?
             .map_err(Failure::Refused)?;
         let docker = self.connect()?;
+        images::load(&docker, spec, run.report).await?;
         body.image = Some(self.images.ensure(&docker, &spec.task.config, run.report).await?);
         (run.report)(Progress::Step(SetupStep::new("Launching", "starting its container")));
         // After a loss of the agent's files, an earlier run may have a number that nobody remembers.
@@ -404,6 +409,13 @@ impl Driver for Docker {
     async fn signal(&self, id: RunId, signal: Signal) -> Result<(), String> {
         let options = Some(KillContainerOptions { signal: signal.name() });
         async { Ok(self.connect()?.kill_container(&container::name(&id), options).await?) }
+            .await
+            .map_err(|failure: Failure| failure.to_string())
+    }
+
+    async fn confine(&self, id: RunId, cpus: &IndexSet) -> Result<(), String> {
+        let update = ContainerUpdateBody { cpuset_cpus: Some(cpus.as_list()), ..ContainerUpdateBody::default() };
+        async { Ok(self.connect()?.update_container(&container::name(&id), update).await?) }
             .await
             .map_err(|failure: Failure| failure.to_string())
     }

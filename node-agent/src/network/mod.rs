@@ -1,0 +1,164 @@
+//! The network that the tasks of one allocation share. It is built for the first task that is launched, and kept by a
+//! mount, so it needs no agent. Containers can only join another container, so a group that has any gets an anchor.
+
+mod catalog;
+mod cni;
+mod names;
+mod namespace;
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use drover_schemas::{Allocation, Dns, Driver, Network, Task, Text};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+pub use self::catalog::NetworkSettings;
+use self::cni::Attachment;
+use self::namespace::Wanted;
+pub(crate) use self::namespace::dismantle;
+use crate::driver::{Bind, RunSpec};
+use crate::environment;
+use crate::runner::Host;
+use crate::state::{DataDir, blocking};
+
+#[derive(Default)]
+pub(crate) struct Networks {
+    pub settings: NetworkSettings,
+    /// Where the agent serves DNS.
+    dns: Vec<SocketAddr>,
+    /// Of the allocations that have one, by uid.
+    addresses: Mutex<HashMap<String, IpAddr>>,
+}
+
+/// What a task joins.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Joined {
+    pub namespace: PathBuf,
+    pub hostname: Option<String>,
+}
+
+impl Networks {
+    pub fn new(settings: NetworkSettings, dns: Vec<SocketAddr>) -> Self {
+        Self { settings, dns, addresses: Mutex::default() }
+    }
+
+    pub fn address(&self, allocation: &Allocation) -> Option<IpAddr> {
+        allocation.spec.group.network.as_ref().and_then(|_| self.addresses.lock().get(uid_of(allocation)).copied())
+    }
+
+    /// Takes note of what is built, by this agent or an earlier one. It blocks.
+    pub fn recall(&self, dir: &DataDir, uid: &str) {
+        let address = namespace::address(&dir.runs(uid));
+        self.addresses.lock().extend(address.map(|address| (uid.to_owned(), address)));
+    }
+}
+
+fn uid_of(allocation: &Allocation) -> &str {
+    allocation.metadata.uid.as_deref().unwrap_or_default()
+}
+
+/// As its first task sees it, so that all agree.
+pub(crate) fn joined(host: &Host, allocation: &Allocation) -> Result<Option<Joined>, String> {
+    let group = &allocation.spec.group;
+    let Some((network, first)) = group.network.as_ref().zip(group.tasks.first()) else { return Ok(None) };
+    let hostname = network.hostname.as_ref().map(|name| environment::expand(host, allocation, first, name));
+    let hostname = hostname.transpose().map_err(|cause| format!("network.hostname: {cause}"))?;
+    Ok(Some(Joined { namespace: namespace::path(&host.dir.runs(uid_of(allocation))), hostname }))
+}
+
+/// Builds the network of the task's group, unless it stands.
+pub(crate) async fn provide(
+    host: &std::sync::Arc<Host>,
+    allocation: &Allocation,
+    task: &Task,
+    network: &Network,
+) -> Result<(), String> {
+    let (spec, uid) = (&allocation.spec, uid_of(allocation).to_owned());
+    let is_container = |task: &Task| task.driver == Driver::Docker;
+    let mut anchor = None;
+    if spec.group.tasks.iter().any(is_container) {
+        let hostname = joined(host, allocation)?.and_then(|joined| joined.hostname);
+        anchor = Some(host.drivers.docker.anchor(&uid, hostname).await?);
+    }
+    let wanted = Wanted { boot: host.boot.clone(), anchor, has_processes: !spec.group.tasks.iter().all(is_container) };
+    let mut args = vec!["IgnoreUnknown=1".to_owned()];
+    for (key, value) in &network.cni.args {
+        let value = environment::expand(host, allocation, task, value)?;
+        args.push(Some(format!("{key}={value}")).filter(|_| !value.contains(';')).ok_or("a CNI argument has a \";\"")?);
+    }
+    let mappings = spec.group.ports.iter().filter_map(|port| Some((port, *spec.ports.get(&port.name)?)));
+    let mappings = mappings.flat_map(|(port, number)| {
+        let address = host.addresses.chosen(spec, &port.name).map(|it| it.to_string()).unwrap_or_default();
+        let inside = port.to.unwrap_or(number);
+        ["tcp", "udp"].map(|it| json!({"hostPort": number, "containerPort": inside, "protocol": it, "hostIP": address}))
+    });
+    let (port_mappings, args, mode, host) =
+        (Vec::from_iter(mappings), args.join(";"), network.mode.clone(), host.clone());
+    let build = move || {
+        let settings = &host.networks.settings;
+        let attach = |list| Attachment {
+            list,
+            plugin_dirs: settings.plugin_dirs.clone(),
+            container: uid.clone(),
+            args: args.clone(),
+            port_mappings: port_mappings.clone(),
+            result: None,
+        };
+        namespace::build(&host.dir.runs(&uid), wanted, || {
+            Ok(settings.lists(&mode)?.into_iter().map(attach).collect())
+        })?;
+        host.networks.recall(&host.dir, &uid);
+        Ok(())
+    };
+    blocking(build).await.map_err(|error| error.to_string())?
+}
+
+/// Gives an isolated task in its group's network a resolver and a file of hosts.
+pub(crate) async fn name_for(host: &Host, allocation: &Allocation, spec: &mut RunSpec) -> Result<(), String> {
+    let network = allocation.spec.group.network.as_ref().filter(|_| spec.task.driver != Driver::RawExec);
+    let Some((network, joined)) = network.zip(spec.network.as_ref()) else { return Ok(()) };
+    let expand = |texts: &[Text]| -> Result<Vec<Text>, String> {
+        texts.iter().map(|text| environment::expand(host, allocation, &spec.task, text).map(Text)).collect()
+    };
+    let Dns { servers, searches, options } = &network.dns;
+    let dns = Dns { servers: expand(servers)?, searches: expand(searches)?, options: expand(options)? };
+    let (config, agents, address) =
+        (spec.task.config.clone(), host.networks.dns.clone(), host.networks.address(allocation));
+    let hostname = joined.hostname.clone().unwrap_or_else(node_hostname);
+    let files = ["resolv.conf", "hosts"];
+    let paths = files.map(|name| host.dir.runs(uid_of(allocation)).join(format!("{}.{name}", spec.task.name)));
+    for (source, name) in paths.iter().cloned().zip(files) {
+        let target = PathBuf::from("/etc").join(name);
+        if config.all_mounts().all(|mount| target != *mount.target.0) {
+            spec.binds.push(Bind { source, target, read_only: true, is_shared: false });
+        }
+    }
+    let write = move || {
+        let texts = [names::resolver(&dns, &config, &agents), names::hosts(&hostname, address, &config.extra_hosts)];
+        paths.iter().zip(texts).try_for_each(|(path, text)| {
+            std::fs::write(path, text)?;
+            std::fs::set_permissions(path, PermissionsExt::from_mode(0o644))
+        })
+    };
+    blocking(write).await.flatten().map_err(|error| format!("cannot write its resolv.conf and hosts: {error}"))
+}
+
+pub(crate) fn node_hostname() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// For an allocation whose tasks have all ended. What fails is tried again when its folders are removed.
+pub(crate) async fn withdraw(host: &Host, allocation: &Allocation) {
+    let (uid, runs) = (uid_of(allocation), host.dir.runs(uid_of(allocation)));
+    host.networks.addresses.lock().remove(uid);
+    if let Ok(Err(cause)) = blocking(move || dismantle(&runs)).await {
+        tracing::warn!("cannot dismantle the network of allocation {uid}: {cause}");
+    }
+    if allocation.spec.group.tasks.iter().any(|task| task.driver == Driver::Docker) {
+        let _ = host.drivers.docker.remove_all_of(uid).await;
+    }
+}

@@ -63,6 +63,8 @@ impl Reader {
         }
         if !shape.label.is_empty() {
             match member(object, shape.label).and_then(text_of).or(name) {
+                // A task's `scaling "cpu"` has the type `vertical_cpu`.
+                Some(label) if kind == "scaling" => block.labels.push(label.trim_start_matches("vertical_").into()),
                 Some(label) => block.labels.push(label.into()),
                 None => self.errors.push(place.error(format!("this {kind} needs text in {:?}", shape.label))),
             }

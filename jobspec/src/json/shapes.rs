@@ -213,7 +213,7 @@ const TASK: Shape = Shape {
         LOGS,
         VOLUME_MOUNTS,
         IDENTITIES,
-        ("ScalingPolicies=scaling", SCALING.1),
+        ("ScalingPolicies=scaling", &Shape { label: "Type", ..*SCALING.1 }),
         ("lifecycle", &values("hook sidecar")),
         ("Templates=template", &TEMPLATE),
         ("Artifacts=artifact", &ARTIFACT),

@@ -12,7 +12,7 @@ mod parser;
 pub(crate) mod source;
 mod syntax;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod types;
 mod value;
 
@@ -32,7 +32,7 @@ pub struct Inputs {
     pub variable_files: Vec<(String, String)>,
     /// The `NOMAD_VAR_*` variables, without that prefix.
     pub environment: Vec<(String, String)>,
-    /// What `file()` and its like are relative to.
+    /// What `file()` and its like are relative to. For Nomad that is the working directory, wherever the job file is.
     pub folder: PathBuf,
 }
 

@@ -53,8 +53,18 @@ impl Number {
         }
         let digits: BigInt = format!("{whole}{fraction}").parse().map_err(|_| MALFORMED)?;
         let exponent = exponent - fraction.len() as i32;
-        let scale = BigInt::from(10).pow(exponent.unsigned_abs());
-        Self::new(if exponent < 0 { BigRational::new(digits, scale) } else { (digits * scale).into() })
+        if exponent >= 0 || digits.is_zero() {
+            return Self::new((digits * BigInt::from(10).pow(exponent.unsigned_abs())).into());
+        }
+        // Only twos and fives can cancel, and a search for any common divisor would be slow for `1e-300`.
+        let (mut numerator, mut denominator) = (digits, BigInt::from(10).pow(exponent.unsigned_abs()));
+        for factor in [2u8, 5] {
+            while (&numerator % factor).is_zero() && (&denominator % factor).is_zero() {
+                numerator /= factor;
+                denominator /= factor;
+            }
+        }
+        Self::new(BigRational::new_raw(numerator, denominator))
     }
 
     pub fn exact(&self) -> &BigRational {

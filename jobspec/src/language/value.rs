@@ -8,8 +8,9 @@ use std::rc::Rc;
 
 use super::limits::{self, Outcome, Problem};
 use super::number::Number;
+use super::quoted;
 
-/// The order is that of a set's elements.
+/// The order is that of a set of booleans, numbers or text.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Value {
     Bool(bool),
@@ -71,6 +72,9 @@ impl Value {
         if kind == Sequence::Set {
             measured.content.sort();
             measured.content.dedup();
+            if measured.depth > 0 {
+                measured.content.sort_by_cached_key(Value::spelling);
+            }
             measured.size = measured.content.iter().map(Value::size).sum();
         }
         Ok(Self::Sequence(kind, Rc::new(measured)))
@@ -117,6 +121,23 @@ impl Value {
             Self::Sequence(_, items) => items.depth + 1,
             Self::Mapping(_, entries) => entries.depth + 1,
             _ => 0,
+        }
+    }
+
+    /// Nomad orders a set of collections by a text like this, in which 10 comes before 2.
+    fn spelling(&self) -> String {
+        match self {
+            Self::Null => "~".into(),
+            Self::Bool(truth) => truth.to_string(),
+            Self::Number(number) => number.to_string(),
+            Self::Text(text) => format!("{text:?}"),
+            Self::Sequence(_, items) => {
+                format!("[{}]", items.content.iter().map(|item| item.spelling() + ";").collect::<String>())
+            }
+            Self::Mapping(_, entries) => {
+                let entries = entries.content.iter().map(|(key, value)| format!("{key:?}:{};", value.spelling()));
+                format!("{{{}}}", entries.collect::<String>())
+            }
         }
     }
 
@@ -186,6 +207,21 @@ impl Value {
             Self::Mapping(_, entries) => Ok(&entries.content),
             _ => Err(self.is_not("a map or an object")),
         }
+    }
+
+    pub fn attribute(&self, name: &str) -> Outcome<Value> {
+        let found = self.entries().ok().and_then(|entries| entries.get(name));
+        Ok(found.cloned().ok_or_else(|| format!("found {} with nothing called {}", self.kind(), quoted(name)))?)
+    }
+
+    pub fn index(&self, key: &Value) -> Outcome<Value> {
+        if let Self::Mapping(..) = self {
+            return self.attribute(&key.to_text()?);
+        }
+        let items = self.ordered_items().map_err(|_| format!("{} cannot be indexed", self.kind()))?;
+        let position = key.to_number()?.to_i64()?;
+        let found = usize::try_from(position).ok().and_then(|position| items.get(position));
+        Ok(found.cloned().ok_or_else(|| format!("a list of length {} has no element {position}", items.len()))?)
     }
 
     /// The keys and values that a loop goes through.

@@ -8,7 +8,7 @@ mod calls;
 mod expressions;
 mod locals;
 mod operators;
-pub(super) mod references;
+mod references;
 mod variables;
 
 use std::collections::BTreeMap;

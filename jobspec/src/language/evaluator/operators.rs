@@ -28,6 +28,7 @@ impl Evaluator<'_> {
             Operator::Greater => numbers(self).map(|(a, b)| a > b)?,
             Operator::Add | Operator::Subtract | Operator::Multiply | Operator::Divide | Operator::Remainder => {
                 let (a, b) = numbers(self)?;
+                self.spend(place, a.size() + b.size())?;
                 return self.at(place, calculate(operator, &a, &b).map(Value::Number));
             }
         };

@@ -2,7 +2,7 @@
 
 use super::{Attempt, Evaluator, Failed};
 use crate::Place;
-use crate::language::limits::{self, Outcome};
+use crate::language::limits;
 use crate::language::quoted;
 use crate::language::syntax::{Name, Reference, Step};
 use crate::language::value::{Sequence, Value};
@@ -60,8 +60,8 @@ impl Evaluator<'_> {
         for step in steps {
             self.spend(place, limits::STEP)?;
             value = match step {
-                Step::Attribute(name) => self.at(place, attribute(&value, name))?,
-                Step::Index(key) => self.value_as(key, |key| index(&value, key))?,
+                Step::Attribute(name) => self.at(place, value.attribute(name))?,
+                Step::Index(key) => self.value_as(key, |key| value.index(key))?,
                 Step::Splat(each) => self.splat(&value, each, place)?,
             };
         }
@@ -79,19 +79,4 @@ impl Evaluator<'_> {
         let results = items.iter().map(|item| self.follow(item.clone(), steps, place)).collect::<Attempt<Vec<_>>>()?;
         self.at(place, Value::sequence(kind, results.into_iter().map(Ok)))
     }
-}
-
-fn attribute(value: &Value, name: &str) -> Outcome<Value> {
-    let found = value.entries().ok().and_then(|entries| entries.get(name));
-    Ok(found.cloned().ok_or_else(|| format!("found {} with nothing called {}", value.kind(), quoted(name)))?)
-}
-
-pub fn index(collection: &Value, key: &Value) -> Outcome<Value> {
-    if let Value::Mapping(..) = collection {
-        return attribute(collection, &key.to_text()?);
-    }
-    let items = collection.ordered_items().map_err(|_| format!("{} cannot be indexed", collection.kind()))?;
-    let position = key.to_number()?.to_i64()?;
-    let found = usize::try_from(position).ok().and_then(|position| items.get(position));
-    Ok(found.cloned().ok_or_else(|| format!("a list of length {} has no element {position}", items.len()))?)
 }

@@ -9,7 +9,7 @@ use crate::Place;
 use crate::language::syntax::{Attribute, Block, Body, Expression, Form, Name};
 use crate::language::types::{Field, Type};
 use crate::language::value::Value;
-use crate::language::{Inputs, parser, quoted, variable_file};
+use crate::language::{Inputs, limits, parser, quoted, variable_file};
 
 struct Variable<'a> {
     place: &'a Place,
@@ -171,7 +171,7 @@ impl Evaluator<'_> {
 
     /// Reads an expression such as `list(string)` as a type.
     pub(super) fn type_of(&mut self, written: &Expression) -> Attempt<Type> {
-        self.spend(&written.place, crate::language::limits::STEP)?;
+        self.spend(&written.place, limits::STEP)?;
         match (written.as_name().map(|name| &**name), as_call(written)) {
             (Some("string"), _) => Ok(Type::Text),
             (Some("number"), _) => Ok(Type::Number),
@@ -194,6 +194,9 @@ impl Evaluator<'_> {
 
     fn field(&mut self, written: &Expression) -> Attempt<Field> {
         match as_call(written) {
+            Some(("optional", _)) if !self.only_constants => {
+                Err(self.fail(&written.place, "only a variable's type can have optional attributes"))
+            }
             Some(("optional", [of])) => Ok(Field { of: self.type_of(of)?, default: Some(Value::Null) }),
             Some(("optional", [of, default])) => {
                 let of = self.type_of(of)?;

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::{Arguments, Function, MANY, function, texts};
-use crate::language::evaluator::references::index;
 use crate::language::limits::Outcome;
 use crate::language::types::Type;
 use crate::language::value::{Mapping, Sequence, Value};
@@ -117,8 +116,8 @@ fn flatten(given: &Arguments) -> Outcome<Value> {
 /// Despite Nomad's documentation this is `collection[key]`, and not a search.
 fn strict_index(given: &Arguments) -> Outcome<Value> {
     match (given.value(0), given.value(1)) {
-        (list @ Value::Sequence(..), key @ Value::Number(_)) => index(list, key),
-        (map, key @ Value::Text(_)) if is_map(map) => index(map, key),
+        (list @ Value::Sequence(..), key @ Value::Number(_)) => list.index(key),
+        (map, key @ Value::Text(_)) if is_map(map) => map.index(key),
         _ => Err("expected a list and a position, or a map and a key".into()),
     }
 }

@@ -1,4 +1,4 @@
-//! The functions of Nomad 1.11, no more and no fewer. They are not Terraform's: `reverse` takes text, `length` does not.
+//! The functions of Nomad 1.11. They are not Terraform's: `reverse` takes text, `length` does not.
 
 mod collections;
 mod encoding;

@@ -65,6 +65,7 @@ fn from_go(mut pattern: &str) -> String {
             }
             ']' => std::mem::take(&mut is_in_class).then_some("]"),
             '&' | '~' if is_in_class => None,
+            '-' if is_in_class && ours.ends_with('-') && !ours.ends_with(r"\-") => None,
             '{' => repetition(pattern),
             _ => pattern.get(..first.len_utf8()),
         };

@@ -78,6 +78,8 @@ fn reverse(given: &Arguments) -> Outcome<Value> {
 /// A negative offset counts from the end, and a negative length takes all the rest.
 fn substring(given: &Arguments) -> Outcome<Value> {
     let (text, offset, length) = (given.text(0)?, given.whole(1)?, given.whole(2)?);
+    // So, in Nomad, does no length at all after a negative offset.
+    let length = if offset < 0 && length == 0 { -1 } else { length };
     let offset = if offset < 0 { offset + text.graphemes(true).count() as i64 } else { offset };
     let rest = text.graphemes(true).skip(usize::try_from(offset).unwrap_or(0));
     Ok(rest.take(usize::try_from(length).unwrap_or(usize::MAX)).collect::<String>().into())

@@ -59,7 +59,9 @@ impl Reader<'_> {
             let value = self.node(depth)?.unwrap_or(Value::Null);
             if &*key == "<<" {
                 self.budget.spend(value.size())?;
-                entries.extend(value.entries().map_err(|problem| problem.within("after `<<`"))?.clone());
+                for merged in value.items().unwrap_or(std::slice::from_ref(&value)).iter().rev() {
+                    entries.extend(merged.entries().map_err(|problem| problem.within("after `<<`"))?.clone());
+                }
             } else {
                 self.budget.spend(key.len())?;
                 entries.insert(key, value);
@@ -71,9 +73,8 @@ impl Reader<'_> {
 
 fn scalar(text: &str, is_plain: bool, tag: Option<&str>) -> Outcome<Value> {
     match tag {
-        None if is_plain => resolve(text),
-        None | Some("str" | "binary") => Ok(text.into()),
-        Some("int" | "float" | "bool" | "null" | "timestamp") => resolve(text),
+        None | Some("int" | "float" | "bool" | "null" | "timestamp") if is_plain => resolve(text),
+        None | Some("int" | "float" | "bool" | "null" | "timestamp" | "str" | "binary") => Ok(text.into()),
         Some(_) => Err("a value has a tag that is not known".into()),
     }
 }

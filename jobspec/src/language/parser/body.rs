@@ -125,7 +125,7 @@ impl Parser<'_> {
             let indented = self.line().len() - content.len();
             let name = leading_name(content);
             let after_name = content.get(name.len()..).unwrap_or_default().trim();
-            let is_item = !name.is_empty() && (after_name.starts_with('=') || after_name.ends_with('{'));
+            let is_item = !name.is_empty() && (after_name.starts_with('=') || after_name.contains('{'));
             if (is_item && indented <= indentation) || (content.starts_with('}') && indented < indentation) {
                 return;
             }

@@ -52,15 +52,14 @@ impl Parser<'_> {
                 return Ok(Expression { form: form(Box::new(self.nested(Self::operand)?)), place });
             }
         }
-        let term = Expression { form: self.term()?, place: place.clone() };
+        let term =
+            if self.take("(") { self.enclosed(")")? } else { Expression { form: self.term()?, place: place.clone() } };
         let steps = self.steps()?;
         Ok(if steps.is_empty() { term } else { Expression { form: Form::Access(Box::new(term), steps), place } })
     }
 
     fn term(&mut self) -> Parsed<Form> {
-        if self.take("(") {
-            self.enclosed(")").map(|inner| inner.form)
-        } else if self.take("[") {
+        if self.take("[") {
             self.across_lines(Self::tuple)
         } else if self.take("{") {
             self.across_lines(Self::object)

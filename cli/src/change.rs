@@ -78,8 +78,11 @@ pub(crate) async fn restart(target: &Target, args: SubjectArgs) -> Result<()> {
 }
 
 pub(crate) async fn delete(target: &Target, args: DeleteArgs) -> Result<()> {
-    let manifests =
-        if args.files.is_empty() { Vec::new() } else { input::read(&args.files, target.namespace.as_deref())? };
+    let manifests = if args.files.is_empty() {
+        Vec::new()
+    } else {
+        input::read(&args.files, &args.job_files, target.namespace.as_deref())?
+    };
     let selected =
         |namespace: &str| if manifests.is_empty() { args.selection.scopes(namespace) } else { Ok(Vec::new()) };
     if selected("")?.iter().any(|scope| scope.name.is_none()) && !args.selection.has_selector() {

@@ -223,7 +223,7 @@ pub(crate) async fn agent(args: AgentArgs) -> Result<()> {
 }
 
 pub(crate) async fn dev(args: DevArgs) -> Result<()> {
-    let manifests = if args.files.is_empty() { Vec::new() } else { input::read(&args.files, None)? };
+    let manifests = if args.files.is_empty() { Vec::new() } else { input::read(&args.files, &args.job_files, None)? };
     let default_dir = || connect::state_dir().map(|dir| dir.join("dev"));
     let dir = args.data_dir.or_else(default_dir).context("HOME is not set; give --data-dir")?;
     let mut interrupts = Interrupts::prepare_process("dev", &dir, &args.log)?;

@@ -110,9 +110,10 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         Command::Init(args) => init::run(args),
         Command::Completion { shell } => manual::completion(shell),
         Command::Man { dir } => manual::pages(&dir),
-        Command::Validate(args) => input::validate(&args.files, target.namespace.as_deref()),
+        Command::Validate(args) => input::validate(&args, target.namespace.as_deref()),
+        Command::Convert(args) => input::convert(&args),
         Command::Apply(args) => {
-            let manifests = input::read(&args.input.files, target.namespace.as_deref())?;
+            let manifests = input::read(&args.input.files, &args.input.job_files, target.namespace.as_deref())?;
             apply::run(&target.connect()?, &manifests, &args.waiting).await
         }
         Command::Plan(args) => plan::run(&target, args).await,

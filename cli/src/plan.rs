@@ -18,7 +18,8 @@ const WOULD_BE_UNPLACED: u8 = 4;
 const LISTED_NODES: usize = 6;
 
 pub(crate) async fn run(target: &Target, args: PlanArgs) -> Result<()> {
-    let (manifests, client) = (input::read(&args.input.files, target.namespace.as_deref())?, target.connect()?);
+    let (manifests, client) =
+        (input::read(&args.input.files, &args.input.job_files, target.namespace.as_deref())?, target.connect()?);
     let objects: Vec<&Value> = manifests.iter().map(|manifest| &manifest.document.object).collect();
     let mut request =
         Client::request(Method::POST, &format!("{PLAN_PATH}?namespace={}", client.namespace()), Some(&objects))?;

@@ -129,7 +129,7 @@ fn a_fault_in_a_config_file_is_named_with_its_line_and_key() {
         ("cpu: 1\ndata_dir: d\n", "a.yaml:2: data_dir: unknown field; did you mean \"data-dir\"?"),
         ("listen: 127.0.0.1:0\n", "a.yaml:1: listen: unknown field"),
         ("\nmemory: 128\n", "a.yaml:2: memory: \"128\""),
-        ("drivers:\n  - exec\n  - qemu\n", "a.yaml:3: drivers[1]: \"qemu\": the drivers are"),
+        ("drivers:\n  - exec\n  - podman\n", "a.yaml:3: drivers[1]: \"qemu\": the drivers are"),
         ("label:\n  zone: a\n  rack: not this\n", "a.yaml:3: label.rack: "),
         ("name: [a, b]\n", "a.yaml:1: name: takes one value"),
         ("server: {a: b}\n", "a.yaml:1: server: takes a value or a list"),
@@ -172,4 +172,50 @@ fn every_flag_of_a_daemon_is_a_key_and_a_variable() {
     }
     let (_, output) = drover_in(dir.path(), &["agent"], &[("DROVER_AGENT_DATADIR", "d")]);
     assert!(output.contains("DROVER_AGENT_DATADIR is no setting, and is ignored; did you mean DROVER_AGENT_DATA_DIR?"));
+}
+
+const NOMAD_JOB: &str = r#"variable "words" {}
+job "Hello_World" {
+  group "g" {
+    task "t" {
+      driver = "docker"
+      config { image = "hello" }
+      template {
+        destination = "local/words"
+        data        = "${var.words}\n${file("tail.txt")}"
+      }
+    }
+  }
+}
+"#;
+
+#[test]
+fn a_nomad_job_is_converted_offline_however_it_was_saved_and_its_variables_are_given() {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::create_dir(dir.path().join("jobs")).unwrap();
+    let write = |name: &str, text: &str| std::fs::write(dir.path().join(name), text).unwrap();
+    write("jobs/a.nomad", NOMAD_JOB);
+    write("jobs/tail.txt", "end\n");
+    write("jobs/values.hcl", "words = \"hi\"\n");
+    write("windows.txt", &format!("\u{feff}{}", NOMAD_JOB.replace("tail", "jobs/tail").replace('\n', "\r\n")));
+    let run = |args: &[&str], variables: &[(&str, &str)]| drover_in(dir.path(), args, variables);
+    let (code, output) = run(&["convert", "-f", "jobs/a.nomad", "--var", "words=hi"], &[]);
+    let (yaml, warning) = output.split_once("warning: ").unwrap();
+    assert!(
+        code == 0 && yaml.ends_with("              data: |\n                hi\n                end\n"),
+        "{output}"
+    );
+    assert!(warning.starts_with(r#"jobs/a.nomad:2:1: the job "Hello_World" is called "hello-world""#), "{warning}");
+    assert!(run(&["convert", "-f", "jobs", "--var-file", "jobs/values.hcl"], &[]).1.starts_with(yaml));
+    assert!(run(&["convert", "-f", "windows.txt"], &[("NOMAD_VAR_words", "hi")]).1.starts_with(yaml));
+    write("converted.yaml", yaml);
+    assert_eq!(run(&["validate", "-f", "converted.yaml"], &[]), (0, "job/hello-world is valid\n".into()));
+
+    let (code, output) = run(&["validate", "-f", "jobs/a.nomad"], &[]);
+    assert!(
+        code == 1 && output.contains("jobs/a.nomad:1:") && output.contains("1 | variable \"words\" {}\n"),
+        "{output}"
+    );
+    let (code, output) = run(&["validate", "-f", "jobs/a.nomad", "--var", "words=a", "--var", "wrds=b"], &[]);
+    assert!(code == 1 && output.contains(r#"no job file has the variable "wrds"; did you mean "words"?"#), "{output}");
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use drover_schemas::attributes::label_of;
 use drover_schemas::protocol::{Verb, Write};
-use drover_schemas::variables::Subject;
+use drover_schemas::variables::{Subject, replace};
 use drover_schemas::{InstanceSet, ObjectMeta, Service, ServiceSpec};
 use serde_json::json;
 
@@ -62,10 +63,10 @@ fn instances(view: &View, name: &Named) -> Option<ServiceSpec> {
             let (namespace, handle) = (&*job.namespace, &allocation.handle);
             let (task, address_of) = (service.task_in(group)?, &|_: &str| endpoint.ip());
             let (job, allocation, uid) = (&*job.name, &*handle.name, &*handle.uid);
-            Some(
-                Subject { namespace, job, parent: None, allocation, uid, spec, group, task, address_of }
-                    .replace_in_tag(tag),
-            )
+            let subject = Subject { namespace, job, parent: None, allocation, uid, spec, group, task, address_of };
+            // A tag that was added in place may name a label that the allocation does not carry.
+            let of_node = |name: &str| view.nodes.get(&spec.node_name)?.labels.get(&label_of(name)?).cloned();
+            Some(replace(&subject.replace_in_tag(tag), of_node))
         };
         let tags = service.tags_of(spec.canary).iter().map(|tag| match group.is_like_nomad() && tag.contains("${") {
             true => filled(tag).map_or(Cow::from(&**tag), Cow::from),

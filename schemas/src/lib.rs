@@ -48,7 +48,7 @@ pub use k8s_openapi::api::core::v1::{ConfigMap, Event, Namespace, Secret};
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 pub use kinds::{KINDS, Kind};
 pub use node::*;
-pub use problem::{FieldPath, Problem, nearest};
+pub use problem::{FieldPath, Problem, Step, nearest};
 pub use quota::*;
 pub use scrub::scrub;
 pub use service::*;

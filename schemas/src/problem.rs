@@ -4,7 +4,7 @@ use std::fmt;
 
 /// One step from a value to one of its parts.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub enum Step {
     Field(String),
     Item(usize),
 }
@@ -25,6 +25,10 @@ impl FieldPath {
 
     pub fn item(&self, index: usize) -> Self {
         self.then(Step::Item(index))
+    }
+
+    pub fn steps(&self) -> &[Step] {
+        &self.0
     }
 
     pub fn problem(&self, cause: impl Into<String>) -> Problem {

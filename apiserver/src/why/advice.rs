@@ -3,7 +3,7 @@
 use super::command;
 
 /// By the words in which the controllers name what rules a node out.
-const FOR_NODES: [(&str, &str); 19] = [
+const FOR_NODES: [(&str, &str); 20] = [
     ("cpu", "Lower resources.cpu, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("memory", "Lower resources.memory, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("the constraint", "Mend the constraint, or label a node: drover node label NODE KEY=VALUE"),
@@ -19,6 +19,7 @@ const FOR_NODES: [(&str, &str); 19] = [
     ("the host network", "Start an agent with that --host-network."),
     ("port ", "A static port fits once on a node. Use a dynamic one, lower the count, or add a node."),
     ("distinctHosts", "Lower the count, or add a node."),
+    ("distinctProperties", "Lower the count, or add a node with another value of that label."),
     ("a cordon", "Open a node again: drover node uncordon NODE"),
     ("a drain", "Open a node again: drover node uncordon NODE"),
     ("not being ready", "See what is wrong with those nodes: drover why node/NODE"),

@@ -192,9 +192,11 @@ pub(crate) struct DevArgs {
     /// Where to keep its data [default: ~/.local/state/drover/dev]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// A manifest, or a folder of them, to apply once it is up
+    /// A manifest, a Nomad job file, or a folder of them, to apply once it is up
     #[arg(short = 'f', long = "filename", value_name = "FILE")]
     pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub job_files: super::JobFileArgs,
     #[command(flatten)]
     pub store: StoreArgs,
     #[command(flatten)]

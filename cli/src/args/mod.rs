@@ -50,6 +50,8 @@ pub(crate) enum Command {
     Plan(PlanArgs),
     /// Check manifests, without a server
     Validate(Input),
+    /// Print Nomad job files as manifests, without a server
+    Convert(Input),
     /// List objects
     Get(GetArgs),
     /// Show objects in detail, with what belongs to them
@@ -151,9 +153,29 @@ pub(crate) struct ExecArgs {
 
 #[derive(Args)]
 pub(crate) struct Input {
-    /// A YAML or JSON file, a folder of them, or - for standard input
+    /// A manifest in YAML or JSON, a Nomad job file, a folder of them, or - for standard input
     #[arg(short = 'f', long = "filename", value_name = "FILE|DIR|-", required = true)]
     pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub job_files: JobFileArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct JobFileArgs {
+    /// A variable of Nomad job files. NOMAD_VAR_NAME in the environment sets one too
+    #[arg(long = "var", value_name = "NAME=VALUE", value_parser = variable)]
+    pub variables: Vec<(String, String)>,
+    /// A file of such variables, in HCL or JSON
+    #[arg(long = "var-file", value_name = "FILE")]
+    pub variable_files: Vec<PathBuf>,
+    /// How many MHz of a Nomad job file are one core
+    #[arg(long, value_name = "MHZ", default_value_t = drover_jobspec::Options::USUAL_MHZ_PER_CORE)]
+    pub mhz_per_core: std::num::NonZeroU32,
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("give it as NAME=VALUE")?;
+    Ok((name.into(), value.into()))
 }
 
 #[derive(Args)]
@@ -262,6 +284,8 @@ pub(crate) struct DeleteArgs {
     /// Delete the objects that these manifests name
     #[arg(short = 'f', long = "filename", value_name = "FILE|DIR|-", conflicts_with_all = ["words", "selector", "field_selector"])]
     pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub job_files: JobFileArgs,
     /// Return once the deletion is stored
     #[arg(long)]
     pub no_wait: bool,

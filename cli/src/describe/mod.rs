@@ -139,7 +139,10 @@ async fn job(page: &mut Page, Job { spec, status, .. }: Job, client: &Client, sc
 
 fn launching(page: &mut Page, spec: &JobSpec, schedule: Option<ScheduleStatus>) {
     if let Some(periodic) = &spec.periodic {
-        page.field("Schedule", format!("{} ({})", periodic.cron, periodic.time_zone.as_deref().unwrap_or("UTC")));
+        page.field(
+            "Schedule",
+            format!("{} ({})", periodic.lines().join("; "), periodic.time_zone.as_deref().unwrap_or("UTC")),
+        );
         let next = schedule.and_then(|schedule| schedule.next);
         page.field(
             "Next run",

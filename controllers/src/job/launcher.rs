@@ -107,7 +107,7 @@ fn follow_schedule(
 ) -> Result<Step, Cause> {
     let (job, now) = (context.job, context.now.time);
     let schedule = periodic.schedule().map_err(|problem| ("InvalidSchedule", problem.to_string()))?;
-    let hash = short_hash(&(&periodic.cron, &periodic.time_zone));
+    let hash = short_hash(&(periodic.lines().join("\n"), &periodic.time_zone));
     // Nothing is made up for from before a schedule began, or from while it was stopped.
     let begins_anew =
         |stored: &ScheduleStatus| stored.hash != hash || (job.status.phase == JobPhase::Stopped && !job.spec().stop);

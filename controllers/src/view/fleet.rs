@@ -138,6 +138,10 @@ impl Usage {
         self.tenants.contains_key(job)
     }
 
+    pub fn count_of(&self, job: &JobKey) -> u32 {
+        self.tenants.get(job).map_or(0, |names| names.len().try_into().unwrap_or(u32::MAX))
+    }
+
     pub fn is_promised_above(&self, priority: u32) -> bool {
         self.promises.keys().any(|promised| *promised > priority)
     }

@@ -64,6 +64,7 @@ impl Template {
             && own.node_pool == theirs.node_pool
             && own.network.iter().all(|it| theirs.network.as_ref().is_some_and(|known| known.mode == it.mode))
             && (theirs.distinct_hosts || !own.distinct_hosts)
+            && own.distinct_properties.iter().all(|property| theirs.distinct_properties.contains(property))
             && own.constraints.iter().all(|constraint| theirs.constraints.contains(constraint))
             && own.tasks.iter().all(|task| theirs.tasks.iter().any(|known| known.driver == task.driver))
     }
@@ -104,7 +105,13 @@ impl Template {
     }
 
     pub fn constrained_labels(&self) -> impl Iterator<Item = String> {
-        self.group.constraints.iter().map(|constraint| constraint.key.clone()).chain([POOL_LABEL.into()])
+        let properties = self.group.distinct_properties.iter().map(|property| property.key.clone());
+        self.group
+            .constraints
+            .iter()
+            .map(|constraint| constraint.key.clone())
+            .chain(properties)
+            .chain([POOL_LABEL.into()])
     }
 }
 

@@ -173,3 +173,55 @@ fn scaling_down_removes_what_no_longer_matches_first_and_scaling_up_fills_the_ga
     world.apply(sized(3, "v"));
     assert_eq!(world.converge().picture(), "0v 1v 2v");
 }
+
+#[test]
+fn a_label_s_value_takes_no_more_than_its_limit_and_a_new_limit_moves_the_surplus() {
+    let limited =
+        |count: u32, limit: u32| json!({"count": count, "distinctProperties": [{"key": "zone", "limit": limit}]});
+    let mut world = zones();
+    world.add_node("unlabelled", json!({}));
+    world.apply(job("j", "service", limited(7, 2)));
+    assert_eq!(per_zone(&mut world), [2, 2, 2]);
+    assert!(world.job("j").status.groups[0].message.contains("distinctProperties (zone) rules out 6"));
+
+    let mut world = zones();
+    world.apply(job("j", "service", json!({"count": 3})));
+    assert_eq!(per_zone(&mut world), [3, 0, 0]);
+    world.apply(job("j", "service", limited(3, 1)));
+    assert_eq!(per_zone(&mut world), [1, 1, 1]);
+}
+
+#[test]
+fn a_node_of_a_pool_takes_only_the_jobs_that_ask_for_it() {
+    let mut world = World::with_nodes(&["plain"]);
+    world.add_node("pooled", json!({"drover.dev/pool": "gpu"}));
+    for (pool, nodes) in
+        [(json!(null), &["plain"][..]), (json!("gpu"), &["pooled"]), (json!("all"), &["plain", "pooled"])]
+    {
+        world.apply(with_spec(job("j", "system", json!({})), json!({"nodePool": pool})));
+        assert_eq!(world.converge().nodes(), nodes, "{pool}");
+    }
+}
+
+#[test]
+fn a_core_or_a_device_has_one_holder_until_it_is_gone_and_can_be_preempted() {
+    for resources in [json!({"cores": 1}), json!({"devices": [{"name": "gpu"}]})] {
+        let mut world = World::with_nodes(&["a"]);
+        let offer = json!({"cores": "2-3", "devices": {"acme/gpu": ["/dev/x", "/dev/y"]}, "capacity": {"cpu": "8"}});
+        world.merge("Node", "a", json!({"status": offer}));
+        let claiming = |name: &str, priority: u32, count: u32| {
+            let mut job = ranked(name, priority, true, count, "100m");
+            job["spec"]["groups"][0]["tasks"][0]["resources"] = resources.clone();
+            job
+        };
+        let held = |world: &World| Vec::from_iter(world.live().iter().map(|it| json!(it.spec.grants).to_string()));
+        world.apply(claiming("low", 10, 3));
+        let before = held(world.converge());
+        assert!(before.len() == 2 && before[0] != before[1], "{before:?}");
+        assert!(world.job("low").status.groups[0].message.contains("(needs 1)"));
+        world.apply(claiming("high", 90, 1));
+        let after = held(world.converge());
+        assert_eq!([world.live_of("high").len(), world.live_of("low").len()], [1, 1]);
+        assert!(after[0] != after[1] && after.iter().all(|it| before.contains(it)), "{after:?}");
+    }
+}

@@ -87,3 +87,31 @@ fn artifacts_are_fetched_verified_cached_and_unpacked_before_anything_runs() {
         "once with the wrong checksum, and once for both slots"
     );
 }
+
+#[test]
+fn a_file_of_the_node_is_unpacked_from_any_packing_and_can_be_a_template() {
+    let mut cluster = Cluster::start(Store::Embedded, 1);
+    let make = r#"mkdir d; echo '{{ key "app/word" }}' > d/t; tar cJf a.tar.xz d; echo one | zstd > z.zst; echo two | zstd >> z.zst
+        echo bz | bzip2 > b.bz2; echo lone > l; python3 -m zipfile -c lone.zip l; python3 -m zipfile -c two.zip l d; md5sum b.bz2"#;
+    let sum = Ran::of(&mut cluster.sandbox.command_of("sh".as_ref(), &["-ec", make]), b"").succeeds()[..32].to_owned();
+    let from = |name: &str, fields: Value| json!({"source": format!("file://$SANDBOX/{name}")}).with(fields);
+    let fetching = |artifacts: Value| {
+        let task = json!({"artifacts": artifacts, "templates": [{"source": "local/d/t", "destination": "local/word"}]});
+        batch("j", 1, "cat local/word local/z local/b local/named; stat -c %a local/d local/d/t local/b")
+            .with_task(task)
+            .with_group(once())
+    };
+    let as_file = json!({"mode": "file", "destination": "local/named"});
+    let all = fetching(json!([
+        from("a.tar.xz", json!({"writable": true})),
+        from("z.zst", json!({})),
+        from("b.bz2", json!({"options": {"checksum": format!("md5:{sum}")}})),
+        from("lone.zip", as_file.clone()),
+    ]));
+    cluster.apply(&config_map("app").with(json!({"data": {"word": "rendered"}})));
+    cluster.try_apply(&all, &["--wait"]).fails_with("--allow-host-paths");
+    cluster.add_agent("a", &["--allow-host-paths"]);
+    cluster.try_apply(&fetching(json!([from("two.zip", as_file)])), &["--wait"]).fails_with("exactly one file");
+    cluster.apply_and_wait(&all);
+    assert_eq!(cluster.run(&["logs", "j"]).succeeds(), "rendered\none\ntwo\nbz\nlone\n777\n666\n755\n");
+}

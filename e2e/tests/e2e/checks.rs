@@ -70,3 +70,28 @@ fn a_task_that_stays_unhealthy_is_restarted_and_in_the_end_fails_with_its_last_l
         page.contains("Last output of task main") && page.contains("AllocationFailed")
     });
 }
+
+#[test]
+fn a_check_sends_its_method_and_body_over_tls_and_believes_a_stranger_only_if_told_to() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    drover_e2e::Pki::create(cluster.sandbox.root()).issue("task", "task.test");
+    let server = r#"
+import http.server as h, os, ssl
+class Ready(h.BaseHTTPRequestHandler):
+    def do_PUT(self):
+        self.send_response(200 if self.rfile.read(int(self.headers["Content-Length"])) == b"ping" else 400)
+        self.end_headers()
+server, tls = h.HTTPServer(("127.0.0.1", int(os.environ["DROVER_PORT_http"])), Ready), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+tls.load_cert_chain("$SANDBOX/task.pem", "$SANDBOX/task.key")
+server.socket = tls.wrap_socket(server.socket, server_side=True)
+server.serve_forever()"#;
+    let secure = |tls: Value| {
+        let job = service("j", 1, "").with_task(json!({"config": {"command": "python3", "args": ["-c", server]}}));
+        checked(job, json!({"type": "http", "method": "PUT", "body": "ping", "tls": tls, "timeout": "30s"}))
+    };
+    cluster.apply_and_wait(&secure(json!({"skipVerify": true})));
+    cluster.apply(&secure(json!({"serverName": "task.test"})));
+    cluster
+        .api
+        .await_job("j", "distrusts it", |job| job.status.groups[0].message.contains("TLS: invalid peer certificate"));
+}

@@ -34,6 +34,8 @@ pub struct Inputs {
     pub environment: Vec<(String, String)>,
     /// What `file()` and its like are relative to. For Nomad that is the working directory, wherever the job file is.
     pub folder: PathBuf,
+    /// Where a file that is to be read is looked for if `folder` lacks it.
+    pub fallback: Option<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -48,7 +50,7 @@ pub struct Evaluated {
 pub fn evaluate(text: &str, inputs: &Inputs) -> Result<Evaluated, Vec<Remark>> {
     let source = Source::new(None, text)?;
     let file = if source.is_json() { json_syntax::job_file(&source) } else { parser::file(&source) };
-    Evaluator::new(&inputs.folder).file(&file.map_err(in_order)?, inputs)
+    Evaluator::new(&inputs.folder, inputs.fallback.as_deref()).file(&file.map_err(in_order)?, inputs)
 }
 
 /// The variables that a variable file sets, and where. Of a malformed file, [`evaluate`] reports the errors.

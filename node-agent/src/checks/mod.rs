@@ -112,3 +112,18 @@ impl Repeat {
         outcome.ok().filter(|_| !is_late).unwrap_or_else(|| Err(format!("no answer within {limit}")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_verdict_changes_only_after_enough_tests_in_a_row() {
+        let check =
+            serde_json::from_str(r#"{"type": "tcp", "successBeforePassing": 2, "failuresBeforeCritical": 3}"#).unwrap();
+        let mut streak = Streak::default();
+        let mut judge =
+            |test: char| if streak.judge(&check, (test == '-').then(String::new), true).is_some() { '-' } else { '+' };
+        assert_eq!(String::from_iter("+-++--+---++".chars().map(&mut judge)), "---++++++--+");
+    }
+}

@@ -189,6 +189,17 @@ fn a_hung_step_is_named_and_fails_at_the_deadline() {
 }
 
 #[test]
+fn a_tasks_own_policy_can_wait_for_the_next_interval_in_place_of_failing() {
+    let own = json!({"restart": {"attempts": 1, "interval": "1m", "mode": "delay"}});
+    let mut story = lone(JobType::Service, json!({"restart": {"attempts": 0}}), own);
+    for _ in 0..2 {
+        assert_eq!(story.start("main").exit("main", 1).wait("1s").runs(), "main");
+        assert_eq!(story.start("main").exit("main", 1).wait("58s").summary(), "Pending Restarting");
+        assert_eq!(story.wait("1s").runs(), "main");
+    }
+}
+
+#[test]
 fn a_run_past_its_timeout_is_stopped_and_has_failed_whatever_its_exit_code() {
     let mut story = lone(JobType::Batch, json!({"restart": {"attempts": 0}}), json!({"timeout": "10s"}));
     assert_eq!(story.start("main").wait("9s").runs(), "main");

@@ -2,10 +2,10 @@
 
 use super::rules::{check_meta, check_names, check_wishes};
 use crate::resource::Rules;
-use crate::{FieldPath, Group, Job, JobSpec, PayloadRule, Problem, SchedulerAlgorithm, Time, names};
+use crate::{DistinctProperty, FieldPath, Group, Job, JobSpec, PayloadRule, Problem, SchedulerAlgorithm, Time, names};
 
 /// Leaves room for what the names of launched jobs add.
-const LONGEST_LAUNCHER_NAME: usize = 50;
+pub const LONGEST_LAUNCHER_NAME: usize = 50;
 
 impl Rules for Job {
     fn admit(&mut self, stored: Option<&Self>, _: Time, problems: &mut Vec<Problem>) {
@@ -16,6 +16,7 @@ impl Rules for Job {
         spec.inherit(stored.map(|stored| &stored.spec));
         spec.check_launching(self.metadata.name.as_deref().unwrap_or_default(), &path, problems);
         check_wishes(&spec.constraints, &spec.affinities, &spec.spreads, &path, problems);
+        DistinctProperty::check_all(&spec.distinct_properties, &path, problems);
         check_meta(&spec.meta, &path, problems);
         if let Some(Err(cause)) = spec.node_pool.as_deref().map(names::label_value) {
             problems.push(path.field("nodePool").problem(cause));
@@ -27,7 +28,8 @@ impl Rules for Job {
         check_names(spec.groups.iter().map(|group| &*group.name), names::short_name, "group", &groups, problems);
         for (index, group) in spec.groups.iter().enumerate() {
             spec.check_member(group, &groups.item(index), problems);
-            group.check(spec.job_type, &groups.item(index), problems);
+            let as_carried = spec.compatibility.map(|it| Group { compatibility: Some(it), ..group.clone() });
+            as_carried.as_ref().unwrap_or(group).check(spec.job_type, &groups.item(index), problems);
         }
     }
 }
@@ -95,12 +97,14 @@ impl JobSpec {
             ("affinities", !self.affinities.is_empty()),
             ("spreads", !self.spreads.is_empty()),
             ("distinctHosts", self.distinct_hosts),
+            ("distinctProperties", !self.distinct_properties.is_empty()),
         ];
         let of_groups = self.groups.iter().enumerate().flat_map(|(index, group)| {
             let fields = [
                 ("count", group.count.is_some()),
                 ("affinities", !group.affinities.is_empty()),
                 ("spreads", !group.spreads.is_empty()),
+                ("distinctProperties", !group.distinct_properties.is_empty()),
                 ("schedulerAlgorithm", group.scheduler_algorithm != SchedulerAlgorithm::default()),
             ];
             fields.map(|(field, is_set)| (path.field("groups").item(index).field(field), is_set))
@@ -123,6 +127,11 @@ impl JobSpec {
             group.affinities.len() + self.affinities.len() > 100,
             path.field("affinities"),
             "with the job's there are over 100",
+        );
+        refuse(
+            group.distinct_properties.len() + self.distinct_properties.len() > 20,
+            path.field("distinctProperties"),
+            "with the job's there are over 20",
         );
         refuse(
             group.spreads.len() + self.spreads.len() > 20,

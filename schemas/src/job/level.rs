@@ -28,6 +28,7 @@ impl Group {
     pub fn level(&self) -> u32 {
         if self.compatibility.is_some()
             || self.node_pool.is_some()
+            || !self.distinct_properties.is_empty()
             || self.network.is_some()
             || !self.meta.is_empty()
             || self.restart.mode != RestartMode::Fail

@@ -29,6 +29,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::admission::LONGEST_LAUNCHER_NAME;
 pub use self::artifact::*;
 pub use self::check::*;
 pub use self::constraint::*;
@@ -134,6 +135,10 @@ pub struct JobSpec {
     /// No two of its allocations share a node, whatever their groups.
     #[serde(default, skip_serializing_if = "is_default")]
     pub distinct_hosts: bool,
+    /// Bounds how many of its allocations share a label's value, whatever their groups.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 10))]
+    pub distinct_properties: Vec<DistinctProperty>,
     /// Jobs of its namespace that must be complete, or ready if they keep running, before this one starts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100))]
@@ -208,6 +213,10 @@ pub struct Group {
     /// No two of its allocations share a node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub distinct_hosts: bool,
+    /// Bounds how many of its allocations share a label's value.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub distinct_properties: Vec<DistinctProperty>,
     /// Among nodes that are otherwise as good, `binpack` takes the fullest and `spread` the emptiest. Default `binpack`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scheduler_algorithm: SchedulerAlgorithm,
@@ -312,6 +321,7 @@ impl JobSpec {
             node_pool: self.node_pool.clone(),
             meta: self.meta.clone().into_iter().chain(group.meta.clone()).collect(),
             distinct_hosts: self.distinct_hosts || group.distinct_hosts,
+            distinct_properties: [&self.distinct_properties[..], &group.distinct_properties].concat(),
             affinities: [&self.affinities[..], &group.affinities].concat(),
             spreads: [&self.spreads[..], &group.spreads].concat(),
             constraints: [&self.constraints[..], &group.constraints].concat(),

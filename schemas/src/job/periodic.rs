@@ -17,7 +17,12 @@ const LONGEST_CRON_LINE: usize = 500;
 pub struct Periodic {
     /// Minute, hour, day, month and weekday, as in `30 2 * * MON-FRI`, or a name such as `@daily`. Of six fields the
     /// first is the second.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cron: String,
+    /// In place of `cron`: several such lines. An instant that more than one names has one run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 50))]
+    pub crons: Vec<String>,
     /// The zone of those times, such as `Europe/Berlin`. Default UTC.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_zone: Option<String>,
@@ -34,10 +39,10 @@ pub struct Periodic {
     pub history_limit: Option<u32>,
 }
 
-/// The instants that a cron line names in a zone.
+/// The instants that cron lines name in a zone.
 #[derive(Debug)]
 pub struct Schedule {
-    cron: Cron,
+    crons: Vec<Cron>,
     zone: TimeZone,
 }
 
@@ -50,42 +55,63 @@ impl Periodic {
         self.history_limit.unwrap_or(5)
     }
 
+    pub fn lines(&self) -> &[String] {
+        if self.crons.is_empty() { std::slice::from_ref(&self.cron) } else { &self.crons }
+    }
+
+    fn field_of_lines(&self) -> &'static str {
+        if self.crons.is_empty() { "cron" } else { "crons" }
+    }
+
     pub fn schedule(&self) -> Result<Schedule, Problem> {
         let problem = |field: &str, cause: String| FieldPath::of("spec.periodic").field(field).problem(cause);
         let name = self.time_zone.as_deref().unwrap_or("UTC");
         let zone = TimeZoneDatabase::bundled().get(name).ok().filter(|zone| !zone.is_unknown());
         let zone =
             zone.ok_or_else(|| problem("timeZone", format!("{name:?} is not a time zone such as Europe/Berlin")))?;
-        let cron = match self.cron.is_ascii() && self.cron.len() <= LONGEST_CRON_LINE {
-            true => CronParser::builder()
-                .sloppy_ranges(true)
-                .year(Year::Disallowed)
-                .build()
-                .parse(&self.cron)
-                .map_err(|it| it.to_string()),
-            false => Err(format!("it can have up to {LONGEST_CRON_LINE} ASCII characters")),
+        let parse = |line: &String| {
+            let cron = match line.is_ascii() && line.len() <= LONGEST_CRON_LINE {
+                true => CronParser::builder()
+                    .sloppy_ranges(true)
+                    .year(Year::Disallowed)
+                    .build()
+                    .parse(line)
+                    .map_err(|it| it.to_string()),
+                false => Err(format!("it can have up to {LONGEST_CRON_LINE} ASCII characters")),
+            };
+            cron.map_err(|cause| problem(self.field_of_lines(), format!("{line:?} is not a cron line: {cause}")))
         };
-        let cron = cron.map_err(|cause| problem("cron", format!("{:?} is not a cron line: {cause}", self.cron)))?;
-        Ok(Schedule { cron, zone })
+        Ok(Schedule { crons: self.lines().iter().map(parse).collect::<Result<_, _>>()?, zone })
     }
 
     pub(super) fn check(&self, problems: &mut Vec<Problem>) {
-        let never = || FieldPath::of("spec.periodic.cron").problem(format!("{:?} names no day that exists", self.cron));
-        problems.extend(self.schedule().and_then(|it| it.after(Time::default()).ok_or_else(never)).err());
+        let problem = |cause: String| FieldPath::of("spec.periodic").field(self.field_of_lines()).problem(cause);
+        match (self.cron.is_empty(), self.crons.is_empty()) {
+            (true, true) => return problems.push(problem("required field is missing".into())),
+            (false, false) => return problems.push(problem("give cron or crons, and not both".into())),
+            _ => {}
+        }
+        let Ok(Schedule { crons, zone }) = self.schedule().map_err(|problem| problems.push(problem)) else { return };
+        for (cron, line) in crons.into_iter().zip(self.lines()) {
+            let first = Schedule { crons: vec![cron], zone: zone.clone() }.after(Time::default());
+            problems.extend(first.is_none().then(|| problem(format!("{line:?} names no day that exists"))));
+        }
     }
 }
 
 impl Schedule {
     pub fn after(&self, time: Time) -> Option<Time> {
-        let next = self.cron.find_next_occurrence(&self.second_of(time)?, false).ok()?;
-        Some(next.timestamp().into())
+        let time = self.second_of(time)?;
+        Some(self.crons.iter().flat_map(|cron| cron.find_next_occurrence(&time, false)).min()?.timestamp().into())
     }
 
     /// The instants up to and with `time`, latest first.
     pub fn back_from(&self, time: Time) -> impl Iterator<Item = Time> {
-        let first = self.second_of(time).and_then(|time| self.cron.find_previous_occurrence(&time, true).ok());
-        std::iter::successors(first, |later| self.cron.find_previous_occurrence(later, false).ok())
-            .map(|time| time.timestamp().into())
+        let before = |time: &Zoned, is_included: bool| {
+            self.crons.iter().flat_map(|cron| cron.find_previous_occurrence(time, is_included)).max()
+        };
+        let first = self.second_of(time).and_then(|time| before(&time, true));
+        std::iter::successors(first, move |later| before(later, false)).map(|time| time.timestamp().into())
     }
 
     fn second_of(&self, time: Time) -> Option<Zoned> {
@@ -96,6 +122,15 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn several_lines_give_each_of_their_instants_once() {
+        let periodic: Periodic = serde_json::from_str(r#"{"crons": ["*/20 * * * *", "*/30 * * * *"]}"#).unwrap();
+        let (schedule, at) =
+            (periodic.schedule().unwrap(), |minutes| Time::default() + crate::Duration::minutes(minutes));
+        assert_eq!([0, 20, 30, 40].map(|minutes| schedule.after(at(minutes)).unwrap()), [20, 30, 40, 60].map(at));
+        assert_eq!(schedule.back_from(at(80)).take(4).collect::<Vec<_>>(), [80, 60, 40, 30].map(at));
+    }
 
     #[test]
     fn a_daily_time_comes_once_on_the_days_that_skip_it_or_have_it_twice() {

@@ -94,3 +94,27 @@ impl Spread {
         problems.extend((total > 100).then(|| targets.problem(format!("the percentages add up to {total}"))));
     }
 }
+
+/// A bound on the allocations whose nodes have the same value of a label.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DistinctProperty {
+    /// The label's key. A node without it is not taken.
+    pub key: String,
+    /// How many may share a value. Default 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub limit: Option<u32>,
+}
+
+impl DistinctProperty {
+    pub fn limit(&self) -> u32 {
+        self.limit.unwrap_or(1)
+    }
+
+    pub(super) fn check_all(all: &[Self], parent: &FieldPath, problems: &mut Vec<Problem>) {
+        for (index, Self { key, .. }) in all.iter().enumerate() {
+            let path = parent.field("distinctProperties").item(index).field("key");
+            problems.extend(names::label_key(key).err().map(|cause| path.problem(cause)));
+        }
+    }
+}

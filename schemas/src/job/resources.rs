@@ -129,7 +129,11 @@ impl Task {
             problems.extend(broken.then(|| path.field(field).problem(cause)));
         };
         let is_limited = self.driver != Driver::RawExec;
-        refuse(is_limited && *cpu < LEAST_CPU, "cpu", &format!("as a limit it must be at least {LEAST_CPU}"));
+        refuse(
+            is_limited && self.cpu_limit().is_some() && *cpu < LEAST_CPU,
+            "cpu",
+            &format!("as a limit it must be at least {LEAST_CPU}"),
+        );
         refuse(
             is_limited && *memory < LEAST_MEMORY,
             "memory",

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use crate::names::{self, NameRule};
 use crate::{
-    Affinity, Constraint, Duration, FieldPath, Group, Hook, JobType, Memory, Problem, RestartPolicy, Spread, Task,
-    TaskIdentity, Text, UpdatePolicy,
+    Affinity, Constraint, DistinctProperty, Duration, FieldPath, Group, Hook, JobType, Memory, Problem, RestartPolicy,
+    Spread, Task, TaskIdentity, Text, UpdatePolicy,
 };
 
 /// The allocation's shared folder has this name, beside the folders of its tasks.
@@ -36,6 +36,7 @@ pub const SHORTEST_CUT_OFF: Duration = Duration::seconds(10);
 impl Group {
     pub(crate) fn check(&self, job_type: JobType, path: &FieldPath, problems: &mut Vec<Problem>) {
         check_wishes(&self.constraints, &self.affinities, &self.spreads, path, problems);
+        DistinctProperty::check_all(&self.distinct_properties, path, problems);
         check_restart(&self.restart, path, problems);
         check_policies(self, job_type, path, problems);
         let services = path.field("services");

@@ -99,7 +99,11 @@ impl GroupService {
         for (field, tags) in [("tags", &self.tags[..]), ("canaryTags", self.canary_tags.as_deref().unwrap_or_default())]
         {
             for (index, tag) in tags.iter().enumerate() {
-                problems.extend(check_tag(tag).err().map(|cause| path.field(field).item(index).problem(cause)));
+                problems.extend(
+                    check_tag(tag, group.is_like_nomad())
+                        .err()
+                        .map(|cause| path.field(field).item(index).problem(cause)),
+                );
             }
         }
         if self.check_restart.is_some() && self.checks.is_empty() {
@@ -108,11 +112,12 @@ impl GroupService {
     }
 }
 
-fn check_tag(tag: &str) -> Result<(), String> {
+/// With `has_variables`, each `${NAME}` is taken to give something that fits.
+pub fn check_tag(tag: &str, has_variables: bool) -> Result<(), String> {
     if tag.is_empty() || tag.len() > LONGEST_TAG {
         return Err(format!("a tag has from 1 to {LONGEST_TAG} bytes"));
     }
-    traefik::Setting::read(tag).map(drop)
+    traefik::Setting::read(&crate::variables::replace(tag, |_| has_variables.then(|| "1".into()))).map(drop)
 }
 
 impl Group {

@@ -18,16 +18,40 @@ const OF_VALUES: &str = "join contains in indent loop byTag default toJSON toJSO
 const OF_GO: &str = "print println printf html js urlquery";
 const COMPARISONS: &str = "eq ne lt le gt ge";
 
+/// Sprig's names for helpers that take the same arguments, and one more of Nomad's.
+const ALIASES: [(&str, &str); 16] = [
+    ("sprig_default", "default"),
+    ("sprig_upper", "toUpper"),
+    ("sprig_lower", "toLower"),
+    ("sprig_title", "toTitle"),
+    ("sprig_trim", "trimSpace"),
+    ("sprig_trimPrefix", "trimPrefix"),
+    ("sprig_trimSuffix", "trimSuffix"),
+    ("sprig_replace", "replaceAll"),
+    ("sprig_contains", "contains"),
+    ("sprig_join", "join"),
+    ("sprig_b64enc", "base64Encode"),
+    ("sprig_b64dec", "base64Decode"),
+    ("sprig_sha256sum", "sha256Hex"),
+    ("sprig_toJson", "toJSON"),
+    ("sprig_fromJson", "parseJSON"),
+    ("toUnescapedJSON", "toJSON"),
+];
+
 const WRONG: &str = "it does not take these arguments";
 /// Each can be 64 KiB wide, or repeat the longest argument.
 const MOST_VERBS: usize = 64;
 const WORK_OF_A_PATTERN: usize = 16 << 10;
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
-    [OF_TEXT, OF_NUMBERS, OF_VALUES, OF_GO, COMPARISONS].into_iter().flat_map(|list| list.split(' '))
+    [OF_TEXT, OF_NUMBERS, OF_VALUES, OF_GO, COMPARISONS]
+        .into_iter()
+        .flat_map(|list| list.split(' '))
+        .chain(ALIASES.map(|(alias, _)| alias))
 }
 
 pub(super) fn call(name: &str, args: &[Value], budget: &mut Budget) -> Result<Value, String> {
+    let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, own)| own);
     let is_in = |list: &str| list.split(' ').any(|known| known == name);
     match args {
         _ if is_in(OF_TEXT) => {

@@ -36,7 +36,7 @@ pub(super) fn kind_read_by(function: &str) -> Option<SourceKind> {
 }
 
 /// The object that a function's first argument means. Its slashes become dots, so that paths of Consul and Vault fit.
-pub(super) fn source_of(function: &str, path: &str) -> Result<Source, String> {
+pub fn source_of(function: &str, path: &str) -> Result<Source, String> {
     let kind = kind_read_by(function).ok_or("it reads no object")?;
     if path.contains('@') {
         return Err("a template reads only its own namespace".into());
@@ -113,6 +113,11 @@ impl Run {
             "nomadVarExists" => json!(items.is_ok()),
             "nomadVar" => json!(items.map_err(Halt::Missing)?),
             "secret" if is_versioned(path) => json!({"Data": {"data": items.map_err(Halt::Missing)?}}),
+            "secret" if self.nests_data && items.as_ref().is_ok_and(|items| !items.contains_key("data")) => {
+                let mut data = json!(items.as_ref().ok());
+                data["data"] = data.clone();
+                json!({"Data": data})
+            }
             "secret" => json!({"Data": items.map_err(Halt::Missing)?}),
             _ => items.into_iter().flatten().map(|(key, value)| json!({"Key": key, "Value": value})).collect(),
         }))

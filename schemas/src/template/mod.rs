@@ -18,7 +18,9 @@ use gotmpl::{MissingKey, TemplateError, Value};
 
 use self::budget::{Budget, Output};
 pub use self::environment::variables;
+pub use self::lookups::source_of;
 pub use self::source::{Content, Contents, Reads, Source, SourceKind};
+use self::survey::Survey;
 
 /// Go's own that take the same time for any argument.
 const BUILT_IN: [&str; 6] = ["and", "or", "not", "len", "index", "call"];
@@ -35,7 +37,11 @@ const UNSUITABLE: &str = "a value does not suit what is done with it";
 pub struct Program {
     trees: Vec<(String, ListNode)>,
     is_strict: bool,
+    /// It reads `.Data.data`, as from Vault's second engine, whose paths need not say so.
+    nests_data: bool,
     pub reads: Reads,
+    /// Without any, `errorOnMissingKey` makes no difference.
+    pub has_fields: bool,
 }
 
 /// Why a template has no result. No message quotes a value, which may be a secret.
@@ -58,6 +64,7 @@ struct Run {
     contents: Contents,
     env: BTreeMap<String, String>,
     read: BTreeSet<Source>,
+    nests_data: bool,
     budget: Budget,
     line: i64,
     halt: Option<Halt>,
@@ -74,12 +81,21 @@ impl Program {
         })?;
         let defined = defined.into_iter().map(|DefineNode { name, body, .. }| (name.to_string(), body));
         let mut trees: Vec<(String, ListNode)> = defined.chain([(MAIN.into(), main)]).collect();
-        Ok(Self { reads: survey::of(&mut trees)?, trees, is_strict })
+        let Survey { reads, has_fields, nests_data, .. } = survey::of(&mut trees)?;
+        Ok(Self { reads, has_fields, nests_data, trees, is_strict })
     }
 
     /// Its time and memory are bounded, but templates that call each other deeply need more than a usual stack.
     pub fn render(&self, contents: Contents, env: BTreeMap<String, String>) -> Rendering {
-        let run = Run { contents, env, read: BTreeSet::new(), budget: Budget::default(), line: 0, halt: None };
+        let run = Run {
+            contents,
+            env,
+            read: BTreeSet::new(),
+            nests_data: self.nests_data,
+            budget: Budget::default(),
+            line: 0,
+            halt: None,
+        };
         let run = Arc::new(Mutex::new(run));
         let missing = if self.is_strict { MissingKey::Error } else { MissingKey::Invalid };
         let mut template = gotmpl::Template::new(MAIN).missing_key(missing);

@@ -7,17 +7,19 @@ use gotmpl::parse::{ActionNode, CommandNode, Expr, ListNode, Node, Number, PipeN
 use super::{BUILT_IN, MEMBER, Reads, STEP, functions, helpers, lookups};
 use crate::problem::nearest;
 
-pub(super) fn of(trees: &mut [(String, ListNode)]) -> Result<Reads, String> {
+pub(super) fn of(trees: &mut [(String, ListNode)]) -> Result<Survey, String> {
     let mut survey = Survey { defined: trees.iter().map(|(name, _)| name.clone()).collect(), ..Survey::default() };
-    trees.iter_mut().try_for_each(|(_, tree)| survey.list(tree)).map(|()| survey.reads)
+    trees.iter_mut().try_for_each(|(_, tree)| survey.list(tree)).map(|()| survey)
 }
 
 #[derive(Default)]
-struct Survey {
+pub(super) struct Survey {
     defined: BTreeSet<String>,
     /// For each block around the present place, those that it has declared so far.
     variables: Vec<BTreeSet<String>>,
-    reads: Reads,
+    pub reads: Reads,
+    pub has_fields: bool,
+    pub nests_data: bool,
 }
 
 impl Survey {
@@ -73,6 +75,10 @@ impl Survey {
     }
 
     fn expression(&mut self, expression: &mut Expr, first_argument: Option<&Expr>) -> Result<(), String> {
+        if let Expr::Field(_, fields) | Expr::Variable(_, _, fields) | Expr::Chain(_, _, fields) = expression {
+            self.has_fields |= !fields.is_empty();
+            self.nests_data |= fields.windows(2).any(|pair| pair[0] == "Data" && pair[1] == "data");
+        }
         let (line, name) = match expression {
             Expr::Pipe(_, pipe) => return self.pipe(pipe),
             Expr::Chain(_, inner, _) => return self.expression(inner, None),

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::GroupPlanner;
 use crate::events::Note;
 use crate::job::ending;
+use crate::job::placement::Tally;
 use crate::job::rollout::{Edition, Stage};
 use crate::view::AllocationRecord;
 
@@ -43,6 +44,7 @@ impl<'a> Slot<'a> {
 impl<'a> GroupPlanner<'a> {
     pub(super) fn seat_allocations(&mut self) {
         self.find_misplaced();
+        self.find_crowded();
         let mut by_slot: BTreeMap<u32, Vec<&'a AllocationRecord>> = BTreeMap::new();
         for allocation in self.allocations.iter().filter(|it| it.is_live() || it.is_missing()) {
             by_slot.entry(self.roster.index_of(allocation)).or_default().push(allocation);
@@ -78,7 +80,8 @@ impl<'a> GroupPlanner<'a> {
             return;
         }
         for allocation in self.allocations.iter().filter(|it| it.should_run()) {
-            if allocation.template().group.constraints != newest.group.constraints
+            let own = &allocation.template().group;
+            if (&own.constraints, &own.node_pool) != (&newest.group.constraints, &newest.group.node_pool)
                 && self.node_of(allocation).is_some_and(|node| !newest.admits(&node.labels))
             {
                 self.misplaced.insert(&allocation.handle.name);
@@ -100,6 +103,28 @@ impl<'a> GroupPlanner<'a> {
                 if *first_on.entry(&rival.spec.node_name).or_insert(&rival.handle.name) != rival.handle.name {
                     self.misplaced.insert(&rival.handle.name);
                 }
+            }
+        }
+    }
+
+    /// Those that were placed under the present `distinctProperties` stay, and the others while there is room beside them.
+    fn find_crowded(&mut self) {
+        let (context, properties) = (self.context, &self.course.newest.template.group.distinct_properties);
+        let is_settled = |it: &AllocationRecord| it.template().group.distinct_properties == *properties;
+        if properties.is_empty() || self.job_type.is_finite() || self.allocations.iter().all(|it| is_settled(it)) {
+            return;
+        }
+        let mut rivals = Vec::from_iter(context.allocations.values().flatten().filter(|it| it.should_run()));
+        rivals.sort_by_key(|it| !is_settled(it));
+        let mut tally = Tally::new(properties);
+        for (rival, node) in rivals.into_iter().filter_map(|it| Some((it, context.view.nodes.get(&it.spec.node_name)?)))
+        {
+            let is_own = rival.group_name() == self.group.name;
+            if is_own && !is_settled(rival) && tally.exhausted(node).is_some() {
+                self.misplaced.insert(&rival.handle.name);
+            } else {
+                tally
+                    .add(node, |property| (is_own || context.job.spec().distinct_properties.contains(property)).into());
             }
         }
     }

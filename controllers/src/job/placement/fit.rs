@@ -29,6 +29,8 @@ pub(in crate::job) enum Obstacle {
     Outdated,
     Volume(usize, Lack),
     DistinctHosts,
+    /// By its position in the group's list.
+    DistinctProperty(usize),
     Promised,
     Cpu,
     Memory,
@@ -77,6 +79,9 @@ impl Obstacle {
             Self::Lagging => "a lagging agent".into(),
             Self::Outdated => "an agent of too old a release".into(),
             Self::DistinctHosts => "distinctHosts".into(),
+            Self::DistinctProperty(position) => {
+                format!("distinctProperties ({})", group.distinct_properties[position].key)
+            }
             Self::Promised => "a preemption by another job".into(),
             Self::Cpu => format!("cpu (needs {})", resources.cpu),
             Self::Memory => format!("memory (needs {})", resources.memory),

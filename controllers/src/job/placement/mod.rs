@@ -5,6 +5,7 @@
 //! so that one machine's loss costs least. Then the least room left, so that whole machines stay free for large work,
 //! or the most if the group asks for that.
 
+mod distinct;
 mod fit;
 mod grant;
 mod preempt;
@@ -18,6 +19,7 @@ use std::ops::Range;
 
 use drover_schemas::{Grants, JobType, SchedulerAlgorithm, short_hash};
 
+pub(super) use self::distinct::Tally;
 use self::fit::Reserved;
 pub(super) use self::fit::{Obstacle, suitability};
 use self::preempt::Prospect;
@@ -82,6 +84,7 @@ pub(super) struct Placer<'a> {
     /// The nodes that lack only the room.
     cramped: Vec<&'a NodeRecord>,
     needs: Needs<'a>,
+    tally: Tally<'a>,
     pub ruled_out: RuledOut,
 }
 
@@ -101,7 +104,20 @@ impl<'a> Placer<'a> {
         }
         let (classes, cramped, ruled_out) = Default::default();
         let needs = Needs::new(context.view, context.key, template);
-        Self { context, template, booked, siblings, distribution, classes, cramped, needs, ruled_out }
+        let mut tally = Tally::new(&template.group.distinct_properties);
+        for node in context.view.nodes.values().take_while(|_| !template.group.distinct_properties.is_empty()) {
+            let name = &*node.handle.name;
+            let of_job = [context.view.usages.get(name), booked.get(name)]
+                .into_iter()
+                .flatten()
+                .map(|it| it.count_of(context.key));
+            let (of_job, of_group) = (of_job.sum(), siblings.get(name).map_or(0, |it| it.all));
+            tally.add(
+                node,
+                |property| if context.job.spec().distinct_properties.contains(property) { of_job } else { of_group },
+            );
+        }
+        Self { context, template, booked, siblings, distribution, classes, cramped, needs, tally, ruled_out }
     }
 
     pub fn consider(&mut self, node: &'a NodeRecord) {
@@ -157,6 +173,7 @@ impl<'a> Placer<'a> {
             self.siblings.insert(node, Siblings { staying: best.siblings.staying + 1, all: best.siblings.all + 1 });
             self.distribution.add(&class, 1);
             self.needs.book(node);
+            self.tally.add(view.nodes.get(node)?, |_| 1);
             if !job.spec().job_type.is_per_node() {
                 self.consider(view.nodes.get(node)?);
             }
@@ -171,7 +188,7 @@ impl<'a> Placer<'a> {
             Prospect::new(view, node, self.reserved(&node.handle.name), template, spec.priority())
         };
         let mut prospects: Vec<Prospect<'a>> =
-            self.cramped.iter().filter(|node| self.needs.obstacle(node).is_none()).map(prospect).collect();
+            self.cramped.iter().filter(|node| self.slot_obstacle(node).is_none()).map(prospect).collect();
         let offer = |at: usize, it: &Prospect<'_>, taken: u32| Some(Reverse((it.cost(template)?, taken, at)));
         let mut offers: BinaryHeap<_> = prospects.iter().enumerate().filter_map(|(at, it)| offer(at, it, 0)).collect();
         let (mut served, mut victims) = (0, Vec::new());
@@ -184,18 +201,27 @@ impl<'a> Placer<'a> {
                 self.booked.promise(&prospects[at].node.handle.name, spec.priority());
             }
             victims.extend(chosen);
-            if !template.group.distinct_hosts && !spec.job_type.is_per_node() {
+            if !template.group.distinct_hosts
+                && template.group.distinct_properties.is_empty()
+                && !spec.job_type.is_per_node()
+            {
                 offers.extend(offer(at, &prospects[at], taken + 1));
             }
         }
         (served, victims)
     }
 
-    /// The best of those that can have the slot's volumes.
+    /// What depends on the slot, or on the slots before it.
+    fn slot_obstacle(&self, node: &NodeRecord) -> Option<Obstacle> {
+        self.needs.obstacle(node).or_else(|| self.tally.exhausted(node).map(Obstacle::DistinctProperty))
+    }
+
+    /// The best of those that this slot can go to.
     fn take_best(&mut self, leaning: Leaning<'_>) -> Option<(Class<'a>, Candidate<'a>)> {
         let view = self.context.view;
-        let obstacle = |name: &str| self.needs.obstacle(view.nodes.get(name)?);
-        let can = |name: &str| self.template.group.volumes.is_empty() || obstacle(name).is_none();
+        let obstacle = |name: &str| self.slot_obstacle(view.nodes.get(name)?);
+        let is_plain = self.template.group.volumes.is_empty() && self.template.group.distinct_properties.is_empty();
+        let can = |name: &str| is_plain || obstacle(name).is_none();
         let favourite = match leaning {
             Leaning::None => None,
             Leaning::AwayFrom(node) => self.best(|name| name != node && can(name)),
@@ -203,9 +229,9 @@ impl<'a> Placer<'a> {
         };
         let Some((class, best)) = favourite.or_else(|| self.best(can)) else {
             // They are counted anew, since they stay candidates for the other slots.
-            self.ruled_out.forget_volumes();
+            self.ruled_out.forget_passed_over();
             for node in self.classes.values().flatten().filter_map(|it| view.nodes.get(it.name)) {
-                self.needs.obstacle(node).into_iter().for_each(|obstacle| self.ruled_out.add(node, obstacle, 0));
+                self.slot_obstacle(node).into_iter().for_each(|obstacle| self.ruled_out.add(node, obstacle, 0));
             }
             return None;
         };

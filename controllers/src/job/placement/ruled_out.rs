@@ -27,8 +27,8 @@ impl RuledOut {
         }
     }
 
-    pub(super) fn forget_volumes(&mut self) {
-        self.nodes.retain(|obstacle, _| !matches!(obstacle, Obstacle::Volume(..)));
+    pub(super) fn forget_passed_over(&mut self) {
+        self.nodes.retain(|obstacle, _| !matches!(obstacle, Obstacle::Volume(..) | Obstacle::DistinctProperty(_)));
     }
 
     pub fn nearest_miss(&self, view: &View, template: &Template) -> String {

@@ -49,7 +49,12 @@ impl Evaluator<'_> {
         if &**name == "uuidv4" {
             self.note(place.warning("uuidv4() differs each time, so each apply changes the job"));
         }
-        let result = function?.call(&Arguments { values: &values, folder: self.folder, budget: &self.budget });
+        let result = function?.call(&Arguments {
+            values: &values,
+            folder: self.folder,
+            fallback: self.fallback,
+            budget: &self.budget,
+        });
         self.at(place, result)
     }
 }

@@ -29,6 +29,7 @@ type Attempt<T> = Result<T, Failed>;
 
 pub struct Evaluator<'a> {
     folder: &'a Path,
+    fallback: Option<&'a Path>,
     budget: Budget,
     remarks: Vec<Remark>,
     /// The limit that was passed. Nothing is evaluated after it.
@@ -46,9 +47,10 @@ pub struct Evaluator<'a> {
 }
 
 impl<'a> Evaluator<'a> {
-    pub fn new(folder: &'a Path) -> Self {
+    pub fn new(folder: &'a Path, fallback: Option<&'a Path>) -> Self {
         Self {
             folder,
+            fallback,
             budget: Budget::default(),
             remarks: Vec::new(),
             halt: None,

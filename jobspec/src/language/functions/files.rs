@@ -93,8 +93,11 @@ fn exists(given: &Arguments) -> Outcome<Value> {
 }
 
 fn bytes(given: &Arguments) -> Outcome<Vec<u8>> {
-    let path = located(given)?;
-    is_file(&path)?;
+    let mut path = located(given)?;
+    if let (false, Some(fallback)) = (is_file(&path)?, given.fallback) {
+        let other = fallback.join(&*given.text(0)?);
+        path = if is_file(&other)? { other } else { path };
+    }
     let mut bytes = Vec::new();
     let read = File::open(&path).and_then(|file| file.take(limits::FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
     given.budget.spend(read.map_err(|error| unreadable(&path, &error))?)?;

@@ -79,6 +79,7 @@ impl Function {
 pub struct Arguments<'a> {
     pub values: &'a [Value],
     pub folder: &'a Path,
+    pub fallback: Option<&'a Path>,
     pub budget: &'a Budget,
 }
 

@@ -1,0 +1,167 @@
+//! Groups whose tasks share a network.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::process::Command;
+
+use drover_e2e::docker::{Image, has_docker};
+use drover_e2e::{Cluster, Ran, Store, eventually, has, has_root, own_address, until};
+use drover_schemas::AllocationPhase;
+use serde_json::{Value, json};
+
+use crate::manifests::*;
+
+const PLUGINS: &str = "/usr/lib/cni";
+
+/// A bridge and a range of one test's own. Dropping it removes what is left on them, so it must outlive the cluster.
+pub struct Bridge {
+    name: String,
+    prefix: String,
+}
+
+fn shell(script: &str) -> String {
+    Ran::of(Command::new("sh").args(["-c", script]), b"").stdout
+}
+
+impl Bridge {
+    pub fn create() -> Option<Self> {
+        // From the range that is set aside for tests of networks.
+        let [.., high, low] = own_address().octets();
+        let (name, prefix) = (format!("drovert{high}x{low}"), format!("198.{}.{low}", 18 + high % 2));
+        (has_root() && has("the CNI plugins", std::path::Path::new(PLUGINS).exists())).then_some(Self { name, prefix })
+    }
+
+    pub fn add_agent(&self, cluster: &mut Cluster, flags: &[&str]) {
+        let own = [
+            "--bridge-name",
+            &self.name,
+            "--bridge-subnet",
+            &format!("{}.0/24", self.prefix),
+            "--cni-config-dir",
+            "cni",
+        ];
+        cluster.add_agent("a", &[&own, flags].concat());
+    }
+
+    /// The leases, rules and interfaces of allocations.
+    pub fn traces(&self) -> String {
+        let Self { name, prefix } = self;
+        shell(&format!(
+            "ls /run/drover/cni/{name} | grep -F {prefix}; iptables-save | grep -F {prefix}.; ip -o link show master {name}"
+        ))
+    }
+}
+
+impl Drop for Bridge {
+    fn drop(&mut self) {
+        shell(&format!("ip link delete {0}; rm -rf /run/drover/cni/{0}", self.name));
+    }
+}
+
+pub fn get(address: SocketAddr, path: &str) -> Option<String> {
+    let (mut stream, mut answer) = (TcpStream::connect(address).ok()?, String::new());
+    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut answer)).ok()?;
+    Some(answer.split_once("\r\n\r\n")?.1.to_owned())
+}
+
+fn isolated(name: &str, script: &str) -> Value {
+    task(name, script).with(json!({"driver": "exec", "resources": {"cpu": "1"}}))
+}
+
+#[test]
+fn containers_and_processes_share_one_network_which_outlasts_the_agent_and_then_leaves_nothing() {
+    let Some(bridge) = Bridge::create().filter(|_| has_docker()) else { return };
+    let (image, mut cluster) = (Image::build(None), Cluster::start(Store::Embedded, 0));
+    bridge.add_agent(&mut cluster, &["--drivers", "raw_exec,exec,docker"]);
+    let serve =
+        "(hostname; grep search /etc/resolv.conf) > /alloc/index.html; exec httpd -f -p $DROVER_PORT_http -h /alloc";
+    let container =
+        task("web", serve).with(json!({"driver": "docker", "config": {"image": image.name}, "killSignal": "SIGKILL"}));
+    let fetch = "until curl -sf localhost:80; do sleep 0.05; done";
+    let process =
+        isolated("process", &format!("({fetch}; hostname) > /alloc/draft; mv /alloc/draft /alloc/seen; {STAY}"));
+    let network =
+        json!({"mode": "bridge", "hostname": "web-${DROVER_ALLOC_INDEX}", "dns": {"searches": ["shop.test"]}});
+    let services =
+        json!([{"name": "web", "port": "http", "checks": [{"type": "http", "path": "/seen", "timeout": "30s"}]}]);
+    let group = json!({"network": network, "ports": [{"name": "http", "to": 80}], "services": services, "update": {"minHealthyTime": "0s"}});
+    // Both have port 80, which only networks of their own allow.
+    cluster.apply_and_wait(&job("j", "service", 2, &[container, process, task("plain", STAY)]).with_group(group));
+    let answers = |cluster: &Cluster| {
+        for it in cluster.api.running("j") {
+            let (address, name) = (([127, 0, 0, 1], it.spec.ports["http"]).into(), format!("web-{}", it.spec.index));
+            assert_eq!(
+                eventually("it answers", || get(address, "/seen")),
+                format!("{name}\nsearch shop.test\n{name}\n")
+            );
+        }
+    };
+    answers(&cluster);
+    assert!(
+        cluster.run(&["exec", "j", "--task", "plain", "--", "curl", "-sf", "localhost"]).succeeds().contains("web-")
+    );
+
+    let before = cluster.api.running("j").remove(0);
+    cluster.agent("a").kill();
+    answers(&cluster);
+    cluster.restart_agent("a");
+    cluster.run(&["restart", &format!("alloc/{}", before.metadata.name.as_ref().unwrap())]).succeeds();
+    cluster.api.await_allocation("j", "has restarted", |it| {
+        it.status.tasks.iter().all(|task| task.restarts == 1 && task.pid.is_some()) && it.status.healthy == Some(true)
+    });
+    answers(&cluster);
+
+    assert!(bridge.traces().contains("DNAT"));
+    let anchor = format!("name=drover-network-{}", before.metadata.uid.unwrap());
+    assert_ne!(image.docker(&["ps", "--quiet", "--filter", &anchor]).succeeds(), "");
+    cluster.run(&["delete", "job", "j"]).succeeds();
+    assert_eq!([bridge.traces(), image.docker(&["ps", "--all", "--quiet", "--filter", &anchor]).succeeds()], ["", ""]);
+}
+
+#[test]
+fn a_named_network_gives_its_own_addresses_and_one_that_is_missing_or_broken_says_so() {
+    let Some(bridge) = Bridge::create() else { return };
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    let leases = json!({"type": "host-local", "subnet": format!("{}.0/24", bridge.prefix), "dataDir": cluster.sandbox.path("leases")});
+    let own = json!({"name": "own", "cniVersion": "0.4.0", "type": "bridge", "bridge": bridge.name, "isGateway": true, "ipam": leases});
+    std::fs::create_dir(cluster.sandbox.path("cni")).unwrap();
+    let broken = own.clone().with(json!({"name": "broken", "ipam": {"subnet": "nonsense"}}));
+    for (name, text) in
+        [("own.conf", own.to_string()), ("broken.conf", broken.to_string()), ("garbled.conflist", "{".into())]
+    {
+        std::fs::write(cluster.sandbox.path("cni").join(name), text).unwrap();
+    }
+    bridge.add_agent(&mut cluster, &["--drivers", "exec"]);
+
+    let address = format!("{}.77", bridge.prefix);
+    let checks = json!([{"type": "http", "addressMode": "alloc", "timeout": "30s"}]);
+    let group = json!({
+        "network": {"mode": "cni/own", "cni": {"args": {"IP": address}}}, "ports": [{"name": "http", "to": 8080}],
+        "services": [{"name": "web", "port": "http", "addressMode": "alloc", "checks": checks}], "update": {"minHealthyTime": "0s"},
+    });
+    let server = isolated("main", "echo $DROVER_ALLOC_IP > index.html; exec python3 -m http.server 8080");
+    cluster.apply_and_wait(&job("j", "service", 1, &[server]).with_group(group));
+    let endpoint = cluster.api.running("j").remove(0).status.services.remove(0).endpoint;
+    assert_eq!(
+        (get(endpoint.parse().unwrap(), "/"), endpoint),
+        (Some(format!("{address}\n")), format!("{address}:8080"))
+    );
+
+    let within = |name: &str, mode: &str| {
+        job(name, "batch", 1, &[isolated("main", "tail -n +3 /proc/net/dev | cut -d: -f1 | grep -c -e eth -e lo")])
+            .with_group(once().with(json!({"network": {"mode": mode}})))
+    };
+    cluster.apply_and_wait(&within("closed", "none"));
+    assert_eq!(cluster.run(&["logs", "closed"]).succeeds(), "1\n");
+    cluster.apply(&within("broken", "cni/broken"));
+    let failed = cluster.api.await_allocation("broken", "fails", |it| it.status.phase == AllocationPhase::Failed);
+    assert!(
+        failed.status.message.contains("cannot set up its network: the CNI plugin \"bridge\""),
+        "{}",
+        failed.status.message
+    );
+    cluster.apply(&within("garbled", "cni/garbled"));
+    until("it says why it is not placed", || cluster.run(&["why", "garbled"]).stdout.contains("garbled.conflist: EOF"));
+    cluster.run(&["delete", "job", "j", "broken"]).succeeds();
+    assert_eq!(bridge.traces(), "");
+}

@@ -129,7 +129,7 @@ fn a_fault_in_a_config_file_is_named_with_its_line_and_key() {
         ("cpu: 1\ndata_dir: d\n", "a.yaml:2: data_dir: unknown field; did you mean \"data-dir\"?"),
         ("listen: 127.0.0.1:0\n", "a.yaml:1: listen: unknown field"),
         ("\nmemory: 128\n", "a.yaml:2: memory: \"128\""),
-        ("drivers:\n  - exec\n  - podman\n", "a.yaml:3: drivers[1]: \"qemu\": the drivers are"),
+        ("drivers:\n  - exec\n  - podman\n", "a.yaml:3: drivers[1]: \"podman\": the drivers are"),
         ("label:\n  zone: a\n  rack: not this\n", "a.yaml:3: label.rack: "),
         ("name: [a, b]\n", "a.yaml:1: name: takes one value"),
         ("server: {a: b}\n", "a.yaml:1: server: takes a value or a list"),

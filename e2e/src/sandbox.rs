@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use drover_node_agent::remains;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
@@ -110,6 +111,18 @@ impl Drop for Sandbox {
             tasks.iter().for_each(|pid| processes::send(*pid, Signal::SIGKILL));
             tasks.is_empty() && !supervisors.iter().any(|pid| processes::is_alive(*pid))
         });
+        self.root().read_dir().into_iter().flatten().flatten().for_each(|entry| end_networks(&entry.path()));
         let _ = drover_node_agent::unmount_below(self.root());
+    }
+}
+
+/// What a group's network has put on the host outlasts its tasks.
+fn end_networks(data_dir: &Path) {
+    if data_dir.join("runs").read_dir().into_iter().flatten().flatten().any(|run| run.path().join("netns").exists()) {
+        remains::end(data_dir);
+        let remove = "docker ps --all --quiet --filter label=\"$0\" | xargs --no-run-if-empty docker rm --force";
+        remains::containers(data_dir)
+            .into_iter()
+            .for_each(|label| drop(Command::new("sh").args(["-c", remove, &label]).output()));
     }
 }

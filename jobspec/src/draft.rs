@@ -87,6 +87,22 @@ impl Draft {
         fields.get(name)
     }
 
+    /// Only a plain value of a field, so that no position in a list changes.
+    pub fn remove(&mut self, path: &[Step]) {
+        match (&mut self.value, path) {
+            (Content::Map(fields), [Step::Field(name)]) => {
+                fields.retain(|known, it| known != name || !matches!(it.value, Content::Scalar(_)))
+            }
+            (Content::Map(fields), [Step::Field(name), rest @ ..]) => {
+                fields.get_mut(name).into_iter().for_each(|it| it.remove(rest))
+            }
+            (Content::List(items), [Step::Item(index), rest @ ..]) => {
+                items.get_mut(*index).into_iter().for_each(|it| it.remove(rest))
+            }
+            _ => {}
+        }
+    }
+
     /// That of the field, or of its nearest ancestor that is there.
     pub fn place_of(&self, path: &FieldPath) -> &Place {
         let mut found = self;

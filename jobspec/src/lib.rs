@@ -13,8 +13,8 @@ mod yaml;
 
 use std::num::NonZeroU32;
 
-use drover_schemas::FieldPath;
-use drover_schemas::manifest::{self, Document};
+use drover_schemas::manifest::{self, Document, Finding};
+use drover_schemas::{FieldPath, Problem};
 
 use self::draft::Draft;
 pub use self::language::{Inputs, assigned_in};
@@ -80,7 +80,7 @@ pub fn convert(text: &str, options: &Options) -> Result<Conversion, Vec<Remark>>
     let yaml = Vec::from_iter(companions.iter().chain([&job]).map(yaml::write)).join("---\n");
     let (mut errors, warnings): (Vec<_>, Vec<_>) = remarks.into_iter().chain(warnings).partition(|it| it.is_error);
     let documents = manifest::read(yaml.as_bytes()).unwrap_or_else(|findings| {
-        let found = findings.into_iter().map(|it| job.place_of(&it.problem.path).error(it.problem.to_string()));
+        let found = with_hidden(findings, &job).into_iter().map(|it| job.place_of(&it.path).error(it.to_string()));
         // What could not be mapped is missing from the manifest, which is no second mistake.
         let fresh = Vec::from_iter(found.filter(|it| errors.iter().all(|known| known.place.line != it.place.line)));
         errors.extend(fresh);
@@ -92,4 +92,17 @@ pub fn convert(text: &str, options: &Options) -> Result<Conversion, Vec<Remark>>
         }
         false => Err(language::in_order(errors)),
     }
+}
+
+/// A manifest's rules are only tried once its values have the right form. So they are tried again without the values at fault.
+fn with_hidden(findings: Vec<Finding>, job: &Draft) -> Vec<Problem> {
+    let (mut problems, mut rest) = (Vec::from_iter(findings.into_iter().map(|it| it.problem)), job.clone());
+    problems.iter().for_each(|problem| rest.remove(problem.path.steps()));
+    let further = manifest::read(yaml::write(&rest).as_bytes()).err().into_iter().flatten().map(|it| it.problem);
+    // What follows from a removal is in the same block as what was removed.
+    let holder = |path: &FieldPath| path.steps().split_last().map(|(_, holder)| holder.to_vec());
+    let further =
+        Vec::from_iter(further.filter(|new| problems.iter().all(|known| holder(&known.path) != holder(&new.path))));
+    problems.extend(further);
+    problems
 }

@@ -96,9 +96,8 @@ impl Record {
         let mut flags =
             vec![("--name", member.name.clone()), ("--server", servers.join(",")), ("--token-file", TOKEN_FILE.into())];
         match self.provider {
-            Provider::Process => {
-                flags.extend([("--drivers", "raw_exec,exec,docker".into()), ("--advertise", "127.0.0.1".into())])
-            }
+            Provider::Process => flags
+                .extend([("--drivers", "raw_exec,exec,docker,java,qemu".into()), ("--advertise", "127.0.0.1".into())]),
             Provider::Docker => flags.push(("--drivers", "raw_exec".into())),
         }
         flags.extend(labels.iter().map(|(key, value)| ("--label", format!("{key}={}", value.0))));

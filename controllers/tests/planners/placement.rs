@@ -174,17 +174,25 @@ fn scaling_down_removes_what_no_longer_matches_first_and_scaling_up_fills_the_ga
     assert_eq!(world.converge().picture(), "0v 1v 2v");
 }
 
+fn upgraded(mut world: World) -> World {
+    for node in Vec::from_iter(world.names("Node").into_iter().map(String::from)) {
+        world.merge("Node", &node, json!({"status": {"specLevel": drover_schemas::SPEC_LEVEL}}));
+    }
+    world
+}
+
 #[test]
-fn a_label_s_value_takes_no_more_than_its_limit_and_a_new_limit_moves_the_surplus() {
+fn a_labels_value_takes_no_more_than_its_limit_and_a_new_limit_moves_the_surplus() {
     let limited =
         |count: u32, limit: u32| json!({"count": count, "distinctProperties": [{"key": "zone", "limit": limit}]});
     let mut world = zones();
     world.add_node("unlabelled", json!({}));
+    let mut world = upgraded(world);
     world.apply(job("j", "service", limited(7, 2)));
     assert_eq!(per_zone(&mut world), [2, 2, 2]);
     assert!(world.job("j").status.groups[0].message.contains("distinctProperties (zone) rules out 6"));
 
-    let mut world = zones();
+    let mut world = upgraded(zones());
     world.apply(job("j", "service", json!({"count": 3})));
     assert_eq!(per_zone(&mut world), [3, 0, 0]);
     world.apply(job("j", "service", limited(3, 1)));
@@ -195,6 +203,7 @@ fn a_label_s_value_takes_no_more_than_its_limit_and_a_new_limit_moves_the_surplu
 fn a_node_of_a_pool_takes_only_the_jobs_that_ask_for_it() {
     let mut world = World::with_nodes(&["plain"]);
     world.add_node("pooled", json!({"drover.dev/pool": "gpu"}));
+    let mut world = upgraded(world);
     for (pool, nodes) in
         [(json!(null), &["plain"][..]), (json!("gpu"), &["pooled"]), (json!("all"), &["plain", "pooled"])]
     {
@@ -206,7 +215,7 @@ fn a_node_of_a_pool_takes_only_the_jobs_that_ask_for_it() {
 #[test]
 fn a_core_or_a_device_has_one_holder_until_it_is_gone_and_can_be_preempted() {
     for resources in [json!({"cores": 1}), json!({"devices": [{"name": "gpu"}]})] {
-        let mut world = World::with_nodes(&["a"]);
+        let mut world = upgraded(World::with_nodes(&["a"]));
         let offer = json!({"cores": "2-3", "devices": {"acme/gpu": ["/dev/x", "/dev/y"]}, "capacity": {"cpu": "8"}});
         world.merge("Node", "a", json!({"status": offer}));
         let claiming = |name: &str, priority: u32, count: u32| {

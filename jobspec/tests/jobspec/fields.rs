@@ -95,7 +95,7 @@ pub const SHAPES: [(&str, &str); 21] = [
          interactive interactive same; tty tty same; pid_mode pidMode same; ipc_mode ipcMode same; uts_mode utsMode same;
          userns_mode usernsMode same; cgroupns cgroupns same; runtime runtime same; oom_score_adj oomScoreAdj same;
          pids_limit pidsLimit same; shm_size shmSize bytes; cpu_hard_limit cpuHardLimit same=true; labels/0 labels same;
-         ulimit/0 ulimit same; sysctl sysctl same; logging/0/type logging/type same; logging/0/config/0 logging/config same;
+         ulimit/0 ulimit same; sysctl/0 sysctl same; logging/0/type logging/type same; logging/0/config/0 logging/config same;
          devices devices hostDevice; mount mounts mount",
     ),
     ("hostDevice", "host_path hostPath same; container_path containerPath same; cgroup_permissions cgroupPermissions same"),

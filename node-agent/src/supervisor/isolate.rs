@@ -70,8 +70,8 @@ pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> 
         unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| nix::unistd::sethostname(name))?;
     }
     let mask = umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    // Any folder will do, since only this namespace sees the mount.
-    let root = &launch.files.dir;
+    // Only this namespace sees the mount, so the tasks of an allocation can share the folder.
+    let root = &launch.files.dir.join("root");
     let inside = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
     memory(root, "mode=755")?;
     for path in SYSTEM.map(Path::new) {

@@ -37,7 +37,7 @@ declare namespace Api {
   interface Task {
     name: string;
     driver: string;
-    resources: Amounts;
+    resources: Amounts & {cores?: number};
     lifecycle?: {hook: string};
   }
   interface Group {

@@ -140,7 +140,7 @@ async fn of_job(client: &Client, job: &Scope) -> Result<Survey> {
             task.name
         );
         let (name, reserved) =
-            (format!("{name}/{}", task.name), Usage { cpu: task.resources.cpu, memory: task.resources.memory });
+            (format!("{name}/{}", task.name), Usage { cpu: task.reserved().cpu, memory: task.reserved().memory });
         let used = client.get(&path).await.map_err(|error| format!("{name}: {error}"))?;
         Ok(Row { name, tasks: 1, used, reserved, capacity: None })
     });

@@ -10,7 +10,7 @@ token-file: /etc/drover/join-token
 cgroup-parent: /drover
 
 # raw_exec gives jobs the agent's own rights, which are root's.
-# drivers: [raw_exec, exec, docker]
+# drivers: [raw_exec, exec, docker, java, qemu]
 
 # These are set when the node first joins. Later, use `drover node label`.
 # label: {zone: a}

@@ -31,6 +31,20 @@ export const MEMORY = {
   format: memory,
 };
 
+/** What QEMU needs besides its guest's memory. */
+const EMULATOR_BYTES = 192 * 2 ** 20;
+
+/**
+ * @param {Api.Task} task
+ * @returns {Api.Amounts}
+ */
+export function reservedBy({driver, resources}) {
+  return {
+    cpu: resources.cores ? String(resources.cores) : resources.cpu,
+    memory: driver === "qemu" ? `${bytesOf(resources.memory) + EMULATOR_BYTES}B` : resources.memory,
+  };
+}
+
 /**
  * By node.
  * @param {import("../core/scope.js").Scope} scope

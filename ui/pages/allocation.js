@@ -4,6 +4,7 @@ import {pathTo} from "../core/api.js";
 import {h} from "../core/dom.js";
 import {sentence} from "../core/format.js";
 import {href, queryString, route} from "../core/route.js";
+import {reservedBy} from "../model/capacity.js";
 import {JOB_LABEL, ofAllocation, ofTask, shouldRun} from "../model/standing.js";
 import {restartAllocation, stopAllocation} from "../parts/actions.js";
 import {allocationList} from "../parts/allocation-list.js";
@@ -127,7 +128,7 @@ function show(allocation) {
             all.map((it) => [it.name, it.name]),
           ),
         isRunning
-          ? usageCard(usagePath, task.resources, "reserved")
+          ? usageCard(usagePath, reservedBy(task), "reserved")
           : card("Usage", empty(`${task.name} is not running`)),
       ),
       h("div.stack.side", checks(allocation), events(allocation)),

@@ -5,7 +5,7 @@ import {h} from "../core/dom.js";
 import {count, sum} from "../core/format.js";
 import {poll, watchAll} from "../core/live.js";
 import {href, route} from "../core/route.js";
-import {CPU, MEMORY} from "../model/capacity.js";
+import {CPU, MEMORY, reservedBy} from "../model/capacity.js";
 import {changes} from "../model/changes.js";
 import {isLauncher, isPerNode, JOB_LABEL, ofJob, ofRollout, runsToCompletion} from "../model/standing.js";
 import {differ, fallbackOf, isStable, versionsOf} from "../model/versions.js";
@@ -43,7 +43,7 @@ function groups(job) {
   const {spec, status} = job;
   /** @param {Api.Group} group */
   const size = (group) =>
-    [CPU, MEMORY].map(({of, format}) => format(sum(group.tasks, (task) => of(task.resources)))).join(" · ");
+    [CPU, MEMORY].map(({of, format}) => format(sum(group.tasks, (task) => of(reservedBy(task))))).join(" · ");
   /** @type {(import("../parts/table.js").Column<Api.Group> | false)[]} */
   const columns = [
     {title: "Group", cell: (group) => h("strong", group.name)},

@@ -35,7 +35,7 @@ pub(super) fn of(allocation: &Value) -> Value {
             .insert("kubectl.kubernetes.io/default-container".into(), main.name.clone());
     }
     let image = |task: &Task| task.config.image.as_deref().unwrap_or(task.driver.name()).to_owned();
-    let container = |task: &Task| json!({"name": task.name, "image": image(task), "resources": {"requests": {"cpu": task.resources.cpu, "memory": task.resources.memory.0.to_string()}}});
+    let container = |task: &Task| json!({"name": task.name, "image": image(task), "resources": {"requests": {"cpu": task.reserved().cpu, "memory": task.reserved().memory.0.to_string()}}});
     let of_task = |task: &Task| {
         let known = status.tasks.iter().find(|known| known.name == task.name).cloned().unwrap_or_default();
         let state = match known.state {

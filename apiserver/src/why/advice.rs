@@ -75,6 +75,7 @@ pub(super) fn for_allocation(reason: &str, namespace: &str, allocation: &str, no
         "PullingImage" => {
             vec![said("Check the image's name and credentials, and that the node can reach its registry.")]
         }
+        "Networking" => vec![format!("See that Docker and the CNI plugins answer on {node}."), debug],
         "WaitingForDocker" => vec![format!("Start Docker on {node}.")],
         "AwaitingVolume" | "MountingVolume" | "VolumeReleased" => {
             vec![format!("See what keeps the volume: {}", command(namespace, "describe volumes"))]

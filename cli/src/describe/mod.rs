@@ -97,15 +97,10 @@ async fn job(page: &mut Page, Job { spec, status, .. }: Job, client: &Client, sc
     );
     let tasks =
         spec.groups.iter().flat_map(|group| group.tasks.iter().map(move |task| (group, task))).map(|(group, task)| {
-            let words: Vec<&str> = task
-                .config
-                .image
-                .iter()
-                .chain(&task.config.command)
-                .chain(&task.config.args)
-                .map(|word| &**word)
-                .collect();
-            let (cpu, memory) = (task.resources.cpu.to_string(), task.resources.memory.to_string());
+            let config = &task.config;
+            let program = [&config.image, &config.command, &config.jar_path, &config.class, &config.image_path];
+            let words = Vec::from_iter(program.into_iter().flatten().chain(&config.args).map(|word| &**word));
+            let (cpu, memory) = (task.reserved().cpu.to_string(), task.reserved().memory.to_string());
             [
                 group.name.clone(),
                 task.name.clone(),
@@ -237,6 +232,7 @@ async fn node(page: &mut Page, Node { metadata, spec, status, .. }: Node, client
     page.field("Addresses", status.host.addresses.join(", "));
     page.field("Kernel", &status.host.kernel);
     page.field("CPU ids", &status.host.cpus);
+    page.field("Reservable cores", &status.cores);
     page.field("NUMA nodes", pairs(&json!(status.host.numa)));
     page.field("Disk", text(&json!(status.host.disk)));
     page.field("Cgroups", &status.host.cgroups);
@@ -252,8 +248,11 @@ async fn node(page: &mut Page, Node { metadata, spec, status, .. }: Node, client
     page.field("CPU", format!("{} of {} reserved", Cpu(cpu), status.capacity.cpu));
     page.field("Memory", format!("{} of {} reserved", Memory(memory), status.capacity.memory));
     page.conditions(&status.conditions);
-    let drivers = status.drivers.iter().map(|(name, it)| [name.clone(), it.healthy.to_string(), it.message.clone()]);
-    page.table("Drivers", ["NAME", "HEALTHY", "MESSAGE"], drivers);
+    for (title, all) in [("Drivers", &status.drivers), ("Networks", &status.network_modes)] {
+        let rows = all.iter().map(|(name, it)| [name.clone(), it.healthy.to_string(), it.message.clone()]);
+        page.table(title, ["NAME", "HEALTHY", "MESSAGE"], rows);
+    }
+    page.table("Devices", ["NAME", "PATHS"], status.devices.iter().map(|(name, all)| [name.clone(), all.join(", ")]));
     page.objects("Allocations", Layout { kind: scope.kind, wide: false, with_namespace: true }, &allocations);
     let fields = format!("involvedObject.uid={}", metadata.uid.unwrap_or_default());
     events(page, client, &Scope { fields, ..Scope::all(Kind::of::<Event>(), Some(names::DEFAULT_NAMESPACE)) }).await

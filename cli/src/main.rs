@@ -104,7 +104,7 @@ fn start() -> Result<()> {
 async fn run(Cli { target, command }: Cli) -> Result<()> {
     match command {
         Command::Dev(args) => daemon::dev(*args).await,
-        Command::Server(args) => daemon::server(args).await,
+        Command::Server(args) => daemon::server(*args).await,
         Command::Agent(args) => daemon::agent(*args).await,
         Command::Cluster(args) => cluster::run(args).await,
         Command::Init(args) => init::run(args),

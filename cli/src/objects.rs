@@ -80,8 +80,7 @@ impl Scope {
     }
 
     pub fn collection_path(&self) -> String {
-        let namespace = self.namespace.as_ref().map(|name| format!("/namespaces/{name}")).unwrap_or_default();
-        format!("{}{namespace}/{}", self.kind.api_root(), self.kind.plural)
+        self.kind.collection_path(self.namespace.as_deref())
     }
 
     pub fn path(&self) -> String {

@@ -41,17 +41,23 @@ job "shop" {
   }
 
   group "Back_End" {
-    meta { tier = "back" }
+    meta { tier = "back-${NOMAD_ALLOC_INDEX}-${meta.rack}" }
     task "worker" {
       driver = "raw_exec"
+      template {
+        destination = "../alloc/data/services"
+        change_mode = "noop"
+        data        = "{{ range nomadServices }}{{ .Name }} {{ .Tags }}{{ end }}"
+      }
       env {
         WHERE = "${attr.kernel.name} ${meta.rack} ${node.unique.name} ${NOMAD_DC} ${node.class}"
+        TOOLS = "${PATH}"
       }
       config {
         command = "/bin/sh"
         args = ["-c", <<-EOT
           trap 'echo interrupted >> ${local.journal}; exit' INT
-          test -d "$NOMAD_SECRETS_DIR" -a -d "$NOMAD_TASK_DIR" -a -d tmp || exit
+          test -d "$NOMAD_SECRETS_DIR" -a -d "$NOMAD_TASK_DIR" -a -d tmp -a "$TOOLS" = "$PATH" || exit
           echo $NOMAD_GROUP_NAME $WHERE $NOMAD_META_OWNER/$NOMAD_META_tier $NOMAD_MEMORY_LIMIT $(ls "$NOMAD_ALLOC_DIR") >> ${local.journal}
           sleep 600
         EOT

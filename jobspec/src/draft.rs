@@ -60,7 +60,7 @@ pub trait Part {
 }
 
 impl Draft {
-    pub fn at(place: &Place) -> Self {
+    pub fn new(place: &Place) -> Self {
         Self { value: Content::Map(IndexMap::new()), place: place.clone() }
     }
 

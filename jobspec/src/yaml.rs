@@ -116,7 +116,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
         #[test]
         fn any_text_is_read_back_as_it_was(text in r#"([-a1 \t\n\n#:'"\\{}\[\],?|>&*!%@.~=<]|no|null|---|\r|é|\u{85}|\u{feff}|\u{2028}|😀){0,9}"#) {
-            let at = || Draft::at(&Place::default());
+            let at = || Draft::new(&Place::default());
             let config = at().and("command", "c").and("args", vec![&*text]);
             let task = at().and("name", "t").and("driver", "exec").and("config", config);
             let task = task.and("env", at().and("A", &*text)).and("meta", at().and("B", &*text).and("C", "\n".repeat(2) + "x"));

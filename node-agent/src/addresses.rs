@@ -41,7 +41,8 @@ impl Host {
     /// Within the group's network only once the allocation has an address there.
     pub fn endpoint_of(&self, allocation: &Allocation, port: Option<&str>, mode: AddressMode) -> SocketAddr {
         let (spec, outer) = (&allocation.spec, self.addresses.endpoint(&allocation.spec, port));
-        let inside = || spec.group.ports.iter().find(|it| Some(&*it.name) == port)?.to;
+        let named = spec.group.ports.iter().find(|it| Some(&*it.name) == port);
+        let inside = || named.map_or_else(|| port?.parse().ok(), |named| named.to);
         let inner = self.networks.address(allocation).filter(|_| mode == AddressMode::Alloc);
         inner.map_or(outer, |address| SocketAddr::new(address, inside().unwrap_or(outer.port())))
     }

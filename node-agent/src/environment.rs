@@ -38,6 +38,7 @@ struct Known {
     own: Variables,
     /// Nomad's variables come after it, so that a job can keep the names that it had there.
     nomad: Variables,
+    /// With the inherited variables, which Nomad replaces too.
     attributes: Variables,
 }
 
@@ -89,7 +90,7 @@ pub(crate) fn run_spec(
     task: &Task,
     supplied: &Variables,
 ) -> Result<RunSpec, String> {
-    let (known, spec) = (Known::of(host, allocation, task, supplied), &allocation.spec);
+    let (mut known, spec) = (Known::of(host, allocation, task, supplied), &allocation.spec);
     let isolated: Variables =
         [("PATH", DEFAULT_PATH), ("HOME", ISOLATED_WORK_DIR)].map(|(name, value)| (name.into(), value.into())).into();
     let inherited = match task.driver {
@@ -97,6 +98,9 @@ pub(crate) fn run_spec(
         Driver::Exec | Driver::Java | Driver::Qemu => &isolated,
         Driver::Docker => &Variables::new(),
     };
+    if spec.group.is_like_nomad() {
+        known.attributes.extend(inherited.clone());
+    }
     let mut replacer = known.replacer(task, inherited);
     let mut env: Variables = inherited.clone().into_iter().chain(known.nomad.clone()).collect();
     for name in task.env.keys() {

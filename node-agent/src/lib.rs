@@ -27,6 +27,7 @@ mod insight;
 mod inventory;
 mod lifecycle;
 mod logs;
+mod mirror;
 mod mounts;
 mod network;
 pub mod remains;

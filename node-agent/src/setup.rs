@@ -23,6 +23,7 @@ pub(crate) const ISOLATED_WORK_DIR: &str = "/task";
 const PRIVATE: u32 = 0o700;
 pub(crate) const PASSABLE: u32 = 0o711;
 const WRITABLE: u32 = 0o777;
+const STICKY: u32 = 0o1000;
 
 pub(crate) fn prepare(dir: &DataDir, allocation: &Allocation) -> Result<(), Failure> {
     let (spec, uid) = (&allocation.spec, allocation.metadata.uid.as_deref().unwrap_or_default());
@@ -72,8 +73,9 @@ pub(crate) fn prepare(dir: &DataDir, allocation: &Allocation) -> Result<(), Fail
 
 fn furnish_as_nomad(spec: &AllocationSpec, work: &Path) -> std::io::Result<()> {
     let make = |parent: &str, name: &str| {
+        let mode = if name == "tmp" { WRITABLE | STICKY } else { WRITABLE };
         let folder = Folder::open(&work.join(parent))?.descend(&[name])?;
-        std::fs::set_permissions(folder.path(), Permissions::from_mode(WRITABLE))
+        std::fs::set_permissions(folder.path(), Permissions::from_mode(mode))
     };
     ["data", "logs", "tmp"].into_iter().try_for_each(|name| make(SHARED_DIR, name))?;
     for task in &spec.group.tasks {

@@ -1,21 +1,21 @@
-//! Follows single ConfigMaps, Secrets and Services: one watch for each, for as long as any allocation reads it.
+//! Follows single ConfigMaps, Secrets and Services, and a namespace's list of Services: one watch for each, for as long as any allocation reads it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
-use std::pin::pin;
 use std::sync::{Arc, Weak};
 
 use drover_client::Client;
 use drover_schemas::template::{Content, Source, SourceKind};
 use drover_schemas::{ConfigMap, Secret, Service};
-use futures::StreamExt;
 use kube::core::NamespaceResourceScope;
-use kube::runtime::watcher::{Config, Event};
-use kube::{Api, Resource};
+use kube::runtime::watcher::Config;
+use kube::{Api, Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
+
+use crate::mirror;
 
 /// `None` until the server has been heard. While it is away, what it last said stays.
 type Heard = Option<Content>;
@@ -79,27 +79,24 @@ impl Watch {
             + 'static,
     {
         let api = Api::<K>::namespaced(self.client.kube(), &self.namespace);
-        let named = Config::default().fields(&format!("metadata.name={}", self.source.name));
-        let (mut events, mut listed) = (pin!(drover_client::watch(api, named)), None);
-        while let Some(event) = events.next().await {
-            let content = match event {
-                Ok(Event::Init) => {
-                    listed = None;
-                    continue;
-                }
-                Ok(Event::InitApply(object)) => {
-                    listed = Some(content_of(object));
-                    continue;
-                }
-                Ok(Event::InitDone) => listed.take().unwrap_or(Content::Absent),
-                Ok(Event::Apply(object)) => content_of(object),
-                Ok(Event::Delete(_)) => Content::Absent,
-                Err(error) => {
-                    tracing::debug!("the watch of {} starts again: {error}", self.source);
-                    continue;
-                }
-            };
-            self.tell.send_if_modified(|heard| heard.replace(content) != *heard);
-        }
+        let (is_all, copy) = (self.source.is_directory(), watch::Sender::new(None));
+        let config = if is_all {
+            Config::default()
+        } else {
+            Config::default().fields(&format!("metadata.name={}", self.source.name))
+        };
+        let mut changes = copy.subscribe();
+        let pass_on = async {
+            while changes.changed().await.is_ok() {
+                let Some(all) = changes.borrow_and_update().clone() else { continue };
+                let content = if is_all {
+                    Content::directory_of(&all)
+                } else {
+                    all.into_values().next().unwrap_or(Content::Absent)
+                };
+                self.tell.send_if_modified(|heard| heard.replace(content) != *heard);
+            }
+        };
+        tokio::join!(mirror::keep((api, config), &copy, K::name_any, content_of), pass_on);
     }
 }

@@ -190,6 +190,12 @@ impl Kind {
         format!("/{}/{}", if self.group().is_empty() { "api" } else { "apis" }, self.api_version)
     }
 
+    /// Without a namespace it covers all.
+    pub fn collection_path(&self, namespace: Option<&str>) -> String {
+        let home = namespace.filter(|_| self.namespaced).map(|name| format!("/namespaces/{name}")).unwrap_or_default();
+        format!("{}{home}/{}", self.api_root(), self.plural)
+    }
+
     pub fn schema(&self) -> &Value {
         self.checker().schema()
     }

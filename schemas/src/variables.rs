@@ -78,7 +78,10 @@ impl<G> Subject<'_, G> {
         }
         set("ALLOC_ID", self.uid.into());
         set("SHORT_ALLOC_ID", self.uid.chars().take(8).collect());
-        set("ALLOC_NAME", format!("{}.{}[{}]", self.job, group.name, spec.index));
+        let kept = |name: &str| task.env.get(name).and_then(EnvValue::text).map(|text| &**text);
+        let (job, of_group) =
+            (kept("NOMAD_JOB_ID").unwrap_or(self.job), kept("NOMAD_GROUP_NAME").unwrap_or(&group.name));
+        set("ALLOC_NAME", format!("{job}.{of_group}[{}]", spec.index));
         set("REGION", "global".into());
         set("CPU_LIMIT", task.reserved().cpu.0.to_string());
         set("MEMORY_LIMIT", (task.resources.memory.0 >> 20).to_string());
@@ -87,11 +90,6 @@ impl<G> Subject<'_, G> {
         self.parent.into_iter().for_each(|name| set("JOB_PARENT_ID", name.into()));
         own.get("DROVER_TOKEN").into_iter().for_each(|token| set("TOKEN", token.clone()));
 
-        // A shell cannot read a name with a dash, so Nomad has each with underscores too.
-        let mut set_both = |name: String, value: String| {
-            set(&name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"), value.clone());
-            set(&name, value);
-        };
         for (name, number) in &spec.ports {
             let (outer, inside) = (SocketAddr::new((self.address_of)(name), *number), self.port_inside(name));
             let inside = inside.unwrap_or(*number);
@@ -101,13 +99,18 @@ impl<G> Subject<'_, G> {
             values.extend(["ADDR", "HOST_ADDR"].map(|what| (what, outer.to_string())));
             values.extend(inner.map(|address| ("ALLOC_IP", address.to_string())));
             values.extend(inner.map(|address| ("ALLOC_ADDR", SocketAddr::new(address, inside).to_string())));
-            values.into_iter().for_each(|(what, value)| set_both(format!("{what}_{name}"), value));
+            values.into_iter().for_each(|(what, value)| set_both(&mut all, format!("{what}_{name}"), value));
         }
+        let known: Variables = all.clone().into_iter().chain(self.attributes()).collect();
+        let is_dispatched = |key: &str| group.dispatch.as_ref().is_some_and(|it| it.meta.contains_key(key));
         // A dispatch leaves the default of a key that it omits in `env`.
         let defaults = task.env.iter().filter_map(|(name, value)| Some((name, &value.text()?.0)));
         for (key, value) in defaults.chain(own).filter_map(|(name, it)| Some((name.strip_prefix(META_PREFIX)?, it))) {
-            set_both(format!("META_{}", key.to_uppercase()), value.clone());
-            set_both(format!("META_{key}"), value.clone());
+            let value = replace(value, |name| {
+                kept(name).map(String::from).or(known.get(name).cloned()).filter(|_| !is_dispatched(key))
+            });
+            set_both(&mut all, format!("META_{}", key.to_uppercase()), value.clone());
+            set_both(&mut all, format!("META_{key}"), value);
         }
         all
     }
@@ -127,6 +130,15 @@ impl<G> Subject<'_, G> {
         let entry = |name: &str| self.task.env.get(name).and_then(EnvValue::text).map(|it| replace(it, built_in));
         replace(tag, |name| entry(name).or_else(|| built_in(name)))
     }
+}
+
+/// A shell cannot read a name with a dash, so Nomad has each with underscores too.
+pub fn plain_name(name: &str) -> String {
+    name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+}
+
+fn set_both(all: &mut Variables, name: String, value: String) {
+    all.extend([(format!("NOMAD_{}", plain_name(&name)), value.clone()), (format!("NOMAD_{name}"), value)]);
 }
 
 /// Replaces each `${NAME}` that has a value, once.

@@ -323,7 +323,7 @@ fn a_field_that_is_added_to_a_group_raises_the_level() {
     let group = &Kind::of::<Job>().schema()["properties"]["spec"]["properties"]["groups"];
     assert_eq!(
         (drover_schemas::SPEC_LEVEL, fields(group)),
-        (2, 171),
+        (3, 260),
         "older agents would ignore a new field: raise SPEC_LEVEL, and give Group::level the field"
     );
 }

@@ -136,8 +136,10 @@ pub(crate) fn check_levels(name: &str, job: &Value, cache: &Cache) -> Result<(),
     if level_of(&oldest) >= drover_schemas::SPEC_LEVEL {
         return Ok(());
     }
-    let groups = typed::<Job>(job)?.spec.groups;
-    let Some(index) = groups.iter().position(|group| group.level() > level_of(&oldest)) else { return Ok(()) };
+    let spec = typed::<Job>(job)?.spec;
+    let Some(index) = spec.groups.iter().position(|group| spec.level_with(group) > level_of(&oldest)) else {
+        return Ok(());
+    };
     let (server, release) = (oldest.name(), oldest.says(VERSION_ANNOTATION));
     let cause = format!("it has fields that {server} (release {release:?}) does not know; upgrade every server first");
     Err(ApiError::invalid(Kind::of::<Job>(), name, &[FieldPath::of("spec.groups").item(index).problem(cause)]))

@@ -29,9 +29,8 @@ pub(super) fn document(api_version: &str) -> Value {
         // Without the strategic one, kubectl makes its patches without needing to know which lists have keys.
         patch["requestBody"] =
             json!({"content": Value::from_iter([MERGE_PATCH, JSON_PATCH, APPLY_PATCH].map(|name| (name, json!({}))))});
-        let namespace = if kind.namespaced { "/namespaces/{namespace}" } else { "" };
         paths.insert(
-            format!("{}{namespace}/{}/{{name}}", kind.api_root(), kind.plural),
+            format!("{}/{{name}}", kind.collection_path(Some("{namespace}"))),
             json!({"get": operation("get"), "patch": patch}),
         );
 

@@ -130,9 +130,7 @@ async fn rehearse(
     }
     authorize::read(request, &Target { kind, namespace: namespace.into(), name: name.clone() }, "")?;
     let live: Option<Value> = request.api.storage.cache.get(kind, namespace, &name).and_then(|it| it.parse().ok());
-    let (wanted, home) =
-        (apply::wanted(kind, object), if kind.namespaced { format!("/namespaces/{namespace}") } else { String::new() });
-    let list = format!("{}{home}/{}", kind.api_root(), kind.plural);
+    let (wanted, list) = (apply::wanted(kind, object), kind.collection_path(Some(namespace)));
     let (action, method, path, body) = match &live {
         Some(live) if !live["metadata"]["deletionTimestamp"].is_null() => {
             return Err(ApiError::conflict(kind, &name, "is being deleted; apply it again once it is gone"));

@@ -37,7 +37,7 @@ pub(crate) enum Command {
     /// Run a server and an agent in one process. Ctrl-C stops its tasks too
     Dev(Box<DevArgs>),
     /// Run the API server and the controllers
-    Server(ServerArgs),
+    Server(Box<ServerArgs>),
     /// Run a node's agent. Its tasks keep running when it exits
     Agent(Box<AgentArgs>),
     /// Run a cluster of several nodes on this machine, and make its members fail

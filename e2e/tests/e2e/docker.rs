@@ -141,6 +141,10 @@ fn the_host_is_out_of_reach_without_the_agents_permission() {
     jobs[1..4].iter().for_each(|(job, _)| bench.cluster.apply_and_wait(job));
     // An editor may write that job, so no agent follows its link.
     bench.cluster.try_apply(&jobs[4].0, &["--wait"]).fails_with("end its path with a slash");
+    let smuggled = jobs[4].0.clone().with_task(
+        json!({"env": {"X": "host:rprivate"}, "config": {"mounts": null, "volumes": ["../alloc/link:/${X}"]}}),
+    );
+    bench.cluster.try_apply(&smuggled, &["--wait"]).fails_with("end its path with a slash");
     bench.cluster.apply_and_wait(&with_config(&bench, jobs[4].0.clone(), bind("../alloc/link/")));
 }
 

@@ -111,3 +111,17 @@ fn a_host_that_cannot_isolate_says_why_and_runs_nothing_without() {
     });
     cluster.apply_and_wait(&batch("plain", 1, "true"));
 }
+
+#[test]
+fn neither_its_working_folder_nor_a_volumes_place_leads_through_proc_to_the_host() {
+    let Some(bench) = Bench::of("exec", &["--host-volume", "v=/usr/share"]) else { return };
+    let starting_in = |folder: &str| {
+        bench.job(batch("j", 1, "pwd")).with_task(json!({"config": {"workDir": folder}})).with_group(once())
+    };
+    bench.cluster.apply_and_wait(&starting_in("/tmp"));
+    assert_eq!(bench.logs("j"), "/tmp\n");
+    bench.cluster.try_apply(&starting_in("/proc/1/root"), &["--wait"]).fails_with("cannot enter /proc/1/root");
+    let mounted = mounting(starting_in("/"), json!({"source": "v", "readOnly": true}), "/proc/1/root$SANDBOX/planted");
+    bench.cluster.try_apply(&mounted, &["--wait"]).fails_with("nothing can be mounted in /proc");
+    assert!(!bench.cluster.sandbox.path("planted").exists());
+}

@@ -139,13 +139,19 @@ fn a_named_network_gives_its_own_addresses_and_one_that_is_missing_or_broken_say
         "network": {"mode": "cni/own", "cni": {"args": {"IP": address}}}, "ports": [{"name": "http", "to": 8080}],
         "services": [{"name": "web", "port": "http", "addressMode": "alloc", "checks": checks}], "update": {"minHealthyTime": "0s"},
     });
-    let server = isolated("main", "echo $DROVER_ALLOC_IP > index.html; exec python3 -m http.server 8080");
+    let server = isolated("main", "exec python3 -m http.server 8080");
+    let server =
+        server.with(json!({"templates": [{"destination": "index.html", "data": "{{ env \"DROVER_ALLOC_IP\" }}\n"}]}));
     cluster.apply_and_wait(&job("j", "service", 1, &[server]).with_group(group));
     let endpoint = cluster.api.running("j").remove(0).status.services.remove(0).endpoint;
     assert_eq!(
         (get(endpoint.parse().unwrap(), "/"), endpoint),
         (Some(format!("{address}\n")), format!("{address}:8080"))
     );
+
+    let pids = cluster.api.pids("j");
+    cluster.agent("a").kill();
+    cluster.restart_agent("a");
 
     let within = |name: &str, mode: &str| {
         job(name, "batch", 1, &[isolated("main", "tail -n +3 /proc/net/dev | cut -d: -f1 | grep -c -e eth -e lo")])
@@ -162,6 +168,39 @@ fn a_named_network_gives_its_own_addresses_and_one_that_is_missing_or_broken_say
     );
     cluster.apply(&within("garbled", "cni/garbled"));
     until("it says why it is not placed", || cluster.run(&["why", "garbled"]).stdout.contains("garbled.conflist: EOF"));
+    assert_eq!(cluster.api.pids("j"), pids, "a new agent finds the same address");
     cluster.run(&["delete", "job", "j", "broken"]).succeeds();
     assert_eq!(bridge.traces(), "");
+}
+
+#[test]
+fn when_docker_loses_a_network_a_lone_container_gets_a_new_one_and_a_split_group_is_replaced() {
+    let Some(bridge) = Bridge::create().filter(|_| has_docker()) else { return };
+    let (image, mut cluster) = (Image::build(None), Cluster::start(Store::Embedded, 0));
+    bridge.add_agent(&mut cluster, &["--drivers", "exec,docker"]);
+    let serve = "echo up > /alloc/index.html; exec httpd -f -p 80 -h /alloc";
+    let container =
+        task("web", serve).with(json!({"driver": "docker", "config": {"image": image.name}, "killSignal": "SIGKILL"}));
+    let group = json!({"network": {"mode": "bridge"}, "ports": [{"name": "http", "to": 80}], "update": {"minHealthyTime": "0s"}});
+    for (name, tasks) in [("lone", vec![container.clone()]), ("split", vec![container, isolated("process", STAY)])] {
+        cluster.apply_and_wait(&job(name, "service", 1, &tasks).with_group(group.clone()));
+        let before = cluster.api.running(name).remove(0);
+        let uid = before.metadata.uid.as_ref().unwrap();
+        image.docker(&["kill", &format!("drover-network-{uid}"), &format!("drover-web-{uid}-1")]).succeeds();
+        if name == "lone" {
+            cluster.api.await_allocation(name, "runs again", |it| {
+                it.status.tasks[0].restarts == 1 && it.status.tasks[0].pid.is_some()
+            });
+            assert_eq!(
+                eventually("it answers", || get(([127, 0, 0, 1], before.spec.ports["http"]).into(), "/")),
+                "up\n"
+            );
+        } else {
+            cluster.api.await_allocation(name, "fails", |it| {
+                it.status.phase == AllocationPhase::Failed && it.status.reason == "NetworkLost"
+            });
+        }
+        cluster.run(&["delete", "job", name]).succeeds();
+        assert_eq!(bridge.traces(), "");
+    }
 }

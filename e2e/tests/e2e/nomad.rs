@@ -29,7 +29,7 @@ fn two_groups_of_processes_see_nomads_variables_and_folders_and_their_nodes_fact
     cluster.add_agent("a", &["--label", "rack=r7", "--datacenter", "east", "--node-class", "big"]);
     cluster.add_agent("b", &["--label", "rack=r7"]);
     run(&cluster, "groups.nomad.hcl", &["--var", "copies=2"]).succeeds();
-    let mut expected = vec!["Back_End linux r7 a east big sales/back 300 data logs tmp".to_owned()];
+    let mut expected = vec!["Back_End linux r7 a east big sales/back-0-r7 300 data logs tmp".to_owned()];
     for it in cluster.api.running("shop").iter().filter(|it| it.spec.group.name == "front") {
         let (port, index) = (it.spec.ports["web-ui"], it.spec.index);
         expected.push(format!("shop.front[{index}] {} {port} {port} rack=r7", it.metadata.uid.as_ref().unwrap()));
@@ -47,6 +47,9 @@ fn two_groups_of_processes_see_nomads_variables_and_folders_and_their_nodes_fact
         )
     };
     until("each instance has its own tags", || tags() == [json!(["copy-0", "on-a"]), json!(["copy-1", "on-a"])]);
+
+    let listed = || cluster.run(&["exec", "shop", "--group", "back-end", "--", "cat", "../alloc/data/services"]).stdout;
+    until("a template lists the services", || listed() == "shop-front [copy-0 copy-1 on-a]");
 
     assert!(run(&cluster, "groups.nomad.hcl", &["--var", "copies=2"]).succeeds().contains("unchanged"));
     let file = drover_e2e::repository().join("e2e/jobs/groups.nomad.hcl");

@@ -55,7 +55,7 @@ pub fn container(fields: &mut Fields, task: &str, network: &mut Network, statics
     let image = fields
         .text("image")
         .map(|it| it.map(|it| it.trim_start_matches("https://").trim_start_matches("http://").to_owned()));
-    let mut config = Draft::at(&fields.place).and("image", image).and("auth", auth(fields));
+    let mut config = Draft::new(&fields.place).and("image", image).and("auth", auth(fields));
     config.set("entrypoint", fields.list("entrypoint"));
     config.set("command", fields.text("command"));
     config.set("args", fields.list("args"));
@@ -73,7 +73,7 @@ pub fn container(fields: &mut Fields, task: &str, network: &mut Network, statics
     config.set("oomScoreAdj", fields.amount("oom_score_adj").unless(0));
     if let Some(mut logging) = fields.block("logging") {
         let kind = logging.text("type").or(logging.text("driver")).or_default_to("json-file".into(), &logging.place);
-        config.set("logging", Draft::at(&logging.place).and("type", kind).and("config", logging.table("config")));
+        config.set("logging", Draft::new(&logging.place).and("type", kind).and("config", logging.table("config")));
     }
     Container {
         config,
@@ -90,7 +90,7 @@ fn bytes(fields: &mut Fields, name: &'static str) -> Option<At<Memory>> {
 fn auth(config: &mut Fields) -> Option<Draft> {
     let mut fields = config.block("auth")?;
     fields.ignore(&["email", "server_address"], "the credentials go to the image's registry");
-    Some(Draft::at(&fields.place).and("username", fields.text("username")).and("password", fields.text("password")))
+    Some(Draft::new(&fields.place).and("username", fields.text("username")).and("password", fields.text("password")))
 }
 
 fn connect(fields: &mut Fields, task: &str, network: &mut Network, config: &mut Draft) {
@@ -147,7 +147,7 @@ fn storage(fields: &mut Fields, statics: &Statics) -> (Option<At<Vec<String>>>, 
                 );
             }
             if let Some(plugin) = plugin.clone().filter(|_| !from.starts_with(['/', '.'])) {
-                let mount = Draft::at(&volumes.place).and("type", "volume").and("source", from).and("target", to);
+                let mount = Draft::new(&volumes.place).and("type", "volume").and("source", from).and("target", to);
                 mounts.push(
                     mount
                         .and("readonly", options.contains(&"ro").then_some(true))
@@ -178,7 +178,7 @@ fn mount(mut fields: Fields, statics: &Statics) -> Draft {
     of_volume.refuse(&["no_copy"], "create the volume beforehand, with a file in it");
     of_memory.refuse(&["mode"], "a tmpfs can be written to by every user of the container");
     let mut plugin = of_volume.block_or_empty("driver_config");
-    Draft::at(&fields.place)
+    Draft::new(&fields.place)
         .and("type", kind)
         .and("source", from)
         .and("target", fields.text("target"))
@@ -193,6 +193,6 @@ fn device(mut fields: Fields) -> Draft {
     let outside = fields.text("host_path");
     let inside =
         fields.text("container_path").filter(|it| outside.as_ref().is_none_or(|outside| outside.value != it.value));
-    let draft = Draft::at(&fields.place).and("hostPath", outside).and("containerPath", inside);
+    let draft = Draft::new(&fields.place).and("hostPath", outside).and("containerPath", inside);
     draft.and("cgroupPermissions", fields.text("cgroup_permissions").unless("rwm"))
 }

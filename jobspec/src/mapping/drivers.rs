@@ -1,6 +1,6 @@
 //! The `config` of each driver but Docker's.
 
-use drover_schemas::Driver;
+use drover_schemas::{Driver, nearest};
 
 use super::fields::Fields;
 use super::network::Network;
@@ -10,6 +10,15 @@ use crate::language::quoted;
 /// `None` for one that Drover lacks.
 pub fn named(name: &At<String>, fields: &Fields) -> Option<Driver> {
     let driver = Driver::named(&name.value);
+    if let Some(near) = nearest(name.value.trim_matches(['$', '{', '}']), Driver::ALL.map(Driver::name))
+        .filter(|_| driver.is_none() && name.value != "exec2")
+    {
+        fields.log.refuse(
+            &name.place,
+            format!("there is no driver {}; did you mean {near:?}, in quotes?", quoted(&name.value)),
+        );
+        return None;
+    }
     let alternative = match &*name.value {
         _ if driver.is_some() => return driver,
         "podman" | "containerd-driver" | "rkt" | "singularity" | "lxc" | "nspawn" => "run the image with docker",
@@ -32,7 +41,7 @@ pub fn raw_exec(fields: &mut Fields) -> Draft {
 }
 
 fn program(fields: &mut Fields) -> Draft {
-    Draft::at(&fields.place)
+    Draft::new(&fields.place)
         .and("command", fields.text("command"))
         .and("args", fields.list("args"))
         .and("workDir", fields.text("work_dir"))
@@ -62,7 +71,7 @@ pub fn exec(fields: &mut Fields) -> Draft {
 
 pub fn java(fields: &mut Fields) -> Draft {
     check_isolation(fields);
-    Draft::at(&fields.place)
+    Draft::new(&fields.place)
         .and("jarPath", fields.text("jar_path"))
         .and("class", fields.text("class"))
         .and("classPath", fields.text("class_path"))
@@ -75,7 +84,7 @@ pub fn qemu(fields: &mut Fields, task: &str, network: &mut Network) -> Draft {
     fields.refuse(&["guest_agent"], "add the agent's socket with -chardev and -device in args");
     let ports = network.map_into(task, Vec::new(), fields.table("port_map"), &fields.log);
     let emulator = fields.text("emulator").map(|it| it.map(|it| it.trim_start_matches("qemu-system-").to_owned()));
-    Draft::at(&fields.place)
+    Draft::new(&fields.place)
         .and("imagePath", fields.text("image_path"))
         .and("driveInterface", fields.text("drive_interface").unless("ide"))
         .and("emulator", emulator.unless("x86_64"))

@@ -112,6 +112,14 @@ impl Fields {
     }
 
     pub fn duration(&mut self, name: &'static str) -> Option<At<Duration>> {
+        let is_bare =
+            |it: &&Attribute| it.name == name && it.value.as_u64().is_some_and(|count| (1..1_000_000).contains(&count));
+        if let Some(bare) = self.block.attributes.iter().find(is_bare) {
+            self.log.warn(
+                &bare.place,
+                format!("{name}: a number without a unit is nanoseconds; did you mean \"{}s\"?", bare.value),
+            );
+        }
         self.typed(name, "a duration such as \"30s\"", duration)
     }
 
@@ -179,7 +187,16 @@ impl Fields {
         let is_idle =
             |value: &Value| [json!(false), json!(""), json!(0), json!("0s"), json!([]), json!({})].contains(value);
         let attribute = self.take(name).filter(|it| !is_idle(&it.value)).map(|it| it.place);
-        self.block.blocks.extract_if(.., |it| it.kind == name).map(|it| it.place).chain(attribute).collect()
+        let says_something = |it: &Block| {
+            !it.labels.is_empty() || !it.blocks.is_empty() || it.attributes.iter().any(|it| !is_idle(&it.value))
+        };
+        self.block
+            .blocks
+            .extract_if(.., |it| it.kind == name)
+            .filter(says_something)
+            .map(|it| it.place)
+            .chain(attribute)
+            .collect()
     }
 
     /// For settings that do not change what runs.

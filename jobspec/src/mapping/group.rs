@@ -72,12 +72,12 @@ pub fn map(mut fields: Fields, context: &Context) -> (Draft, bool) {
     let tasks = Vec::from_iter(outlines.into_iter().map(|outline| outline.map(context, &mut shared)));
     let tasks = Vec::from_iter(tasks.into_iter().map(|task| task.finish(&shared)));
 
-    let Shared { statics, mut network, wishes, offers, restart, mut start_within, needs_account, .. } = shared;
+    let Shared { statics, network, wishes, offers, restart, mut start_within, needs_account, .. } = shared;
     let mut setting =
-        Setting { network: &mut network, lasting_tasks, is_finite: job_type.is_finite(), taken: HashSet::new() };
+        Setting { network: &network, lasting_tasks, is_finite: job_type.is_finite(), taken: HashSet::new() };
     let services = Vec::from_iter(offers.into_iter().map(|offer| setting.service(offer)));
     let mut group =
-        Draft::at(&fields.place).and("name", name).and("count", count(&mut fields, context)).and("meta", meta);
+        Draft::new(&fields.place).and("name", name).and("count", count(&mut fields, context)).and("meta", meta);
     wishes.write(job_type.is_per_node(), &log, &mut group);
     network.write(&log, &mut group);
     group.set("volumes", storage::volumes(&mut fields, &statics));

@@ -14,7 +14,7 @@ pub fn write(job: &mut Fields, spec: &mut Draft) {
         let lines = Vec::from_iter(fields.text("cron").into_iter().chain(several));
         let mut lines = Vec::from_iter(lines.into_iter().map(|line| cron(line, &fields)));
         let only = if lines.len() == 1 { lines.pop() } else { None };
-        let periodic = Draft::at(&fields.place)
+        let periodic = Draft::new(&fields.place)
             .and("cron", only)
             .and("crons", lines)
             .and("timeZone", fields.text("time_zone").unless("UTC"))
@@ -22,7 +22,7 @@ pub fn write(job: &mut Fields, spec: &mut Draft) {
         spec.set("periodic", Always(periodic));
     }
     if let Some(mut fields) = job.block("parameterized") {
-        let parameterized = Draft::at(&fields.place)
+        let parameterized = Draft::new(&fields.place)
             .and("payload", fields.choice("payload", &["optional", "required", "forbidden"]).unless("optional"))
             .and("metaRequired", fields.list("meta_required"))
             .and("metaOptional", fields.list("meta_optional"));

@@ -70,8 +70,15 @@ impl Context {
     }
 }
 
-pub fn job(block: Block, mhz_per_core: NonZeroU32) -> Mapped {
+pub fn job(mut block: Block, mhz_per_core: NonZeroU32) -> Mapped {
     let log = Log::default();
+    warn_of_misspelled_references(&block, &log);
+    // In the oldest spelling a task stands alone, and is a group of its own name.
+    for task in block.blocks.iter_mut().filter(|it| it.kind == "task") {
+        let group =
+            Block { kind: "group".into(), labels: task.labels.clone(), place: task.place.clone(), ..Block::default() };
+        *task = Block { blocks: vec![std::mem::take(task)], ..group };
+    }
     let (companions, job) = map(Fields::new(block, &log), mhz_per_core);
     Mapped { companions, job, remarks: log.take() }
 }
@@ -90,7 +97,7 @@ fn map(mut fields: Fields, mhz_per_core: NonZeroU32) -> (Vec<Draft>, Draft) {
     pass_over(&mut fields, job_type);
 
     let meta = fields.table("meta");
-    let mut spec = Draft::at(&place)
+    let mut spec = Draft::new(&place)
         .and("type", kind)
         .and("compatibility", "nomad")
         .and("priority", fields.number("priority").unless(i64::from(JobSpec::USUAL_PRIORITY)))
@@ -124,12 +131,28 @@ fn map(mut fields: Fields, mhz_per_core: NonZeroU32) -> (Vec<Draft>, Draft) {
     // Each group has read its own copy.
     context.defaults.into_iter().for_each(|(_, defaults)| defaults.discard());
 
-    let metadata = Draft::at(&place).and("name", name).and("namespace", namespace);
+    let metadata = Draft::new(&place).and("name", name).and("namespace", namespace);
     let object = |version: &str, kind: &str| {
-        Draft::at(&place).and("apiVersion", version).and("kind", kind).and("metadata", metadata.clone())
+        Draft::new(&place).and("apiVersion", version).and("kind", kind).and("metadata", metadata.clone())
     };
     let account = accounts.contains(&true).then(|| object("v1", "ServiceAccount"));
     (account.into_iter().collect(), object("drover.dev/v1", "Job").and("spec", spec.and("groups", groups)))
+}
+
+/// They would pass for references that a node resolves.
+fn warn_of_misspelled_references(block: &Block, log: &Log) {
+    for attribute in &block.attributes {
+        let text = attribute.value.to_string();
+        for (typed, meant) in [("locals", "local"), ("vars", "var"), ("variable", "var"), ("variables", "var")] {
+            if text.contains(&format!("${{{typed}.")) {
+                log.warn(
+                    &attribute.place,
+                    format!("${{{typed}.NAME}} stays as it is typed; did you mean ${{{meant}.NAME}}?"),
+                );
+            }
+        }
+    }
+    block.blocks.iter().for_each(|inner| warn_of_misspelled_references(inner, log));
 }
 
 fn pass_over(fields: &mut Fields, job_type: JobType) {

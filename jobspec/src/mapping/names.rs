@@ -1,6 +1,6 @@
 //! Nomad's names and paths in the forms that Drover's rules allow.
 
-use drover_schemas::variables::replace;
+use drover_schemas::variables::{plain_name, replace};
 use drover_schemas::{names, short_hash};
 
 use super::fields::Log;
@@ -63,7 +63,7 @@ impl Statics {
     pub fn with_all(self, prefix: &str, table: &Table) -> Self {
         table.0.iter().fold(self, |known, (key, entry)| {
             let (value, name) = (known.fill(&entry.value), format!("{prefix}{key}"));
-            let cleaned = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+            let cleaned = plain_name(&name);
             match prefix.is_empty() {
                 true => known.with(&[&name], &value),
                 false => known.with(&[&name, &name.to_uppercase(), &cleaned, &cleaned.to_uppercase()], &value),

@@ -1,5 +1,7 @@
 //! A group's network and its ports, with those that the older spelling gives to single tasks.
 
+use drover_schemas::variables::plain_name;
+
 use super::fields::{Fields, Log};
 use super::names;
 use crate::Place;
@@ -91,30 +93,10 @@ impl Network {
         self.position(label, task).map_or_else(|| label.into(), |at| self.ports[at].name.clone())
     }
 
-    /// The port that leads to this number, which is added if the group has a network and none does.
-    pub fn leading_to(&mut self, number: At<i64>, log: &Log) -> Option<String> {
-        let leads = |port: &&Port| port.to.as_ref().or(port.fixed.as_ref()).is_some_and(|it| it.value == number.value);
-        if let Some(port) = self.ports.iter().find(leads) {
-            return Some(port.name.clone());
-        }
-        self.mode.as_ref()?;
-        let (name, place) = (format!("port{}", number.value), number.place.clone());
-        log.warn(
-            &place,
-            format!("a service names a port of its group, so the port {name} is added, and published on the node"),
-        );
-        let (label, to) = (name.clone(), Some(number));
-        self.ports.push(Port {
-            label,
-            owner: None,
-            name: name.clone(),
-            fixed: None,
-            to,
-            host_network: None,
-            place,
-            is_mapped: false,
-        });
-        Some(name)
+    /// The name of the port that leads to this number.
+    pub fn leading_to(&self, number: i64) -> Option<String> {
+        let leads = |port: &&Port| port.to.as_ref().or(port.fixed.as_ref()).is_some_and(|it| it.value == number);
+        self.ports.iter().find(leads).map(|port| port.name.clone())
     }
 
     pub fn labels_of(&self, task: &str) -> Vec<String> {
@@ -144,14 +126,16 @@ impl Network {
     pub fn variables(&self, task: &str) -> Vec<(String, At<String>)> {
         let mut variables = Vec::new();
         for port in self.ports.iter().filter(|port| port.owner.as_deref().is_none_or(|owner| owner == task)) {
-            let at = |value: String| At { value, place: port.place.clone() };
-            for what in ["PORT", "HOST_PORT", "IP", "ADDR"].iter().filter(|_| port.name != port.label) {
-                variables
-                    .push((format!("NOMAD_{what}_{}", port.label), at(format!("${{NOMAD_{what}_{}}}", port.name))));
+            let mut set = |what: &str, value: String| {
+                let entry = |label: String| {
+                    (format!("NOMAD_{what}_{label}"), At { value: value.clone(), place: port.place.clone() })
+                };
+                variables.extend([plain_name(&port.label), port.label.clone()].map(entry));
+            };
+            for what in ["PORT", "HOST_PORT", "IP", "ADDR"].into_iter().filter(|_| port.name != port.label) {
+                set(what, format!("${{NOMAD_{what}_{}}}", port.name));
             }
-            variables.extend(
-                self.idle_target(port).map(|to| (format!("NOMAD_PORT_{}", port.label), to.with(to.value.to_string()))),
-            );
+            self.idle_target(port).into_iter().for_each(|to| set("PORT", to.value.to_string()));
         }
         variables
     }
@@ -171,7 +155,7 @@ impl Network {
                 );
             }
             let to = port.to.clone().filter(|_| self.mode.is_some() || port.is_mapped);
-            Draft::at(&port.place)
+            Draft::new(&port.place)
                 .and("name", &*port.name)
                 .and("static", port.fixed.clone())
                 .and("to", to.unless(port.fixed.as_ref().map_or(0, |fixed| fixed.value)))
@@ -180,9 +164,9 @@ impl Network {
         let ports = Vec::from_iter(self.ports.iter().map(port));
         if let Some(mode) = self.mode {
             let Dns { servers, searches, options, .. } = self.dns;
-            let dns = Draft::at(&mode.place).and("servers", servers).and("searches", searches).and("options", options);
-            let cni = Draft::at(&mode.place).and("args", self.cni_args);
-            let network = Draft::at(&mode.place).and("mode", mode).and("hostname", self.hostname);
+            let dns = Draft::new(&mode.place).and("servers", servers).and("searches", searches).and("options", options);
+            let cni = Draft::new(&mode.place).and("args", self.cni_args);
+            let network = Draft::new(&mode.place).and("mode", mode).and("hostname", self.hostname);
             group.set("network", network.and("dns", dns).and("cni", cni));
         } else {
             for place in self.hostname.iter().map(|it| &it.place).chain(self.cni_args.0.values().map(|it| &it.place)) {

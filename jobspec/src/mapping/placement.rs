@@ -9,8 +9,8 @@ use crate::draft::{At, Draft, Unless};
 use crate::language::quoted;
 
 const USUAL_WEIGHT: i64 = 50;
-/// Attributes that say which of Nomad's companions a node has. Drover has its own on every node.
-const OF_COMPANIONS: [&str; 4] = ["attr.nomad.", "attr.consul.", "attr.vault.", "attr.plugins.cni."];
+/// Attributes that say what Nomad and its companions can do on a node. Drover can do the same on every node.
+const OF_COMPANIONS: [&str; 5] = ["attr.os.signals", "attr.nomad.", "attr.consul.", "attr.vault.", "attr.plugins.cni."];
 /// Each is short for an operator and a value.
 const SHORTHANDS: [&str; 6] = ["regexp", "version", "semver", "set_contains", "set_contains_all", "set_contains_any"];
 
@@ -63,10 +63,10 @@ impl Wishes {
                 let value = target.label();
                 let percent = target.amount("percent").or_default_to(0, &target.place);
                 // The values that are not listed share the rest anyway.
-                (value.value != "*").then(|| Draft::at(&target.place).and("value", value).and("percent", percent))
+                (value.value != "*").then(|| Draft::new(&target.place).and("value", value).and("percent", percent))
             };
             let targets = Vec::from_iter(targets.into_iter().map(target));
-            let spread = |key| Draft::at(&fields.place).and("key", key).and("weight", weight).and("targets", targets);
+            let spread = |key| Draft::new(&fields.place).and("key", key).and("weight", weight).and("targets", targets);
             self.spreads.extend(label(&attribute.value, &attribute.place, &fields.log).map(spread));
         }
     }
@@ -89,7 +89,7 @@ impl Wishes {
                 let Ok(limit) = limit else {
                     return fields.log.refuse(&test.place, "value: expected how many may share a value");
                 };
-                let draft = |key| Draft::at(&test.place).and("key", key).and("limit", (limit != 1).then_some(limit));
+                let draft = |key| Draft::new(&test.place).and("key", key).and("limit", (limit != 1).then_some(limit));
                 self.distinct_properties.extend(label(&test.attribute, &test.place, &fields.log).map(draft));
             }
             _ => self.constraints.extend(test.requirements(&fields.log)),
@@ -114,7 +114,7 @@ impl Wishes {
 }
 
 fn requirement(place: &Place, key: &str, operator: &str, values: Vec<String>) -> Draft {
-    Draft::at(place).and("key", key).and("operator", operator).and("values", values)
+    Draft::new(place).and("key", key).and("operator", operator).and("values", values)
 }
 
 fn reference(text: &str) -> Option<&str> {
@@ -198,6 +198,10 @@ impl Test {
             "version" | "semver" => one("Version", vec![Vec::from_iter(value.split(',').map(version_term)).join(", ")]),
             "is_set" => one("Exists", Vec::new()),
             "is_not_set" => one("DoesNotExist", Vec::new()),
+            // A fact is one value, and no set.
+            "set_contains_any" if key.starts_with(FACT_PREFIX) => {
+                one("In", value.split(',').map(|it| it.trim().into()).collect())
+            }
             "set_contains_any" => one("Matches", members()),
             "set_contains" | "set_contains_all" => {
                 members().into_iter().flat_map(|it| one("Matches", vec![it])).collect()

@@ -14,7 +14,7 @@ fn kept<T: PartialEq>(setting: At<T>, ours: T) -> Option<At<T>> {
 }
 
 pub fn restart(mut fields: Fields, job_type: JobType) -> Draft {
-    let (place, ours, is_batch) = (fields.place.clone(), RestartPolicy::default(), job_type == JobType::Batch);
+    let (place, ours, is_batch) = (fields.place.clone(), RestartPolicy::default(), job_type.is_finite());
     fields.ignore(&["render_templates"], "templates are always kept current");
     let attempts = fields.amount("attempts").or_default_to(if is_batch { 3 } else { 2 }, &place);
     let interval =
@@ -23,7 +23,7 @@ pub fn restart(mut fields: Fields, job_type: JobType) -> Draft {
     // Nomad's delay does not grow.
     let longest = RestartPolicy { delay: Some(delay.value), ..ours }.max_delay();
     let (mode, is_retried) = (fields.choice("mode", &["fail", "delay"]).unless("fail"), attempts.value > 0);
-    Draft::at(&place)
+    Draft::new(&place)
         .and("attempts", kept(attempts, ours.attempts().into()))
         .and("interval", kept(interval, ours.interval()).filter(|_| is_retried || mode.is_some()))
         .and("delay", kept(delay.clone(), ours.delay()).filter(|_| is_retried))
@@ -39,7 +39,7 @@ pub fn reschedule(mut fields: Fields, job_type: JobType) -> Draft {
     let growth = fields.choice("delay_function", &["constant", "exponential", "fibonacci"]);
     if job_type.is_per_node() {
         // Nomad tries neither again. A node should keep its system job, and must not repeat its batch work.
-        return Draft::at(&place).and("attempts", job_type.is_finite().then_some(0));
+        return Draft::new(&place).and("attempts", job_type.is_finite().then_some(0));
     }
     let is_batch = job_type.is_finite();
     let is_unlimited = unlimited.map_or(!is_batch && attempts.as_ref().is_none_or(|it| it.value == 0), |it| it.value);
@@ -48,7 +48,7 @@ pub fn reschedule(mut fields: Fields, job_type: JobType) -> Draft {
         false => Some(attempts.or_default_to(is_batch.into(), &place)),
     };
     if attempts.as_ref().is_some_and(|it| it.value == 0) {
-        return Draft::at(&place).and("attempts", attempts);
+        return Draft::new(&place).and("attempts", attempts);
     }
     if let Some(interval) = interval.unless(DAY).filter(|_| !is_unlimited) {
         let why = "attempts belong to the slot, and a service has them back once it has been healthy for max_delay";
@@ -67,7 +67,7 @@ pub fn reschedule(mut fields: Fields, job_type: JobType) -> Draft {
     // One attempt has only the first delay.
     let is_repeated = !is_batch || attempts.as_ref().is_none_or(|it| it.value > 1);
     let our_longest = ReschedulePolicy { delay: Some(delay.value), ..ours }.max_delay();
-    Draft::at(&place)
+    Draft::new(&place)
         .and("attempts", attempts.filter(|it| Some(it.value) != ours.attempts(job_type).map(Into::into)))
         .and("delay", kept(delay, ours.delay()))
         .and("maxDelay", kept(longest, our_longest).filter(|_| is_repeated))
@@ -108,7 +108,7 @@ pub fn update(mut fields: Fields, mut migrate: Fields, job_type: JobType) -> (Dr
         log.warn(&canary.place, "canary has no effect: a system job is replaced max_parallel nodes at a time");
     }
     let deadline = healthy_by.value;
-    let draft = Draft::at(&place)
+    let draft = Draft::new(&place)
         .and("maxParallel", kept(at_once, ours.max_parallel().into()))
         .and("canary", canary.clone())
         .and("autoPromote", promotes.filter(|_| canary.is_some()))
@@ -135,7 +135,7 @@ pub fn disconnect(group: &mut Fields, job_type: JobType) -> Draft {
         fields.log.warn(&wait.place, "a replacement starts only after this long, where Nomad starts one at once");
     }
     let cut_off = fields.duration("stop_on_client_after").or(group.duration("stop_after_client_disconnect"));
-    Draft::at(&fields.place)
+    Draft::new(&fields.place)
         .and("lostAfter", lost_after.unless(DisconnectPolicy::default().lost_after(job_type)))
         .and("replace", replace)
         .and(

@@ -36,7 +36,7 @@ pub fn read(mut fields: Fields, driver: Driver, hard_limit: Option<At<i64>>, mhz
     if let Some(most) = most.take_if(|_| driver == Driver::RawExec) {
         fields.log.warn(&most.place, "memory_max has no effect: raw_exec has no limits");
     }
-    Draft::at(&place)
+    Draft::new(&place)
         .and("cpu", Some(cpu).unless(ours.cpu).filter(|_| cores.is_none()))
         .and("cores", cores)
         .and("memory", Some(memory).unless(ours.memory))
@@ -48,5 +48,5 @@ fn device(mut fields: Fields) -> Draft {
     fields.ignore(&["affinity"], "any device of this name will do");
     fields.refuse(&["constraint"], "name the model, as in device \"nvidia/gpu/a100\", and declare it so on the agents");
     let name = fields.label().map(|name| Vec::from_iter(name.split_whitespace()).join("-"));
-    Draft::at(&fields.place).and("name", name).and("count", fields.amount("count").unless(1))
+    Draft::new(&fields.place).and("name", name).and("count", fields.amount("count").unless(1))
 }

@@ -21,7 +21,7 @@ pub struct Offer {
 
 /// What the services of one group have in common.
 pub struct Setting<'a> {
-    pub network: &'a mut Network,
+    pub network: &'a Network,
     /// As the job file names them, with the first main task first.
     pub lasting_tasks: Vec<String>,
     pub is_finite: bool,
@@ -73,7 +73,7 @@ impl Setting<'_> {
         let checks = Vec::from_iter(checks);
         let restart = check_restart(&mut fields).filter(|_| !checks.is_empty());
         let [tags, canary_tags] = ["tags", "canary_tags"].map(|name| tags(&mut fields, name));
-        let draft = Draft::at(&place).and("name", given.with(name)).and("port", port).and("addressMode", mode);
+        let draft = Draft::new(&place).and("name", given.with(name)).and("port", port).and("addressMode", mode);
         let draft = draft.and("task", named_task.and_then(|it| self.other_than_first(&it))).and("tags", tags);
         Some(draft.and("canaryTags", canary_tags).and("checks", checks).and("checkRestart", restart))
     }
@@ -83,7 +83,7 @@ impl Setting<'_> {
     }
 
     /// The name of the port, and the mode unless it is the host's.
-    fn address(&mut self, fields: &mut Fields, task: Option<&str>) -> (Option<At<String>>, Option<At<&'static str>>) {
+    fn address(&self, fields: &mut Fields, task: Option<&str>) -> (Option<At<String>>, Option<At<&'static str>>) {
         let mode = fields
             .choice("address_mode", &["auto", "host", "alloc", "alloc_ipv6", "driver"])
             .unless("auto")
@@ -100,7 +100,7 @@ impl Setting<'_> {
             let Ok(number) = port.value.parse::<i64>() else {
                 return Some(port.with(self.network.name_of(&port.value, task)));
             };
-            let name = self.network.leading_to(port.with(number), &fields.log);
+            let name = self.network.leading_to(number).or(inner.as_ref().map(|_| port.value.clone()));
             if name.is_none() {
                 fields.log.refuse(
                     &port.place,
@@ -131,9 +131,15 @@ impl Setting<'_> {
         );
         fields.ignore(&["expose", "advertise"], "the agent reaches the port itself");
         only_usual(&mut fields, "on_update", "require_healthy", EVERY_CHECK_COUNTS);
-        let mut draft = Draft::at(&fields.place).and("name", name).and("type", kind.clone());
+        let mut draft = Draft::new(&fields.place).and("name", name).and("type", kind.clone());
         if !is("script") {
             let (port, mode) = self.address(&mut fields, task);
+            // A bare number is not published on the node.
+            let is_bare = port
+                .as_ref()
+                .or(of_service)
+                .is_some_and(|it| it.value.parse::<u16>().is_ok() && self.network.mode.is_some());
+            let mode = mode.or(is_bare.then(|| At { value: "alloc", place: fields.place.clone() }));
             draft.set("port", port.filter(|own| of_service.is_none_or(|it| it.value != own.value)));
             draft.set("addressMode", mode);
         }
@@ -155,7 +161,7 @@ impl Setting<'_> {
             draft.set("args", fields.list("args"));
         }
         if is_secured {
-            let tls = Draft::at(&fields.place).and("serverName", fields.text("tls_server_name"));
+            let tls = Draft::new(&fields.place).and("serverName", fields.text("tls_server_name"));
             draft.set("tls", Always(tls.and("skipVerify", fields.switch("tls_skip_verify"))));
         }
         fields.ignore(&OF_SOME_TYPES, "a check of this type does not use it");
@@ -217,5 +223,5 @@ fn check_restart(parent: &mut Fields) -> Option<Draft> {
     let mut fields = parent.block("check_restart")?;
     fields.ignore(&["ignore_warnings"], "a check passes or fails");
     let (limit, grace) = (fields.amount("limit").unless(0), fields.duration("grace").unless(Duration::seconds(1)));
-    Some(Draft::at(&fields.place).and("limit", limit?).and("grace", grace))
+    Some(Draft::new(&fields.place).and("limit", limit?).and("grace", grace))
 }

@@ -21,7 +21,7 @@ pub fn volumes(group: &mut Fields, statics: &Statics) -> Vec<Draft> {
                 .log
                 .refuse(&source.place, "source: a volume's name is fixed; for one to each allocation, set per_alloc");
         }
-        Draft::at(&fields.place)
+        Draft::new(&fields.place)
             .and("name", fields.label().map(|it| names::part(&it)))
             .and("type", fields.choice("type", &["host", "csi"]).unless("host"))
             .and("source", source.map(|it| names::announced("volume", &it, names::long(&it.value), &fields.log)))
@@ -45,7 +45,7 @@ pub fn mounts(task: &mut Fields, statics: &Statics) -> Vec<Draft> {
                 .log
                 .refuse(&path.place, "destination: this is not known before the task runs; write the path itself");
         }
-        Draft::at(&fields.place)
+        Draft::new(&fields.place)
             .and("volume", fields.text("volume").map(|it| it.map(|it| names::part(&statics.fill(&it)))))
             .and("destination", destination)
             .and("readOnly", fields.switch("read_only"))
@@ -57,7 +57,7 @@ pub fn plugin(task: &mut Fields) -> Option<Draft> {
     let mut fields = task.block("csi_plugin")?;
     fields.ignore(&["health_timeout", "stage_publish_base_dir"], "the agent chooses it itself");
     let id = fields.text("id").map(|it| names::announced("plugin", &it, names::long(&it.value), &fields.log));
-    let draft = Draft::at(&fields.place).and("id", id).and("type", fields.text("type"));
+    let draft = Draft::new(&fields.place).and("id", id).and("type", fields.text("type"));
     Some(draft.and("mountDir", fields.text("mount_dir").unless("/csi")))
 }
 
@@ -76,5 +76,5 @@ pub fn disk(group: &mut Fields) -> Draft {
             "the data is kept on its node, and does not follow to another; for that, use a volume",
         );
     }
-    Draft::at(&fields.place).and("sticky", fields.switch("sticky").or(migrates))
+    Draft::new(&fields.place).and("sticky", fields.switch("sticky").or(migrates))
 }

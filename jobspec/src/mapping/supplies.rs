@@ -9,6 +9,9 @@ use super::names::Statics;
 use crate::draft::{Always, At, Draft, Unless};
 use crate::language::quoted;
 
+const UNKNOWN_OF_INSTANCES: [&str; 5] =
+    [".Datacenter", ".AllocID", ".ServiceMeta", ".NodeMeta", ".NodeTaggedAddresses"];
+
 /// The task that is supplied.
 pub struct Recipient<'a> {
     pub statics: &'a Statics,
@@ -47,6 +50,16 @@ impl Recipient<'_> {
         let [left_delimiter, right_delimiter] = [&left, &right].map(|it| it.clone().map(|it| it.value));
         let parsed = TaskTemplate { left_delimiter, right_delimiter, ..TaskTemplate::default() };
         let program = data.as_ref().and_then(|data| parsed.program(&data.value).ok());
+        if let Some(data) =
+            data.as_ref().filter(|_| program.as_ref().is_some_and(|it| it.reads.has(template::SourceKind::Service)))
+        {
+            for field in UNKNOWN_OF_INSTANCES.iter().filter(|field| data.value.contains(*field)) {
+                log.warn(
+                    &data.place,
+                    format!("an instance of a service has no {field}, so that is printed as <no value>"),
+                );
+            }
+        }
         let is_lenient =
             fields.switch("error_on_missing_key").is_none() && program.as_ref().is_none_or(|it| it.has_fields);
         let can_change = program.is_none_or(|it| it.reads != Default::default());
@@ -70,7 +83,7 @@ impl Recipient<'_> {
         let mode = Some(mode).unless("restart").filter(|it| !(self.is_finite && it.value == "noop"));
 
         let perms = self.perms(fields.text("perms").or_default_to("644".into(), &place), destination.as_ref());
-        Draft::at(&place)
+        Draft::new(&place)
             .and("destination", destination)
             .and("source", source.map(|path| path.map(|path| self.statics.path(&path, self.is_isolated))))
             .and("env", fields.switch("env"))
@@ -141,8 +154,8 @@ impl Recipient<'_> {
         let url = if query.is_empty() { address } else { format!("{address}?{}", query.join("&")) };
         let archive = archive.map(|it| it.map(|it| if it == "0" { "false".into() } else { it }));
         let options =
-            Draft::at(&place).and("checksum", checksum.map(|it| it.map(typed_checksum))).and("archive", archive);
-        Draft::at(&place)
+            Draft::new(&place).and("checksum", checksum.map(|it| it.map(typed_checksum))).and("archive", archive);
+        Draft::new(&place)
             .and("source", source.with(url))
             .and("destination", self.path(&mut fields, "destination").unless("local"))
             .and("mode", fields.choice("mode", &["any", "file", "dir"]).filter(|it| it.value == "file"))
@@ -159,7 +172,7 @@ fn typed_checksum(text: String) -> String {
 }
 
 fn change_script(mut fields: Fields) -> Draft {
-    Draft::at(&fields.place)
+    Draft::new(&fields.place)
         .and("command", fields.text("command"))
         .and("args", fields.list("args"))
         .and("timeout", fields.duration("timeout").unless(Duration::seconds(5)))
@@ -189,8 +202,8 @@ pub fn secrets(task: &mut Fields) -> Vec<(String, Draft)> {
         let Ok(source) = source else { continue };
         task.any_text(&mut |text| {
             for key in text.split(&prefix).skip(1).filter_map(|rest| Some(rest.split_once('}')?.0)) {
-                let reference = Draft::at(&place).and("name", &*source.name).and("key", key);
-                variables.push((format!("{}{key}", &prefix[2..]), Draft::at(&place).and("secretKeyRef", reference)));
+                let reference = Draft::new(&place).and("name", &*source.name).and("key", key);
+                variables.push((format!("{}{key}", &prefix[2..]), Draft::new(&place).and("secretKeyRef", reference)));
             }
             false
         });
@@ -225,8 +238,11 @@ pub fn identity(task: &mut Fields, account: &str) -> Option<Always> {
             fields.discard();
             continue;
         }
+        if let Some(audience) = fields.list("aud").filter(|it| it.value.iter().any(|name| name != "nomadproject.io")) {
+            fields.log.warn(&audience.place, "aud has no effect: the token is for Drover's API");
+        }
         fields.ignore(
-            &["aud", "change_mode", "change_signal", "service_name"],
+            &["change_mode", "change_signal", "service_name"],
             "the token is for Drover's API, and its file is replaced in time",
         );
         fields.refuse(&["filepath"], "the token is in secrets/nomad_token");
@@ -238,7 +254,7 @@ pub fn identity(task: &mut Fields, account: &str) -> Option<Always> {
                 format!("the token is for Drover's API, with the rights that you give the ServiceAccount {account:?}"),
             );
             let draft =
-                Draft::at(&fields.place).and("serviceAccount", account).and("ttl", ttl.unless(Duration::minutes(60)));
+                Draft::new(&fields.place).and("serviceAccount", account).and("ttl", ttl.unless(Duration::minutes(60)));
             found = Some(Always(draft.and("env", in_env)));
         }
     }

@@ -99,17 +99,17 @@ impl Outline {
 
         let (place, name) =
             (fields.place.clone(), names::announced("task", &label, names::part(&label.value), &fields.log));
-        let mut variables = Draft::at(&place);
+        let mut variables = Draft::new(&place);
         let kept_names = shared
             .kept_names
             .iter()
             .cloned()
             .chain((name.value != label.value).then(|| ("NOMAD_TASK_NAME", label.value.clone())));
         kept_names.for_each(|(name, value)| variables.set(name, value));
-        let head = Draft::at(&place)
+        let head = Draft::new(&place)
             .and("name", name)
             .and("driver", driver.name())
-            .and("lifecycle", hook.map(|hook| Draft::at(&hook.place).and("hook", hook).and("sidecar", sidecar)))
+            .and("lifecycle", hook.map(|hook| Draft::new(&hook.place).and("hook", hook).and("sidecar", sidecar)))
             .and("leader", fields.switch("leader"))
             .and("user", fields.text("user"))
             .and("config", Always(config));
@@ -121,7 +121,7 @@ impl Outline {
             ("csiPlugin", storage::plugin(&mut fields)),
             (
                 "dispatchPayload",
-                fields.block("dispatch_payload").map(|mut it| Draft::at(&it.place).and("file", it.text("file"))),
+                fields.block("dispatch_payload").map(|mut it| Draft::new(&it.place).and("file", it.text("file"))),
             ),
             ("restart", own_restart(&mut fields, context, shared)),
             ("killSignal", kill_signal(&mut fields, driver).into_draft(&place)),
@@ -157,7 +157,7 @@ impl Outline {
             }
             None => {
                 fields.clear();
-                Draft::at(&fields.place).and("image", "none")
+                Draft::new(&fields.place).and("image", "none")
             }
         };
         (config, None, false)
@@ -166,7 +166,7 @@ impl Outline {
 
 impl Task {
     pub fn finish(self, shared: &Shared) -> Draft {
-        let mut env = Draft::at(&self.head.place);
+        let mut env = Draft::new(&self.head.place);
         shared.network.variables(&self.label).into_iter().for_each(|(name, value)| env.set(&name, value));
         env.extend(self.env);
         let mut task = self.head.and("env", env);
@@ -233,5 +233,5 @@ fn logs(task: &mut Fields) -> Draft {
     }
     let size = fields.amount("max_file_size").map(|it| it.map(resources::mebibytes));
     let files = fields.amount("max_files").unless(i64::from(ours.max_files()));
-    Draft::at(&fields.place).and("maxFiles", files).and("maxFileSize", size.unless(ours.max_file_size()))
+    Draft::new(&fields.place).and("maxFiles", files).and("maxFileSize", size.unless(ours.max_file_size()))
 }

@@ -170,3 +170,23 @@ fn megahertz_are_thousandths_of_a_core_unless_a_core_is_said_to_have_more() {
     assert!(convert(&text).unwrap().yaml.contains("cpu: 500m"));
     assert!(drover_jobspec::convert(&text, &options).unwrap().yaml.contains("cpu: 200m"));
 }
+
+#[test]
+fn a_task_without_a_group_is_a_group_of_its_name() {
+    let job = job("job \"j\" {\ntask \"alone\" {\ndriver = \"exec\"\nconfig { command = \"run\" }\n}\n}");
+    assert_eq!([&job["spec"]["groups"][0]["name"], &job["spec"]["groups"][0]["tasks"][0]["name"]], ["alone"; 2]);
+}
+
+#[test]
+fn a_service_on_a_bare_number_publishes_no_port() {
+    let service = "service {\nport = 5432\naddress_mode = \"alloc\"\ncheck { type = \"tcp\" }\n}";
+    let group = group("", &format!("network {{ mode = \"bridge\" }}\n{service}"), "");
+    let expected = json!([{"name": "j-g", "port": "5432", "addressMode": "alloc", "checks": [{"type": "tcp", "addressMode": "alloc"}]}]);
+    assert_eq!([&group["services"], &group["ports"]], [&expected, &Value::Null]);
+}
+
+#[test]
+fn what_a_server_adds_to_a_job_keeps_it_from_no_node() {
+    let signals = "constraint {\nattribute = \"${attr.os.signals}\"\nset_contains = \"SIGHUP\"\n}";
+    assert_eq!(group("", signals, "")["constraints"], Value::Null);
+}

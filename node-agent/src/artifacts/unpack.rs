@@ -15,6 +15,8 @@ use crate::folder::{Folder, Rights};
 const WEIGHT_OF_AN_ENTRY: u64 = 4096;
 /// For the names and attributes before one entry of a tar archive, which are read into memory.
 const LONGEST_HEADERS: u64 = 1 << 20;
+/// Twice what `xz -9` needs.
+const LARGEST_DICTIONARY_KIB: u32 = 128 << 10;
 const DEEPEST: usize = 64;
 const LONGEST_LINK: u64 = 4096;
 const NOT_ONE_FILE: &str = "with mode: file, an archive must hold exactly one file";
@@ -70,7 +72,7 @@ fn expanded(file: File, compression: Compression) -> io::Result<Box<dyn Read>> {
         Compression::None => Box::new(file),
         Compression::Gzip => Box::new(MultiGzDecoder::new(file)),
         Compression::Bzip2 => Box::new(bzip2::read::MultiBzDecoder::new(file)),
-        Compression::Xz => Box::new(lzma_rust2::XzReader::new(file, true)),
+        Compression::Xz => Box::new(lzma_rust2::XzReader::new_mem_limit(file, true, LARGEST_DICTIONARY_KIB)),
         Compression::Zstd => Box::new(Frames(file, None)),
     })
 }

@@ -39,8 +39,8 @@ pub(crate) struct Repeat {
     pub epoch: Epoch,
     pub check: Check,
     pub probe: Result<Probe, String>,
-    /// False if an earlier agent has had a result of it in this epoch.
-    pub is_new: bool,
+    /// Whether it passed, if an earlier agent has had a result of it in this epoch.
+    pub last_result: Option<bool>,
     pub steady_after: Duration,
     pub findings: mpsc::UnboundedSender<Input>,
 }
@@ -48,15 +48,15 @@ pub(crate) struct Repeat {
 /// Keeps a check from changing its verdict before enough tests in a row agree.
 #[derive(Default)]
 struct Streak {
-    is_passing: Option<bool>,
+    is_passing: bool,
     /// The tests in a row that went against the verdict.
     against: u32,
 }
 
 impl Streak {
-    /// Returns the failure that stands. A new check starts out as failing, and one that is taken over as it is found.
-    fn judge(&mut self, check: &Check, failure: Option<String>, is_new: bool) -> Option<String> {
-        let is_passing = self.is_passing.get_or_insert(!is_new && failure.is_none());
+    /// Returns the failure that stands.
+    fn judge(&mut self, check: &Check, failure: Option<String>) -> Option<String> {
+        let is_passing = &mut self.is_passing;
         let needed = if *is_passing { check.failures_before_critical } else { check.success_before_passing };
         self.against = if failure.is_none() == *is_passing { 0 } else { self.against + 1 };
         if self.against >= needed.unwrap_or(1) {
@@ -70,8 +70,10 @@ impl Streak {
 impl Repeat {
     async fn run(self) {
         let (check, began, interval) = (&self.check, Instant::now(), Duration::from(self.check.interval()));
-        let (mut first_pause, mut failures, mut passing_since) = (self.is_new.then_some(FIRST_PAUSE), 0u32, None);
-        let (mut told, mut test, mut streak) = (None, None, Streak::default());
+        let (mut first_pause, mut failures, mut passing_since) =
+            (self.last_result.is_none().then_some(FIRST_PAUSE), 0u32, None);
+        let (mut told, mut test, mut streak) =
+            (None, None, Streak { is_passing: self.last_result == Some(true), against: 0 });
         loop {
             let failure = self.test(&mut test).await.err();
             // Failures within the first interval are the task starting up.
@@ -80,7 +82,7 @@ impl Repeat {
                 first_pause = Some(pause.mul_f32(1.5));
                 continue;
             }
-            let failure = streak.judge(check, failure, self.is_new);
+            let failure = streak.judge(check, failure);
             let policy =
                 check.check_restart.filter(|policy| failure.is_some() && began.elapsed() >= policy.grace().into());
             failures = if policy.is_some() { failures.saturating_add(1) } else { 0 };
@@ -123,7 +125,7 @@ mod tests {
             serde_json::from_str(r#"{"type": "tcp", "successBeforePassing": 2, "failuresBeforeCritical": 3}"#).unwrap();
         let mut streak = Streak::default();
         let mut judge =
-            |test: char| if streak.judge(&check, (test == '-').then(String::new), true).is_some() { '-' } else { '+' };
+            |test: char| if streak.judge(&check, (test == '-').then(String::new)).is_some() { '-' } else { '+' };
         assert_eq!(String::from_iter("+-++--+---++".chars().map(&mut judge)), "---++++++--+");
     }
 }

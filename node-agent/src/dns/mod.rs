@@ -3,14 +3,12 @@
 mod answer;
 
 use std::net::{IpAddr, SocketAddr};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use drover_schemas::Service;
-use futures::StreamExt;
 use futures::future::join_all;
-use kube::runtime::watcher::{Config, Event};
+use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
@@ -19,6 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use self::answer::{Directory, Transport, answer};
+use crate::mirror;
 use crate::runner::Host;
 use crate::state::{blocking, file};
 
@@ -62,21 +61,8 @@ pub(crate) fn reachable_resolvers(addresses: &[SocketAddr], is_on_host_network: 
 }
 
 async fn follow(host: &Host, view: &watch::Sender<Option<Directory>>) {
-    let mut events = pin!(drover_client::watch(Api::<Service>::all(host.credential.client.kube()), Config::default()));
     let key = |service: &Service| format!("{}/{}", service.namespace().unwrap_or_default(), service.name_any());
-    let mut listed = Directory::new();
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(service)) => drop(listed.insert(key(&service), service.spec.into())),
-            Ok(Event::InitDone) => drop(view.send_replace(Some(std::mem::take(&mut listed)))),
-            Ok(Event::Apply(it)) => {
-                view.send_modify(|all| _ = all.get_or_insert_default().insert(key(&it), it.spec.into()))
-            }
-            Ok(Event::Delete(it)) => view.send_modify(|all| _ = all.get_or_insert_default().remove(&key(&it))),
-            Err(error) => tracing::debug!("the watch of the services starts again: {error}"),
-        }
-    }
+    mirror::keep((Api::all(host.credential.client.kube()), Config::default()), view, key, |it| it.spec.into()).await;
 }
 
 /// So that an agent which restarts while the server is away still answers.

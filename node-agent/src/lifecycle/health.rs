@@ -52,8 +52,8 @@ impl Machine {
         self.checks.epoch.as_ref()
     }
 
-    pub fn has_result(&self, check: &Check) -> bool {
-        self.checks.results.iter().any(|known| Some(&known.name) == check.name.as_ref())
+    pub fn last_result(&self, check: &Check) -> Option<bool> {
+        self.checks.results.iter().find(|known| Some(&known.name) == check.name.as_ref()).map(|known| known.passing)
     }
 
     pub(super) fn take_finding(&mut self, Finding { epoch, check, verdict }: Finding, now: Time) {

@@ -75,10 +75,11 @@ impl Attachment {
         Ok(())
     }
 
-    /// Every plugin is called, whichever fails. Each can be called again.
+    /// It can be repeated. It stops at a failure, so that an address is not free while a rule still names it.
     pub fn delete(&self, namespace: Option<&Path>) -> Result<(), String> {
-        let outcomes = self.list.plugins.iter().rev().map(|it| self.call("DEL", it, namespace, self.result.as_ref()));
-        Vec::from_iter(outcomes).into_iter().try_for_each(|outcome| outcome.map(drop))
+        // After a boot, the address in it may be another's, and plugins would remove that one's rules.
+        let result = self.result.as_ref().filter(|_| namespace.is_some());
+        self.list.plugins.iter().rev().try_for_each(|plugin| self.call("DEL", plugin, namespace, result).map(drop))
     }
 
     pub fn address(&self) -> Option<IpAddr> {

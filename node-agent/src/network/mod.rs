@@ -12,26 +12,26 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use drover_schemas::{Allocation, Dns, Driver, Network, Task, Text};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tokio::sync::watch;
 
 pub use self::catalog::NetworkSettings;
 use self::cni::Attachment;
-use self::namespace::Wanted;
-pub(crate) use self::namespace::dismantle;
+pub(crate) use self::namespace::{Setback, dismantle};
+use self::namespace::{Standing, Wanted};
 use crate::driver::{Bind, RunSpec};
 use crate::environment;
 use crate::runner::Host;
-use crate::state::{DataDir, blocking};
+use crate::state::blocking;
 
 #[derive(Default)]
 pub(crate) struct Networks {
     pub settings: NetworkSettings,
     /// Where the agent serves DNS.
     dns: Vec<SocketAddr>,
-    /// Of the allocations that have one, by uid.
-    addresses: Mutex<HashMap<String, IpAddr>>,
+    /// By the allocation's uid.
+    standing: watch::Sender<HashMap<String, Standing>>,
 }
 
 /// What a task joins.
@@ -43,17 +43,30 @@ pub(crate) struct Joined {
 
 impl Networks {
     pub fn new(settings: NetworkSettings, dns: Vec<SocketAddr>) -> Self {
-        Self { settings, dns, addresses: Mutex::default() }
+        Self { settings, dns, standing: watch::Sender::default() }
+    }
+
+    pub fn standing(&self, allocation: &Allocation) -> Option<Standing> {
+        allocation.spec.group.network.as_ref().and_then(|_| self.standing.borrow().get(uid_of(allocation)).copied())
     }
 
     pub fn address(&self, allocation: &Allocation) -> Option<IpAddr> {
-        allocation.spec.group.network.as_ref().and_then(|_| self.addresses.lock().get(uid_of(allocation)).copied())
+        self.standing(allocation)?.address
     }
 
-    /// Takes note of what is built, by this agent or an earlier one. It blocks.
-    pub fn recall(&self, dir: &DataDir, uid: &str) {
-        let address = namespace::address(&dir.runs(uid));
-        self.addresses.lock().extend(address.map(|address| (uid.to_owned(), address)));
+    /// Returns once its network is another than `seen`, and so never for a group that has none.
+    pub async fn change_from(&self, seen: Option<Standing>, allocation: &Allocation) {
+        if allocation.spec.group.network.is_none() {
+            return std::future::pending().await;
+        }
+        let _ = self.standing.subscribe().wait_for(|all| all.get(uid_of(allocation)) != seen.as_ref()).await;
+    }
+}
+
+/// Takes note of what is built, by this agent or an earlier one. It blocks.
+pub(crate) fn recall(host: &Host, uid: &str) {
+    if let Ok(Some(standing)) = namespace::standing(&host.dir.runs(uid), &host.boot) {
+        host.networks.standing.send_if_modified(|all| all.insert(uid.into(), standing) != Some(standing));
     }
 }
 
@@ -76,19 +89,23 @@ pub(crate) async fn provide(
     allocation: &Allocation,
     task: &Task,
     network: &Network,
-) -> Result<(), String> {
+    is_in_use: bool,
+) -> Result<(), Setback> {
     let (spec, uid) = (&allocation.spec, uid_of(allocation).to_owned());
-    let is_container = |task: &Task| task.driver == Driver::Docker;
     let mut anchor = None;
-    if spec.group.tasks.iter().any(is_container) {
+    if spec.group.tasks.iter().any(|task| task.driver == Driver::Docker) {
         let hostname = joined(host, allocation)?.and_then(|joined| joined.hostname);
         anchor = Some(host.drivers.docker.anchor(&uid, hostname).await?);
     }
-    let wanted = Wanted { boot: host.boot.clone(), anchor, has_processes: !spec.group.tasks.iter().all(is_container) };
+    let wanted = Wanted { boot: host.boot.clone(), anchor, is_in_use };
     let mut args = vec!["IgnoreUnknown=1".to_owned()];
     for (key, value) in &network.cni.args {
         let value = environment::expand(host, allocation, task, value)?;
-        args.push(Some(format!("{key}={value}")).filter(|_| !value.contains(';')).ok_or("a CNI argument has a \";\"")?);
+        args.push(
+            Some(format!("{key}={value}"))
+                .filter(|_| !value.contains(';'))
+                .ok_or_else(|| "a CNI argument has a \";\"".to_owned())?,
+        );
     }
     let mappings = spec.group.ports.iter().filter_map(|port| Some((port, *spec.ports.get(&port.name)?)));
     let mappings = mappings.flat_map(|(port, number)| {
@@ -111,7 +128,7 @@ pub(crate) async fn provide(
         namespace::build(&host.dir.runs(&uid), wanted, || {
             Ok(settings.lists(&mode)?.into_iter().map(attach).collect())
         })?;
-        host.networks.recall(&host.dir, &uid);
+        recall(&host, &uid);
         Ok(())
     };
     blocking(build).await.map_err(|error| error.to_string())?
@@ -154,10 +171,10 @@ pub(crate) fn node_hostname() -> String {
 /// For an allocation whose tasks have all ended. What fails is tried again when its folders are removed.
 pub(crate) async fn withdraw(host: &Host, allocation: &Allocation) {
     let (uid, runs) = (uid_of(allocation), host.dir.runs(uid_of(allocation)));
-    host.networks.addresses.lock().remove(uid);
-    if let Ok(Err(cause)) = blocking(move || dismantle(&runs)).await {
+    if let Ok(Err(cause)) = blocking(move || namespace::close(&runs)).await {
         tracing::warn!("cannot dismantle the network of allocation {uid}: {cause}");
     }
+    host.networks.standing.send_if_modified(|all| all.remove(uid).is_some());
     if allocation.spec.group.tasks.iter().any(|task| task.driver == Driver::Docker) {
         let _ = host.drivers.docker.remove_all_of(uid).await;
     }

@@ -9,7 +9,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use drover_client::chain;
+use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::statfs::{NSFS_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
 use super::cni::Attachment;
@@ -24,20 +26,50 @@ struct Record {
     attachments: Vec<Attachment>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Standing {
+    pub address: Option<IpAddr>,
+}
+
 pub(super) struct Wanted {
     pub boot: String,
     /// The namespace of the container that the group's containers join, if it has any.
     pub anchor: Option<PathBuf>,
-    /// Whether a process may be in the present namespace.
-    pub has_processes: bool,
+    /// Whether another task runs in the present namespace.
+    pub is_in_use: bool,
 }
 
-pub(crate) fn path(runs: &Path) -> PathBuf {
+pub(crate) enum Setback {
+    /// The tasks that run are in a network that no other can join any more.
+    Split,
+    Failed(String),
+}
+
+impl From<String> for Setback {
+    fn from(cause: String) -> Self {
+        Self::Failed(cause)
+    }
+}
+
+pub(super) fn path(runs: &Path) -> PathBuf {
     runs.join("netns")
 }
 
 fn record_path(runs: &Path) -> PathBuf {
     runs.join("network.json")
+}
+
+/// It is there once the allocation is over.
+fn closing_path(runs: &Path) -> PathBuf {
+    runs.join("network.closed")
+}
+
+/// A boot leaves only the file on which it was mounted.
+fn is_kept(runs: &Path) -> Result<bool, String> {
+    match statfs(&path(runs)) {
+        Err(Errno::ENOENT) => Ok(false),
+        found => found.map(|it| it.filesystem_type() == NSFS_MAGIC).map_err(|error| error.to_string()),
+    }
 }
 
 fn record(runs: &Path) -> Option<Record> {
@@ -50,31 +82,33 @@ fn lock(runs: &Path) -> Result<File, String> {
     locked.map_err(|error| format!("cannot lock {}: {error}", runs.display()))
 }
 
-pub(super) fn address(runs: &Path) -> Option<IpAddr> {
-    record(runs)?.attachments.iter().filter_map(Attachment::address).find(|address| !address.is_loopback())
+/// `None` unless the network stands. Without its record, one that is there may well be in use.
+pub(super) fn standing(runs: &Path, boot: &str) -> Result<Option<Standing>, String> {
+    let record = record(runs);
+    let stands = record.as_ref().is_none_or(|it| it.is_complete && it.boot == boot) && is_kept(runs)?;
+    let mut addresses = record.iter().flat_map(|it| &it.attachments).filter_map(Attachment::address);
+    Ok(stands.then(|| Standing { address: addresses.find(|address| !address.is_loopback()) }))
 }
 
 pub(super) fn build(
     runs: &Path,
-    Wanted { boot, anchor, has_processes }: Wanted,
+    Wanted { boot, anchor, is_in_use }: Wanted,
     attachments: impl FnOnce() -> Result<Vec<Attachment>, String>,
-) -> Result<(), String> {
+) -> Result<(), Setback> {
     let (_lock, namespace) = (lock(runs)?, path(runs));
     let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
-    let known = record(runs);
-    // Without its record, a namespace that is there may well be in use.
-    let is_built = known.as_ref().is_none_or(|it| it.is_complete && it.boot == boot) && mounts::is_mount(&namespace);
-    match is_built {
-        true if anchor.as_deref().is_none_or(|anchor| identity(anchor) == identity(&namespace)) => return Ok(()),
-        true if has_processes => return Err("Docker has lost the network that the group's other tasks are in".into()),
-        _ => undo(runs, known)?,
+    match standing(runs, &boot)? {
+        _ if closing_path(runs).exists() => return Err(Setback::Failed("the allocation is over".into())),
+        Some(_) if anchor.as_deref().is_none_or(|anchor| identity(anchor) == identity(&namespace)) => return Ok(()),
+        Some(_) if is_in_use => return Err(Setback::Split),
+        _ => undo(runs)?,
     }
     let mut record = Record { boot, is_complete: false, attachments: attachments()? };
     let save = |record: &Record| file::write_durably(&record_path(runs), record).map_err(|error| chain(&error));
     save(&record)?;
     keep_namespace(anchor, &namespace).map_err(|error| format!("cannot keep a network namespace: {error}"))?;
     record.attachments.iter_mut().try_for_each(|attachment| attachment.add(&namespace))?;
-    save(&Record { is_complete: true, ..record })
+    Ok(save(&Record { is_complete: true, ..record })?)
 }
 
 fn keep_namespace(existing: Option<PathBuf>, at: &Path) -> std::io::Result<()> {
@@ -92,18 +126,25 @@ fn keep_namespace(existing: Option<PathBuf>, at: &Path) -> std::io::Result<()> {
     }
 }
 
-/// It costs one look at a file for an allocation that has no network.
-pub(crate) fn dismantle(runs: &Path) -> Result<(), String> {
-    if !record_path(runs).exists() {
-        return Ok(());
-    }
-    lock(runs).and_then(|_lock| undo(runs, record(runs)))
+/// For good: a build that was abandoned, and has yet to begin, then does nothing.
+pub(super) fn close(runs: &Path) -> Result<(), String> {
+    let _lock = lock(runs)?;
+    let _ = File::create(closing_path(runs));
+    undo(runs)
 }
 
-fn undo(runs: &Path, record: Option<Record>) -> Result<(), String> {
+/// It costs one look at a file for an allocation that has no network.
+pub(crate) fn dismantle(runs: &Path) -> Result<(), String> {
+    if record_path(runs).exists() { lock(runs).and_then(|_lock| undo(runs)) } else { Ok(()) }
+}
+
+fn undo(runs: &Path) -> Result<(), String> {
     let namespace = path(runs);
-    let present = mounts::is_mount(&namespace).then_some(&*namespace);
-    record.iter().flat_map(|it| it.attachments.iter().rev()).try_for_each(|attachment| attachment.delete(present))?;
+    let present = is_kept(runs)?.then_some(&*namespace);
+    record(runs)
+        .iter()
+        .flat_map(|it| it.attachments.iter().rev())
+        .try_for_each(|attachment| attachment.delete(present))?;
     mounts::detach(&namespace);
     [namespace, record_path(runs)].iter().for_each(|path| drop(std::fs::remove_file(path)));
     Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_schemas::{Allocation, Task};
+use drover_schemas::{Allocation, Task, TaskState};
 use futures::FutureExt;
 use futures::channel::mpsc;
 use futures::future::BoxFuture;
@@ -11,7 +11,8 @@ use tokio::sync::watch;
 
 use super::{Host, Runner};
 use crate::driver::{Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep};
-use crate::lifecycle::{Input, WantedRun};
+use crate::lifecycle::{Failure, Input, WantedRun};
+use crate::network::Setback;
 use crate::supply::{Supplies, Supply};
 use crate::{environment, network, tokens, volumes};
 
@@ -21,6 +22,8 @@ const ADOPT_AFTER: Duration = Duration::from_secs(2);
 struct Launch {
     host: Arc<Host>,
     allocation: Arc<Allocation>,
+    /// In a group that has a network: another of its tasks runs.
+    has_company: bool,
     supplies: Option<watch::Receiver<Arc<Supplies>>>,
     inputs: mpsc::UnboundedSender<Input>,
 }
@@ -36,6 +39,8 @@ impl Runner {
         let launch = (run.launch_in == Some(&host.boot)).then(|| Launch {
             host: host.clone(),
             allocation: self.steward.record().allocation.clone(),
+            has_company: self.steward.record().allocation.spec.group.network.is_some()
+                && self.steward.status().tasks.iter().any(|task| task.state == TaskState::Running),
             supplies: self.preparation.supplies.as_ref().map(watch::Sender::subscribe),
             inputs: inputs.clone(),
         });
@@ -89,8 +94,24 @@ impl Launch {
         }
     }
 
+    /// Before its templates, which may name its address.
+    async fn join_network(&self, task: &Task, say: impl Fn(SetupStep)) -> Result<(), String> {
+        let Some(wanted) = &self.allocation.spec.group.network else { return Ok(()) };
+        say(SetupStep::new("Networking", format!("joining the network {}", wanted.mode)));
+        match network::provide(&self.host, &self.allocation, task, wanted, self.has_company).await {
+            Ok(()) => Ok(()),
+            Err(Setback::Failed(cause)) => Err(format!("cannot set up its network: {cause}")),
+            Err(Setback::Split) => {
+                let cause = "Docker has lost the network that the group's other tasks are in";
+                let _ = self.inputs.unbounded_send(Input::Seized(Failure::new("NetworkLost", cause)));
+                Err(cause.into())
+            }
+        }
+    }
+
     async fn gather(&self, task: &Task, run: u32, report: Report<'_>) -> Result<RunSpec, String> {
         let say = |step: SetupStep| report(Progress::Step(step));
+        self.join_network(task, say).await?;
         let mut env = environment::Variables::new();
         if let Some(supplies) = self.supplies.clone().filter(|_| task.is_supplied()) {
             let Supply { env: supplied, revision } = supply_of(task, supplies, say).await;
@@ -98,11 +119,6 @@ impl Launch {
             env = supplied;
             tokens::restore(&self.host, &self.allocation, task, |cause| say(SetupStep::new("AwaitingToken", cause)))
                 .await;
-        }
-        if let Some(wanted) = &self.allocation.spec.group.network {
-            say(SetupStep::new("Networking", format!("joining the network {}", wanted.mode)));
-            let joined = network::provide(&self.host, &self.allocation, task, wanted).await;
-            joined.map_err(|cause| format!("cannot set up its network: {cause}"))?;
         }
         let mut spec = environment::run_spec(&self.host, &self.allocation, task, &env)?;
         network::name_for(&self.host, &self.allocation, &mut spec).await?;

@@ -65,7 +65,7 @@ impl Runner {
         self.host.cores.note(allocation, machine.is_over());
         if allocation.spec.group.network.is_some() {
             let (host, uid) = (self.host.clone(), self.uid.clone());
-            let _ = timeout(SAVE_PATIENCE, blocking(move || host.networks.recall(&host.dir, &uid))).await;
+            let _ = timeout(SAVE_PATIENCE, blocking(move || network::recall(&host, &uid))).await;
         }
         if !allocation.spec.group.tasks.iter().any(Task::is_supplied) {
             return;

@@ -35,7 +35,7 @@ impl Runner {
                 host: self.host.clone(),
                 epoch: epoch.clone(),
                 probe: probe(&check),
-                is_new: !machine.has_result(&check),
+                last_result: machine.last_result(&check),
                 steady_after: allocation.spec.group.update.min_healthy_time().into(),
                 findings: findings.clone(),
                 check,

@@ -123,9 +123,12 @@ pub(super) fn program(launch: &Launch) -> PathBuf {
 
 /// The last steps, which a command that is run beside a task shares with it.
 pub(super) fn exec(launch: &Launch, account: Option<&Account>, mut command: Command) -> Result<Infallible, String> {
-    let work_dir = work_dir(launch).join(launch.start_in.as_deref().unwrap_or("".as_ref()));
-    std::env::set_current_dir(&work_dir).map_err(cannot(&format!("enter {}", work_dir.display())))?;
+    let enter =
+        |folder: &Path| std::env::set_current_dir(folder).map_err(cannot(&format!("enter {}", folder.display())));
+    enter(work_dir(launch))?;
     rights::give_up(account, launch.isolation.is_some()).map_err(cannot("give up its rights"))?;
+    // With its own rights only. Root's would get through /proc to the host's files.
+    launch.start_in.as_deref().map(enter).transpose()?;
     sys::reset_signals();
     // Our allocator turns huge pages off for its process, and that would outlast the exec.
     let _ = nix::sys::prctl::set_thp_disable(false);

@@ -115,27 +115,33 @@ pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> 
     let parked = |position: usize| PathBuf::from(format!("/.volume-{position}"));
     isolation.binds.iter().enumerate().try_for_each(|(at, it)| bind(&it.source, &inside(&parked(at))))?;
     move_into(root)?;
-    // Only now, when no link in a target's path can lead to the host.
-    for (at, volume) in isolation.binds.iter().enumerate() {
-        let in_target =
-            |error: io::Error| io::Error::other(format!("cannot mount {}: {error}", volume.target.display()));
-        place(&parked(at), volume).map_err(in_target)?;
+    // Only now, when no link in a target's path can lead to the host. In /proc one still would.
+    memory(Path::new("/proc"), "mode=0")?;
+    let mut closed = Vec::new();
+    for (at, Bind { target, read_only, .. }) in isolation.binds.iter().enumerate() {
+        let in_target = |error: io::Error| io::Error::other(format!("cannot mount {}: {error}", target.display()));
+        let real = place(&parked(at), target).map_err(in_target)?;
+        closed.extend(read_only.then_some(real));
     }
+    umount2("/proc", MntFlags::MNT_DETACH)?;
+    closed.iter().try_for_each(|target| close(target))?;
     umask(mask);
     make_read_only(Path::new("/"))
 }
 
-fn place(parked: &Path, Bind { target, read_only, .. }: &Bind) -> io::Result<()> {
+/// Returns where the target really is.
+fn place(parked: &Path, target: &Path) -> io::Result<PathBuf> {
     bind(parked, target)?;
     umount2(parked, MntFlags::MNT_DETACH)?;
     fs::remove_dir(parked).or_else(|_| fs::remove_file(parked))?;
-    if !read_only {
-        return Ok(());
-    }
-    let target = target.canonicalize()?;
-    crate::mounts::below(&target)?.iter().try_for_each(|point| make_read_only(point))?;
+    let real = Some(target.canonicalize()?).filter(|real| !real.starts_with("/proc"));
+    real.ok_or_else(|| io::Error::other("nothing can be mounted in /proc"))
+}
+
+fn close(volume: &Path) -> io::Result<()> {
+    crate::mounts::below(volume)?.iter().try_for_each(|point| make_read_only(point))?;
     // Without `HARMLESS`, which would make a block device unusable.
-    Ok(mount(NONE, &target, NONE, READ_ONLY | MsFlags::MS_NOSUID, NONE)?)
+    Ok(mount(NONE, volume, NONE, READ_ONLY | MsFlags::MS_NOSUID, NONE)?)
 }
 
 fn move_into(root: &Path) -> io::Result<()> {

@@ -84,7 +84,7 @@ impl Courier {
         self.tasks().for_each(|task| self.show(task, &ledger, None));
         loop {
             let contents = self.follow(&mut followed, &wanted);
-            let mut is_urgent = false;
+            let (mut is_urgent, network) = (false, self.host.networks.standing(&self.allocation));
             wanted = named.clone();
             for task in self.tasks() {
                 let setback = self.refresh(task, &contents, &mut wanted, &mut ledger).await.err();
@@ -106,6 +106,7 @@ impl Courier {
                     biased;
                     task = self.next_creditor(&ledger) => self.pay(task, &mut ledger).await,
                     _ = change => break,
+                    () = self.host.networks.change_from(network, &self.allocation) => break,
                     () = tokio::time::sleep(TRY_AGAIN_AFTER), if is_urgent => break,
                 }
             }
@@ -140,12 +141,17 @@ impl Courier {
         ledger: &mut Ledger,
     ) -> Result<(), Setback> {
         let passing = |reason: &'static str| move |cause: String| Setback(SetupStep::new(reason, cause), true);
+        if self.allocation.spec.group.network.is_some() && self.host.networks.standing(&self.allocation).is_none() {
+            return Err(Setback(SetupStep::new(UNHEARD, "waiting for its network"), false));
+        }
         let token = self.lasting_token(task, ledger).await.map_err(passing("AwaitingToken"))?;
         let (plain, task_dir) = (
             environment::for_templates(&self.host, &self.allocation, task),
             self.host.dir.work(self.uid()).join(&task.name),
         );
-        let (outcome, sources) = render::apart(task.clone(), task_dir, contents.clone(), plain).await;
+        let (outcome, sources) =
+            render::apart(task.clone(), self.allocation.spec.group.is_like_nomad(), task_dir, contents.clone(), plain)
+                .await;
         read.extend(sources);
         let rendered = outcome.map_err(|halt| match halt {
             Halt::Unheard(source) => Setback(SetupStep::new(UNHEARD, format!("fetching {source}")), false),

@@ -35,6 +35,7 @@ pub(super) struct Output {
 /// On a thread of its own. Returns the outcome, and the sources on which it depends.
 pub(super) async fn apart(
     task: Task,
+    is_like_nomad: bool,
     task_dir: PathBuf,
     contents: Contents,
     env: Variables,
@@ -45,7 +46,7 @@ pub(super) async fn apart(
         let (_turn, (done, result)) = (TURNS.acquire().await, oneshot::channel());
         let work = move || {
             let mut read = BTreeSet::new();
-            let _ = done.send((render(&task, &task_dir, &contents, &env, &mut read), read));
+            let _ = done.send((render(&task, is_like_nomad, &task_dir, &contents, &env, &mut read), read));
         };
         std::thread::Builder::new().name("template".into()).stack_size(STACK_BYTES).spawn(work).ok()?;
         result.await.ok()
@@ -59,6 +60,7 @@ pub(super) async fn apart(
 
 fn render(
     task: &Task,
+    is_like_nomad: bool,
     task_dir: &Path,
     contents: &Contents,
     env: &Variables,
@@ -91,7 +93,9 @@ fn render(
             }
         }
         if spec.env {
-            rendered.env.extend(template::variables(&text).map_err(|cause| Halt::Failed(within(cause)))?);
+            rendered
+                .env
+                .extend(template::variables(&text, is_like_nomad).map_err(|cause| Halt::Failed(within(cause)))?);
         }
         rendered.results.push(Output { text, has_secrets: !secrets.is_empty() });
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use drover_schemas::Task;
+use drover_schemas::{Task, TaskTemplate};
 use tokio::time::{sleep, timeout};
 
 use super::Courier;
@@ -55,8 +55,11 @@ impl Courier {
                 scripts.extend(template.change_script.as_ref().filter(|script| !scripts.contains(script)));
             }
         }
-        let titles = templates.iter().map(|template| template.title()).collect::<Vec<_>>().join(", ");
+        let titles_of = |asks: &dyn Fn(&TaskTemplate) -> bool| {
+            Vec::from_iter(templates.iter().filter(|it| asks(it)).map(|template| template.title())).join(", ")
+        };
         for signal in signals {
+            let titles = titles_of(&|template| template.change_signal == Some(signal));
             let driver = self.host.drivers.get(task.driver);
             match timeout(SIGNAL_WITHIN, driver.signal(id.clone(), signal))
                 .await
@@ -70,6 +73,7 @@ impl Courier {
             }
         }
         for script in scripts {
+            let titles = titles_of(&|template| template.change_script.as_ref() == Some(script));
             let (env, limit) = (self.supplies.borrow().env_of(&task.name), script.timeout());
             let words = (Some(script.command.clone()), script.args.clone());
             let attempt = async {

@@ -20,13 +20,11 @@ mod plugins;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::pin::pin;
 use std::sync::{Arc, Weak};
 
 use drover_client::files;
 use drover_schemas::{Allocation, HostVolume, Secret, Volume, short_hash};
-use futures::StreamExt;
-use kube::runtime::watcher::{Config, Event};
+use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, watch};
@@ -38,7 +36,7 @@ pub(crate) use self::plugins::Plugins;
 use crate::runner::Host;
 use crate::state::{DataDir, blocking};
 use crate::sync::Allocations;
-use crate::{mounts, sources};
+use crate::{mirror, mounts, sources};
 
 /// Held while the folder of a plugin's mounts is shared, or ceases to be.
 static SHARING: Mutex<()> = Mutex::new(());
@@ -97,19 +95,8 @@ pub(crate) async fn keep(host: Arc<Host>, allocations: Arc<Allocations>) {
 }
 
 async fn follow(host: &Host) {
-    let mut events = pin!(drover_client::watch(Api::<Volume>::all(host.credential.client.kube()), Config::default()));
-    let (view, mut listed) = (&host.volumes.view, View::new());
     let key = |volume: &Volume| (volume.namespace().unwrap_or_default(), volume.name_any());
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(volume)) => drop(listed.insert(key(&volume), volume.into())),
-            Ok(Event::InitDone) => drop(view.send_replace(Some(std::mem::take(&mut listed)))),
-            Ok(Event::Apply(it)) => view.send_modify(|all| _ = all.get_or_insert_default().insert(key(&it), it.into())),
-            Ok(Event::Delete(it)) => view.send_modify(|all| _ = all.get_or_insert_default().remove(&key(&it))),
-            Err(error) => tracing::debug!("the watch of the volumes starts again: {error}"),
-        }
-    }
+    mirror::keep((Api::all(host.credential.client.kube()), Config::default()), &host.volumes.view, key, Arc::new).await;
 }
 
 async fn credentials(host: &Host, volume: &Volume) -> Result<Pairs, String> {

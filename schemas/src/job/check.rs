@@ -123,7 +123,13 @@ impl Check {
     }
 
     pub(super) fn check(&self, service: &GroupService, group: &Group, path: &FieldPath, problems: &mut Vec<Problem>) {
-        check_references(self.port.as_deref(), self.task.as_deref(), group, path, problems);
+        // The service's own port is checked there, but a number of it suits only a check of the same mode.
+        let inherited = service
+            .port
+            .as_deref()
+            .filter(|it| self.kind != CheckKind::Script && service.address_mode.takes_number(it));
+        let port = self.port.as_deref().or(inherited).filter(|it| !self.address_mode.takes_number(it));
+        check_references(port, self.task.as_deref(), group, path, problems);
         self.address_mode.check(group, path, problems);
         let mut refuse = |broken: bool, field: &str, cause: &str| {
             problems.extend(broken.then(|| path.field(field).problem(cause)));
@@ -138,6 +144,7 @@ impl Check {
         refuse(self.kind != CheckKind::Grpc && self.grpc_service.is_some(), "grpcService", "only a grpc check has one");
         refuse(!is_script && self.command.is_some(), "command", "only a script check has one");
         refuse(!is_script && !self.args.is_empty(), "args", "only a script check has them");
+        refuse(is_script && self.address_mode != AddressMode::Host, "addressMode", "a script check has none");
         refuse(is_script && self.port.is_some(), "port", "a script check has none");
         refuse(is_script && self.command.as_deref().is_none_or(str::is_empty), "command", "required field is missing");
         refuse(!is_script && self.port.is_none() && service.port.is_none(), "port", "name one here or on the service");

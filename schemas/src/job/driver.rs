@@ -237,8 +237,11 @@ impl TaskConfig {
         self.pids_limit.unwrap_or(4096)
     }
 
-    /// Every value in which `${NAME}` is replaced.
+    /// Every value in which `${NAME}` is replaced. Its `volumes` become `mounts` first, so that no value can add an option.
     pub fn texts(&mut self) -> impl Iterator<Item = &mut Text> {
+        if !self.volumes.is_empty() {
+            (self.mounts, self.volumes) = (self.all_mounts().collect(), Vec::new());
+        }
         let single = [
             &mut self.command,
             &mut self.image,
@@ -255,7 +258,6 @@ impl TaskConfig {
         ];
         let lists = [
             &mut self.args,
-            &mut self.volumes,
             &mut self.dns_servers,
             &mut self.dns_search_domains,
             &mut self.dns_options,

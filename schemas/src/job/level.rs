@@ -1,6 +1,8 @@
 //! Which releases understand a group. Each agent and server states its level, and is given nothing of a higher one.
 
-use crate::{AddressMode, Artifact, Check, CheckKind, Driver, Group, GroupService, Mount, Packing, RestartMode, Task};
+use crate::{
+    AddressMode, Artifact, Check, CheckKind, Driver, Group, GroupService, JobSpec, Mount, Packing, RestartMode, Task,
+};
 
 /// Rises with each release that adds a field to a group.
 pub const SPEC_LEVEL: u32 = 3;
@@ -22,6 +24,14 @@ const EARLY_CONFIG: [&str; 15] = [
     "privileged",
     "labels",
 ];
+
+impl JobSpec {
+    /// What a server must know to plan this group of it.
+    pub fn level_with(&self, group: &Group) -> u32 {
+        let has_crons = self.periodic.as_ref().is_some_and(|periodic| !periodic.crons.is_empty());
+        self.template(group).level().max(if has_crons { 3 } else { 0 })
+    }
+}
 
 impl Group {
     /// The lowest level that has every field that this group sets.
@@ -59,7 +69,15 @@ impl Group {
 
 fn needs_level_3(task: &Task) -> bool {
     let is_late_mount = |it: &Mount| {
-        it.create || it.propagation.is_some() || it.size.is_some() || it.driver.is_some() || !it.options.is_empty()
+        // An earlier agent would take this for a path of the host.
+        let place = it.source.as_deref().filter(|_| it.is_own()).and_then(|source| crate::Place::of(source).ok());
+        let is_beside = place.is_some_and(|it| !it.is_shared && !matches!(it.parts[..], ["local" | "secrets", ..]));
+        is_beside
+            || it.create
+            || it.propagation.is_some()
+            || it.size.is_some()
+            || it.driver.is_some()
+            || !it.options.is_empty()
     };
     let is_late_artifact = |it: &Artifact| {
         it.writable

@@ -81,6 +81,7 @@ impl TaskConfig {
             (!self.devices.is_empty(), "a device of the host"),
             (!self.security_opt.iter().all(is_tight), "a security option"),
             (modes.into_iter().any(shares), "a namespace of the host"),
+            (["rtprio", "nice"].iter().any(|name| self.ulimit.contains_key(*name)), "a raised priority"),
             (self.runtime.is_some(), "another runtime"),
             // The archive names its images itself, and so can replace those of other jobs.
             (self.load.is_some(), "an image from an archive"),

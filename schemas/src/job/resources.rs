@@ -111,7 +111,8 @@ impl Task {
     }
 
     pub fn memory_limit(&self) -> Memory {
-        self.reserved().memory.max(self.resources.memory_max.unwrap_or_default())
+        let beyond = self.resources.memory_max.map_or(0, |most| most.0.saturating_sub(self.resources.memory.0));
+        Memory(self.reserved().memory.0 + beyond)
     }
 
     /// `None` if it may use whatever CPU is idle. Cores of its own are limit enough.

@@ -15,7 +15,8 @@ const LONGEST_TAG: usize = 2048;
 pub struct GroupService {
     /// Unique within the group. Other groups and jobs of the namespace may offer it too.
     pub name: String,
-    /// The group's port on which it is offered and checked, by name.
+    /// The group's port on which it is offered and checked, by name. With `addressMode: alloc` it can be a number in
+    /// quotes, which is then not published on the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<String>,
     /// With `alloc` its instances are listed by their address and port within the group's `network`. Default `host`.
@@ -50,6 +51,10 @@ pub enum AddressMode {
 }
 
 impl AddressMode {
+    pub(super) fn takes_number(self, port: &str) -> bool {
+        self == Self::Alloc && port.parse::<std::num::NonZeroU16>().is_ok()
+    }
+
     pub(super) fn check(self, group: &Group, parent: &FieldPath, problems: &mut Vec<Problem>) {
         if self == Self::Alloc && group.network.as_ref().is_none_or(crate::Network::is_closed) {
             problems.push(parent.field("addressMode").problem("the group has no network in which it has an address"));
@@ -82,7 +87,13 @@ impl GroupService {
     }
 
     pub(super) fn check(&self, group: &Group, path: &FieldPath, problems: &mut Vec<Problem>) {
-        check_references(self.port.as_deref(), self.task.as_deref(), group, path, problems);
+        check_references(
+            self.port.as_deref().filter(|it| !self.address_mode.takes_number(it)),
+            self.task.as_deref(),
+            group,
+            path,
+            problems,
+        );
         self.address_mode.check(group, path, problems);
         let (checks, names) = (path.field("checks"), self.resolved_checks(group).flat_map(|check| check.name));
         let names: Vec<String> = names.map(|name| name[self.name.len() + 1..].to_owned()).collect();

@@ -11,9 +11,10 @@ use super::budget::{Budget, LARGEST, TOO_LARGE};
 
 const OF_TEXT: &str = "toUpper toLower toTitle trimSpace trim trimPrefix trimSuffix split replaceAll regexMatch \
     regexReplaceAll base64Encode base64Decode base64URLEncode base64URLDecode sha256Hex parseBool parseInt parseUint \
-    parseFloat parseJSON";
+    parseFloat parseJSON sprig_splitList";
 const OF_NUMBERS: &str = "add subtract multiply divide modulo minimum maximum";
-const OF_VALUES: &str = "join contains in indent loop byTag default toJSON toJSONPretty toYAML slice";
+const OF_VALUES: &str = "join contains in indent loop byTag default toJSON toJSONPretty toYAML slice \
+    containsAny containsAll sprig_list sprig_quote sprig_ternary";
 /// Go's own, which go through here so that their results are counted.
 const OF_GO: &str = "print println printf html js urlquery";
 const COMPARISONS: &str = "eq ne lt le gt ge";
@@ -106,6 +107,9 @@ fn of_text(name: &str, args: &[&str], budget: &mut Budget) -> Result<Value, Stri
         ("split", [_, text]) if text.trim().is_empty() => Vec::new().into(),
         ("split", ["", text]) => text.trim().split_inclusive(|_| true).map(Value::from).collect::<Vec<_>>().into(),
         ("split", [separator, text]) => text.trim().split(separator).map(Value::from).collect::<Vec<_>>().into(),
+        ("sprig_splitList", [separator, text]) if !separator.is_empty() => {
+            text.split(separator).map(Value::from).collect::<Vec<_>>().into()
+        }
         ("replaceAll", [old, new, text]) => {
             fits(text.matches(old).count(), new.len()).map(|()| text.replace(old, new))?.into()
         }
@@ -201,6 +205,14 @@ fn of_values(name: &str, args: &[Value]) -> Result<Value, String> {
             let bounds: Vec<i64> = bounds.iter().map(Value::as_int).collect::<Option<_>>().ok_or(WRONG)?;
             value.slice(bounds.first().copied(), bounds.get(1).copied()).map_err(|_| "it is out of range")?
         }
+        ("containsAny" | "containsAll", [Value::List(needles), Value::List(items)]) => {
+            fits(needles.len(), items.len())?;
+            let found = needles.iter().filter(|needle| items.contains(needle)).count();
+            Value::Bool(if name == "containsAny" { found > 0 } else { found == needles.len() })
+        }
+        ("sprig_list", items) => items.to_vec().into(),
+        ("sprig_quote", [value]) => json!(value.to_string()).to_string().into(),
+        ("sprig_ternary", [yes, no, Value::Bool(truth)]) => if *truth { yes } else { no }.clone(),
         ("default", [usual, value]) => if value.is_truthy() { value } else { usual }.clone(),
         ("toJSON", [value]) => to_json(value).to_string().into(),
         ("toJSONPretty", [value]) => format!("{:#}", to_json(value)).into(),

@@ -7,7 +7,7 @@ use super::helpers::from_json;
 use super::{Content, Halt, Run, Source, SourceKind};
 use crate::{Instance, names, short_hash};
 
-pub(super) const NAMES: [&str; 13] = [
+pub(super) const NAMES: [&str; 17] = [
     "env",
     "mustEnv",
     "envOrDefault",
@@ -21,6 +21,10 @@ pub(super) const NAMES: [&str; 13] = [
     "nomadVarExists",
     "service",
     "nomadService",
+    "services",
+    "nomadServices",
+    "safeLs",
+    "safeTree",
 ];
 
 /// Has the keys whose path names no ConfigMap.
@@ -28,7 +32,7 @@ const TOP_LEVEL: &str = "kv";
 
 pub(super) fn kind_read_by(function: &str) -> Option<SourceKind> {
     match function {
-        "key" | "keyExists" | "keyOrDefault" | "ls" | "tree" => Some(SourceKind::ConfigMap),
+        "key" | "keyExists" | "keyOrDefault" | "ls" | "tree" | "safeLs" | "safeTree" => Some(SourceKind::ConfigMap),
         "secret" | "nomadVar" | "nomadVarExists" => Some(SourceKind::Secret),
         "service" | "nomadService" => Some(SourceKind::Service),
         _ => None,
@@ -82,6 +86,7 @@ impl Run {
                 Some(value) => value.as_str().into(),
                 None => return Err(Halt::Failed(format!("the variable {name:.100} is not set"))),
             },
+            ("services" | "nomadServices", []) => self.directory()?,
             ("service" | "nomadService", [query]) => self.instances(query, None, None)?,
             ("service", [query, filter]) => self.instances(query, Some(filter), None)?,
             ("keyOrDefault", [path, usual]) => {
@@ -97,11 +102,17 @@ impl Run {
 
     fn fetch(&mut self, function: &str, path: &str) -> Result<(Source, Content), Halt> {
         let source = source_of(function, path).map_err(|cause| Halt::Failed(format!("{function}: {cause}")))?;
+        self.content_of(&source).map(|content| (source, content))
+    }
+
+    fn content_of(&mut self, source: &Source) -> Result<Content, Halt> {
         self.read.insert(source.clone());
-        match self.contents.get(&source) {
-            Some(content) => Ok((source, content.clone())),
-            None => Err(Halt::Unheard(source)),
-        }
+        self.contents.get(source).cloned().ok_or_else(|| Halt::Unheard(source.clone()))
+    }
+
+    fn directory(&mut self) -> Result<Value, Halt> {
+        let Content::Directory(all) = self.content_of(&Source::DIRECTORY)? else { return Ok(Vec::new().into()) };
+        Ok(from_json(all.iter().map(|(name, tags)| json!({"Name": name, "Tags": tags})).collect()))
     }
 
     fn items(&mut self, function: &str, path: &str) -> Result<Value, Halt> {
@@ -145,6 +156,7 @@ impl Run {
             from_json(json!({
                 "ID": format!("{name}-{}-{port}", it.node), "Name": name, "Node": it.node, "JobID": it.set.job,
                 "Address": address, "NodeAddress": address, "Port": port, "Tags": it.set.tags, "Status": status(it),
+                "Namespace": self.env.get("DROVER_NAMESPACE"),
             }))
         };
         Ok(found.iter().map(describe).collect::<Vec<_>>().into())

@@ -26,6 +26,8 @@ pub enum Content {
     /// The keys that hold text.
     Items(Arc<BTreeMap<String, String>>),
     Service(Arc<ServiceSpec>),
+    /// The tags of each Service that has an instance, by its name.
+    Directory(Arc<BTreeMap<String, BTreeSet<String>>>),
 }
 
 /// What has been fetched.
@@ -49,13 +51,36 @@ impl SourceKind {
     }
 }
 
+impl Source {
+    /// Stands for the list of a namespace's Services.
+    pub const DIRECTORY: Self = Self { kind: SourceKind::Service, name: String::new() };
+
+    pub fn is_directory(&self) -> bool {
+        *self == Self::DIRECTORY
+    }
+}
+
 impl fmt::Display for Source {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "the {:?} {:?}", self.kind, self.name)
+        if self.is_directory() {
+            out.write_str("the Services")
+        } else {
+            write!(out, "the {:?} {:?}", self.kind, self.name)
+        }
     }
 }
 
 impl Content {
+    pub fn directory_of(services: &BTreeMap<String, Self>) -> Self {
+        let entry = |(name, content): (&String, &Self)| match content {
+            Self::Service(it) if !it.sets.is_empty() => {
+                Some((name.clone(), it.sets.iter().flat_map(|set| set.tags.clone()).collect()))
+            }
+            _ => None,
+        };
+        Self::Directory(Arc::new(services.iter().filter_map(entry).collect()))
+    }
+
     /// Or else what is missing.
     pub fn items(&self, source: &Source) -> Result<&BTreeMap<String, String>, String> {
         if let Self::Items(items) = self { Ok(items) } else { Err(format!("{source} does not exist")) }

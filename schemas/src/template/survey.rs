@@ -56,6 +56,14 @@ impl Survey {
 
     fn pipe(&mut self, pipe: &mut PipeNode) -> Result<(), String> {
         for CommandNode { args, .. } in &mut pipe.commands {
+            if let [Expr::Identifier(at, name), _, _, ..] = &args[..]
+                && name == "secret"
+            {
+                return Err(format!(
+                    "line {}: secret only reads a Secret, and issues nothing; give it just a path",
+                    at.line
+                ));
+            }
             let mut first_argument = args.get(1).filter(|it| matches!(it, Expr::String(..))).cloned();
             for arg in args {
                 self.expression(arg, first_argument.take().as_ref())?;

@@ -20,9 +20,12 @@ fn render(text: &str) -> Result<String, Halt> {
         (source(SourceKind::Service, "web"), Content::Service(serde_json::from_value(json!({"sets": sets})).unwrap())),
         (source(SourceKind::Service, "none"), Content::Absent),
     ];
+    let directory =
+        Content::directory_of(&contents.iter().map(|(source, it)| (source.name.clone(), it.clone())).collect());
+    let contents = contents.into_iter().chain([(Source::DIRECTORY, directory)]).collect();
     let (program, env) = (parse(text).unwrap(), [("A".to_owned(), "a b".to_owned())]);
     let thread = std::thread::Builder::new().stack_size(64 << 20);
-    thread.spawn(move || program.render(contents.into(), env.into()).outcome).unwrap().join().unwrap()
+    thread.spawn(move || program.render(contents, env.into()).outcome).unwrap().join().unwrap()
 }
 
 #[test]
@@ -33,6 +36,12 @@ fn the_functions_read_and_compute_as_nomads_do() {
             r#"{{ key "My_App/web/port" | parseInt | add 1 }} {{ keyOrDefault "gone/a" "x" }} {{ keyExists "gone/a" }}"#,
             "81 x false",
         ),
+        (r#"{{ range nomadServices }}{{ .Name }}{{ .Tags }}{{ len (service .Name) }}{{ end }}"#, "web[new old]2"),
+        (
+            r#"{{ containsAny (sprig_list "a" "x") (sprig_splitList "," "a,b") | sprig_ternary 1 2 | sprig_quote }}"#,
+            r#""1""#,
+        ),
+        (r#"{{ with secret "kv/db" }}{{ .Data.data.password }}{{ end }}"#, "hunter2"),
         (r#"{{ range ls "my-app/web" }}{{ .Key }} {{ end }}"#, "json port "),
         (r#"{{ with key "my-app/web/json" | parseJSON }}{{ .a | toJSON }}{{ join "-" .a }}{{ end }}"#, "[1,2]1-2"),
         (
@@ -162,12 +171,22 @@ fn no_template_takes_unbounded_time_or_memory() {
 
 #[test]
 fn variables_are_read_from_lines_and_a_bad_line_is_not_quoted() {
-    let read = variables("# note\r\nA=a#b c\n\n export B = \"x\\n\\\"\" # note\nC='$a\\n'\nD=").unwrap();
+    let read = variables("# note\r\nA=a#b c\n\n export B = \"x\\n\\\"\" # note\nC='$a\\n'\nD=", false).unwrap();
     assert_eq!(json!(read), json!({"A": "a#b c", "B": "x\n\"", "C": "$a\\n", "D": ""}));
     for text in ["A=1\nhunter2", "A=1\nB=\"hunter2", "A=1\nhunter2 x=1", "A=1\nB='a'hunter2"] {
         assert!(
-            variables(text).is_err_and(|cause| cause.starts_with("line 2") && !cause.contains("hunter2")),
+            variables(text, false).is_err_and(|cause| cause.starts_with("line 2") && !cause.contains("hunter2")),
             "{text}"
         );
     }
+}
+
+#[test]
+fn a_job_from_nomad_reads_its_variables_as_nomad_does() {
+    for (line, value) in
+        [("Q=a b  # note", "a b"), ("Q=a#b", "a"), (r#"Q=a"b #"d"#, "ab #d"), (r#"Q="a\n"'b\n'"#, "a\nb\\n")]
+    {
+        assert_eq!(variables(line, true).unwrap()["Q"], value);
+    }
+    assert!(variables("Q=it's", true).is_err());
 }

@@ -14,18 +14,23 @@ pub(super) struct Taken {
     devices: BTreeSet<String>,
 }
 
+/// Its own file, without those that go with it.
+fn identity(device: &str) -> &str {
+    device.split('+').next().unwrap_or(device)
+}
+
 impl Taken {
     pub fn add<'a>(&mut self, grants: impl IntoIterator<Item = &'a Grant>) {
         for grant in grants {
             self.cores.extend(grant.cores.iter());
-            self.devices.extend(grant.devices.iter().cloned());
+            self.devices.extend(grant.devices.iter().map(|device| identity(device).to_owned()));
         }
     }
 
     pub fn release<'a>(&mut self, grants: impl IntoIterator<Item = &'a Grant>) {
         for grant in grants {
             self.cores.retain(|core| !grant.cores.contains(*core));
-            self.devices.retain(|device| !grant.devices.contains(device));
+            self.devices.retain(|device| grant.devices.iter().all(|held| identity(held) != device));
         }
     }
 }
@@ -47,12 +52,12 @@ pub(super) fn choose(node: &NodeStatus, mut taken: Taken, group: &Group) -> Resu
     requests.sort_by_key(|(.., (_, request))| Reverse(request.name.matches('/').count()));
     for (at, task, (position, request)) in requests {
         let fitting = node.devices.iter().filter(|(name, _)| request.is_met_by(name)).flat_map(|(_, all)| all);
-        let free = fitting.filter(|device| !taken.devices.contains(*device));
+        let free = fitting.filter(|device| !taken.devices.contains(identity(device)));
         let chosen: Vec<String> = free.take(request.count() as usize).cloned().collect();
         if chosen.len() < request.count() as usize {
             return Err(Obstacle::Device(at, position));
         }
-        taken.devices.extend(chosen.iter().cloned());
+        taken.devices.extend(chosen.iter().map(|device| identity(device).to_owned()));
         grants.entry(task.name.clone()).or_default().devices.extend(chosen);
     }
     Ok(grants)

@@ -195,16 +195,17 @@ impl<'a> Placer<'a> {
         while served < slots
             && let Some(Reverse((_, taken, at))) = offers.pop()
         {
+            if self.tally.exhausted(prospects[at].node).is_some() {
+                continue;
+            }
+            self.tally.add(prospects[at].node, |_| 1);
             served += 1;
             let chosen = prospects[at].take(template);
             if !chosen.is_empty() {
                 self.booked.promise(&prospects[at].node.handle.name, spec.priority());
             }
             victims.extend(chosen);
-            if !template.group.distinct_hosts
-                && template.group.distinct_properties.is_empty()
-                && !spec.job_type.is_per_node()
-            {
+            if !template.group.distinct_hosts && !spec.job_type.is_per_node() {
                 offers.extend(offer(at, &prospects[at], taken + 1));
             }
         }

@@ -104,6 +104,45 @@ fn ports_networks_mounts_and_the_rest_have_their_effect() {
 }
 
 #[test]
+fn an_image_from_an_archive_has_its_terminal_its_address_and_its_hosts_things() {
+    let Some(bench) = Bench::of("docker", &["--allow-privileged", "--allow-host-paths"]) else { return };
+    let (cluster, image) = (&bench.cluster, bench.image.as_ref().unwrap());
+    let (network, saved) = (image.name.replace(':', "-"), format!("{}-saved", image.name));
+    let range = format!("198.19.{}", own_address().octets()[3]);
+    image.docker(&["network", "create", "--subnet", &format!("{range}.0/24"), &network]).succeeds();
+    image.docker(&["tag", &image.name, &saved]).succeeds();
+    image.docker(&["save", "--output", cluster.sandbox.path("image.tar").to_str().unwrap(), &saved]).succeeds();
+    image.docker(&["rmi", &saved]).succeeds();
+    let script = "test -t 1 && test -c /dev/mine && touch /made/file && cat /proc/self/oom_score_adj
+        ping -c 1 nickname | grep -o '(.*):'; df -k /fast | awk 'NR == 2 {print $2}'; grep NoNewPrivs /proc/self/status; hostname";
+    let config = json!({
+        "image": saved, "load": "image.tar", "tty": true, "logging": {"type": "local"}, "oomScoreAdj": 123, "utsMode": "host",
+        "networkMode": network, "networkAliases": ["nickname"], "ipv4Address": format!("{range}.9"),
+        "devices": [{"hostPath": "/dev/zero", "containerPath": "/dev/mine"}], "securityOpt": ["no-new-privileges"],
+        "volumes": ["$SANDBOX/new:/made"], "mounts": [{"type": "tmpfs", "target": "/fast", "size": "1Mi"}],
+    });
+    let job = with_config(&bench, batch("j", 1, script), config);
+    cluster.apply_and_wait(
+        &job.with_task(json!({"artifacts": [{"source": "file://$SANDBOX/image.tar", "options": {"archive": false}}]})),
+    );
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    assert_eq!(bench.logs("j").replace('\r', ""), format!("123\n({range}.9):\n1024\nNoNewPrivs:\t1\n{host}"));
+    assert!(cluster.sandbox.path("new/file").exists());
+
+    let script = "grep 02:00:00:00:00:09 /sys/class/net/eth0/address";
+    let addressed = cluster.try_apply(
+        &with_config(&bench, batch("mac", 1, script), json!({"macAddress": "02:00:00:00:00:09"})),
+        &["--wait"],
+    );
+    let is_old = image.docker(&["version", "--format", "{{.Server.APIVersion}}"]).succeeds().trim() < "1.44";
+    if is_old {
+        addressed.fails_with("needs Docker 25")
+    } else {
+        addressed.succeeds()
+    };
+}
+
+#[test]
 fn the_host_is_out_of_reach_without_the_agents_permission() {
     let Some(mut bench) = Bench::of("docker", &[]) else { return };
     let bind = |source: &str| json!({"mounts": [{"type": "bind", "source": source, "target": "/host"}]});

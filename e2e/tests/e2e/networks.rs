@@ -27,7 +27,7 @@ impl Bridge {
     pub fn create() -> Option<Self> {
         // From the range that is set aside for tests of networks.
         let [.., high, low] = own_address().octets();
-        let (name, prefix) = (format!("drovert{high}x{low}"), format!("198.{}.{low}", 18 + high % 2));
+        let (name, prefix) = (format!("drovert{high}x{low}"), format!("198.18.{low}"));
         (has_root() && has("the CNI plugins", std::path::Path::new(PLUGINS).exists())).then_some(Self { name, prefix })
     }
 
@@ -54,7 +54,7 @@ impl Bridge {
 
 impl Drop for Bridge {
     fn drop(&mut self) {
-        shell(&format!("ip link delete {0}; rm -rf /run/drover/cni/{0}", self.name));
+        shell(&format!("ip link delete {0}; rm -rf /run/drover/cni/{0} /run/drover/cni/{0}.*", self.name));
     }
 }
 

@@ -6,10 +6,8 @@ use std::path::PathBuf;
 use drover_schemas::{DriverStatus, names};
 use serde_json::json;
 
-use super::cni::List;
+use super::cni::{List, SHARED_DIR};
 
-/// The agents of one machine share a bridge, and so its leases. A boot clears them.
-const LEASES: &str = "/run/drover/cni";
 const LOOPBACK: &str = r#"{"name": "loopback", "cniVersion": "0.4.0", "type": "loopback"}"#;
 
 #[derive(Clone, Default)]
@@ -42,9 +40,10 @@ impl NetworkSettings {
     }
 
     fn bridge(&self) -> Result<List, String> {
+        // The agents of one machine share a bridge, and so its leases.
         let ranges = json!([[{"subnet": self.subnet}]]);
         let leases =
-            json!({"type": "host-local", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}], "dataDir": LEASES});
+            json!({"type": "host-local", "ranges": ranges, "routes": [{"dst": "0.0.0.0/0"}], "dataDir": SHARED_DIR});
         let plugins = json!([
             {"type": "bridge", "bridge": self.bridge, "isGateway": true, "ipMasq": true, "hairpinMode": true, "ipam": leases},
             // Docker has the host drop whatever it would forward.

@@ -1,5 +1,6 @@
 //! Calls CNI plugins, as the specification has a runtime do it. Every call blocks, up to a deadline.
 
+use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
@@ -16,8 +17,11 @@ use serde_json::{Map, Value, json};
 use crate::environment::DEFAULT_PATH;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+const TURN_WITHIN: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(5);
 const LONGEST_ANSWER: u64 = 1 << 20;
+/// What the agents of one machine share. A boot clears it.
+pub(super) const SHARED_DIR: &str = "/run/drover/cni";
 const INTERFACE: &str = "eth0";
 
 /// A network's configuration.
@@ -70,8 +74,10 @@ fn find(kind: &Value, dirs: &[PathBuf]) -> Result<PathBuf, String> {
 
 impl Attachment {
     pub fn add(&mut self, namespace: &Path) -> Result<(), String> {
+        let first = FirstJoin::await_turn(self);
         let step = |before: Option<Value>, plugin| self.call("ADD", plugin, Some(namespace), before.as_ref()).map(Some);
         self.result = self.list.plugins.iter().try_fold(None, step)?;
+        first.into_iter().for_each(FirstJoin::succeed);
         Ok(())
     }
 
@@ -114,9 +120,37 @@ impl Attachment {
     }
 }
 
+/// Plugins make the host's shared chains and bridges as they need them, and fail when two do so at once. So the first joins
+/// of each kind after a boot take turns, among all the agents of a machine.
+struct FirstJoin {
+    _lock: File,
+    marker: PathBuf,
+}
+
+impl FirstJoin {
+    /// A join that hangs holds the others back only for a while.
+    fn await_turn(Attachment { list, port_mappings, .. }: &Attachment) -> Option<Self> {
+        let (folder, deadline) = (Path::new(SHARED_DIR), Instant::now() + TURN_WITHIN);
+        let marker =
+            folder.join(format!("{}.{}", list.name, if port_mappings.is_empty() { "joined" } else { "mapped" }));
+        let lock = std::fs::create_dir_all(folder).and_then(|()| File::open(folder)).ok()?;
+        while !marker.exists() && Instant::now() < deadline {
+            if lock.try_lock().is_ok() {
+                return Some(Self { _lock: lock, marker });
+            }
+            std::thread::sleep(LOOK_EVERY);
+        }
+        None
+    }
+
+    fn succeed(self) {
+        let _ = File::create(self.marker);
+    }
+}
+
 /// Through files in memory, so that a plugin which neither reads nor ends cannot hold the caller.
 fn converse(mut command: Command, request: &str) -> std::io::Result<(bool, String)> {
-    let file = || memfd_create("cni", MFdFlags::MFD_CLOEXEC).map(std::fs::File::from);
+    let file = || memfd_create("cni", MFdFlags::MFD_CLOEXEC).map(File::from);
     let (mut input, mut output) = (file()?, file()?);
     input.write_all(request.as_bytes()).and_then(|()| input.rewind())?;
     command.stdin(input).stdout(output.try_clone()?).stderr(Stdio::null()).process_group(0);

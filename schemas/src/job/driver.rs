@@ -141,7 +141,7 @@ pub struct TaskConfig {
     /// `docker`: its IPv6 address in that network.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ipv6_address: Option<Text>,
-    /// `docker`: its hardware address.
+    /// `docker`: its hardware address. It needs Docker 25 or later.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mac_address: Option<Text>,
     /// `docker`: devices of the host. They need the agent's `--allow-privileged`.

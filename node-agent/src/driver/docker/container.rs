@@ -9,7 +9,7 @@ use bollard::models::{
 };
 use drover_schemas::{CONTAINER_LABEL_PREFIX, Cpu, IndexSet, Task, TaskConfig, Text};
 
-use super::{anchor, mount};
+use super::{Failure, anchor, mount};
 use crate::dns;
 use crate::driver::{RunId, RunSpec};
 
@@ -116,6 +116,19 @@ pub(super) fn describe(
         }),
         ..ContainerCreateBody::default()
     })
+}
+
+/// An older engine would pass over the address in silence.
+pub(super) async fn check_engine(docker: &bollard::Docker, config: &TaskConfig) -> Result<(), Failure> {
+    if config.mac_address.is_none() {
+        return Ok(());
+    }
+    let minor = docker.version().await?.api_version.and_then(|it| it.strip_prefix("1.")?.parse::<u32>().ok());
+    if minor.is_some_and(|minor| minor < 44) {
+        Err(Failure::Refused("macAddress needs Docker 25 or later".into()))
+    } else {
+        Ok(())
+    }
 }
 
 fn text(text: &Option<Text>) -> Option<String> {

@@ -242,6 +242,7 @@ impl Docker {
             .await?
             .map_err(Failure::Refused)?;
         let docker = self.connect()?;
+        container::check_engine(&docker, &spec.task.config).await?;
         images::load(&docker, spec, run.report).await?;
         body.image = Some(self.images.ensure(&docker, &spec.task.config, run.report).await?);
         (run.report)(Progress::Step(SetupStep::new("Launching", "starting its container")));

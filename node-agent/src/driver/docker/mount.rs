@@ -55,7 +55,14 @@ fn mount(
     let is_free = permissions.host_paths && !asked.is_own();
     let source = match (asked.kind, asked.source.as_deref()) {
         (_, None) => None,
-        (MountKind::Bind, Some(path)) if is_free => Some(work_dir.join(path).display().to_string()),
+        (MountKind::Bind, Some(path)) if is_free => {
+            let path = work_dir.join(path);
+            // Older engines ignore the option for this. If it fails, Docker says what is missing.
+            if asked.create && !path.exists() {
+                let _ = std::fs::create_dir_all(&path);
+            }
+            Some(path.display().to_string())
+        }
         (_, Some(name)) if is_free => Some(name.to_owned()),
         (kind, Some(source)) => {
             let is_plain = kind == MountKind::Bind && asked.propagation.is_none();

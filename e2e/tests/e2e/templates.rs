@@ -78,7 +78,11 @@ fn a_changed_variable_restarts_the_replicas_within_the_budget() {
         .with_group(json!({"update": {"minHealthyTime": "500ms"}}))
         .with_task(json!({"env": {"V": {"configMapKeyRef": {"name": "app", "key": "key"}}}}));
     cluster.apply_and_wait(&json!([settings("1"), job]));
-    let sides = |cluster: &Cluster| cluster.api.pids("j").into_iter().skip(1).step_by(2).collect::<Vec<_>>();
+    // By name, since a restarted task writes its line before its pid is reported.
+    let sides = |cluster: &Cluster| {
+        let tasks = cluster.api.allocations("j").into_iter().flat_map(|it| it.status.tasks);
+        Vec::from_iter(tasks.filter(|task| task.name == "side").map(|task| task.pid.expect("it runs")))
+    };
     let before = sides(&cluster);
 
     // One agent hears of it only when it is back, and a restart alone changes nothing.

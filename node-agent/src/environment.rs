@@ -78,7 +78,7 @@ fn with_subject<T>(host: &Host, allocation: &Allocation, task: &Task, work: impl
     let Allocation { metadata, spec, .. } = allocation;
     let [namespace, name, uid] =
         [&metadata.namespace, &metadata.name, &metadata.uid].map(|it| it.as_deref().unwrap_or_default());
-    let parent = Some(names::label(metadata, names::PARENT_LABEL)).filter(|name| !name.is_empty());
+    let parent = names::parent(metadata);
     let (job, address_of) = (allocation.job_name(), &|port: &str| host.addresses.endpoint(spec, Some(port)).ip());
     work(Subject { namespace, job, parent, allocation: name, uid, spec, group: &spec.group, task, address_of })
 }
@@ -142,7 +142,10 @@ pub(crate) fn run_spec(
 /// What a template's `env` reads.
 pub(crate) fn for_templates(host: &Host, allocation: &Allocation, task: &Task) -> Variables {
     let env = run_spec(host, allocation, task, &Variables::new()).map(|spec| spec.env).unwrap_or_default();
-    Known::of(host, allocation, task, &Variables::new()).attributes.into_iter().chain(env).collect()
+    if !allocation.spec.group.is_like_nomad() {
+        return env;
+    }
+    with_subject(host, allocation, task, |subject| subject.attributes()).into_iter().chain(env).collect()
 }
 
 /// For text that is needed before the task is supplied.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use drover_schemas::protocol::{NodeUsage, TaskUsage, Usage};
-use drover_schemas::{Allocation, Driver, TaskState, names};
+use drover_schemas::{Driver, TaskState, names};
 use drover_telemetry::metrics::Page;
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -61,15 +61,13 @@ pub(crate) async fn usage(session: &Session) -> NodeUsage {
     NodeUsage { total: tasks.iter().map(|task| task.usage).sum(), tasks }
 }
 
-fn parent_of(allocation: &Allocation) -> Option<&str> {
-    Some(names::label(&allocation.metadata, names::PARENT_LABEL)).filter(|name| !name.is_empty())
-}
-
 /// The copies of a task add up, and so do the runs of a job, so that no label changes with each.
 pub(crate) async fn metrics(session: &Session) -> String {
     let (NodeUsage { tasks, .. }, mut page, published) = (usage(session).await, Page::new(), snapshot(session));
-    let parents: HashMap<&str, &str> =
-        published.iter().filter_map(|it| Some((it.allocation.job_name(), parent_of(&it.allocation)?))).collect();
+    let parents: HashMap<&str, &str> = published
+        .iter()
+        .filter_map(|it| Some((it.allocation.job_name(), names::parent(&it.allocation.metadata)?)))
+        .collect();
     let labels = |[namespace, job, group, task]: [&str; 4]| {
         let [namespace, job, group, task] =
             [namespace, parents.get(job).unwrap_or(&job), group, task].map(String::from);

@@ -146,6 +146,11 @@ pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> &'a str {
     meta.labels.as_ref().and_then(|labels| labels.get(key)).map_or("", String::as_str)
 }
 
+/// The job that launched this job, or this allocation's.
+pub fn parent(meta: &ObjectMeta) -> Option<&str> {
+    Some(label(meta, PARENT_LABEL)).filter(|name| !name.is_empty())
+}
+
 /// The metadata of an object that a job owns, and names in `label`.
 pub fn owned_by_job(namespace: &str, job: &str, uid: &str, label: &str, name: String) -> ObjectMeta {
     let owner = OwnerReference {

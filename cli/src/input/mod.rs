@@ -86,7 +86,7 @@ impl Sources {
             let file = if path == Path::new("-") { "<stdin>".into() } else { printable(&path.to_string_lossy()) };
             let bytes = content(&path).with_context(|| format!("cannot read {file}"))?;
             let text = yaml::decode_text(&bytes);
-            let is_job = text.as_deref().is_ok_and(drover_jobspec::is_job) && !has_extension(&path, &["yaml", "yml"]);
+            let is_job = !has_extension(&path, &["yaml", "yml"]) && text.as_deref().is_ok_and(drover_jobspec::is_job);
             match text {
                 // Beside their jobs, people keep files of variables and of volumes.
                 Ok(_) if has_extension(&path, &["hcl"]) && !is_job && !paths.contains(&path) => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use drover_schemas::names::{self, OUTCOME_FINALIZER, PARENT_LABEL};
+use drover_schemas::names::{self, OUTCOME_FINALIZER};
 use drover_schemas::{
     AllocationPhase, AllocationSpec, AllocationStatus, DeploymentSpec, DeploymentStatus, Desired, JobPhase, JobSpec,
     JobStatus, JobType, TaskState,
@@ -78,7 +78,7 @@ impl JobRecord {
             Some(before) => before.blueprint.clone(),
             None => Arc::new(Blueprint::new(object.spec()?)),
         };
-        let parent = Some(names::label(&object.metadata, PARENT_LABEL)).filter(|name| !name.is_empty());
+        let parent = names::parent(&object.metadata);
         Ok(Self {
             handle,
             generation,

@@ -51,21 +51,21 @@ impl Fields {
         self.block.attributes.iter().any(|it| it.name == name) || self.block.blocks.iter().any(|it| it.kind == name)
     }
 
-    /// Whether `test` holds for any text in what has not been taken.
-    pub fn any_text(&self, test: &mut dyn FnMut(&str) -> bool) -> bool {
-        fn in_value(value: &Value, test: &mut dyn FnMut(&str) -> bool) -> bool {
+    /// Visits every text in what has not been taken.
+    pub fn each_text(&self, visit: &mut dyn FnMut(&str)) {
+        fn in_value(value: &Value, visit: &mut dyn FnMut(&str)) {
             match value {
-                Value::String(text) => test(text),
-                Value::Array(items) => items.iter().any(|item| in_value(item, test)),
-                Value::Object(fields) => fields.values().any(|field| in_value(field, test)),
-                _ => false,
+                Value::String(text) => visit(text),
+                Value::Array(items) => items.iter().for_each(|item| in_value(item, visit)),
+                Value::Object(fields) => fields.values().for_each(|field| in_value(field, visit)),
+                _ => {}
             }
         }
-        fn in_block(block: &Block, test: &mut dyn FnMut(&str) -> bool) -> bool {
-            block.attributes.iter().any(|it| in_value(&it.value, test))
-                || block.blocks.iter().any(|it| in_block(it, test))
+        fn in_block(block: &Block, visit: &mut dyn FnMut(&str)) {
+            block.attributes.iter().for_each(|it| in_value(&it.value, visit));
+            block.blocks.iter().for_each(|it| in_block(it, visit));
         }
-        in_block(&self.block, test)
+        in_block(&self.block, visit);
     }
 
     fn take(&mut self, name: &'static str) -> Option<At<Value>> {

@@ -200,12 +200,11 @@ pub fn secrets(task: &mut Fields) -> Vec<(String, Draft)> {
         let source = template::source_of(function, &path.value)
             .inspect_err(|cause| fields.log.refuse(&path.place, format!("path: {cause}")));
         let Ok(source) = source else { continue };
-        task.any_text(&mut |text| {
+        task.each_text(&mut |text| {
             for key in text.split(&prefix).skip(1).filter_map(|rest| Some(rest.split_once('}')?.0)) {
                 let reference = Draft::new(&place).and("name", &*source.name).and("key", key);
                 variables.push((format!("{}{key}", &prefix[2..]), Draft::new(&place).and("secretKeyRef", reference)));
             }
-            false
         });
     }
     variables

@@ -52,10 +52,12 @@ impl Probe {
     ) -> Result<Self, String> {
         let name = check.port.clone().unwrap_or_default();
         let number = || allocation.spec.ports.get(&name).copied().ok_or_else(|| format!("there is no port {name:?}"));
-        let inner = || host.endpoint_of(allocation, Some(&name), AddressMode::Alloc);
         let port = || match check.address_mode {
             AddressMode::Host => number().map(|number| (number, host.addresses.chosen(&allocation.spec, &name))),
-            AddressMode::Alloc => Ok((inner().port(), Some(inner().ip()))),
+            AddressMode::Alloc => {
+                let inner = host.endpoint_of(allocation, Some(&name), AddressMode::Alloc);
+                Ok((inner.port(), Some(inner.ip())))
+            }
         };
         let (tls, expand) =
             (check.tls.clone(), |text: &str| environment::expand_as_nomad(host, allocation, task, text));

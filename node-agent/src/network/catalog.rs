@@ -26,17 +26,23 @@ impl NetworkSettings {
             "bridge" => Some(self.bridge()?),
             _ => Some(self.named().remove(mode).ok_or_else(|| format!("this node has no network {mode}"))??),
         };
+        self.usable_with(own)
+    }
+
+    fn usable_with(&self, own: Option<List>) -> Result<Vec<List>, String> {
         let lists: Vec<List> = [List::read(LOOPBACK.as_bytes())?].into_iter().chain(own).collect();
         nix::unistd::geteuid().is_root().then_some(()).ok_or("it needs root")?;
         lists.iter().rev().try_for_each(|list| list.check(&self.plugin_dirs)).map(|()| lists)
     }
 
     pub(crate) fn modes(&self) -> BTreeMap<String, DriverStatus> {
-        let judge = |mode: String| {
-            let cause = self.lists(&mode).err();
+        let judge = |(mode, lists): (String, Result<Vec<List>, String>)| {
+            let cause = lists.err();
             (mode, DriverStatus { healthy: cause.is_none(), message: cause.unwrap_or_default() })
         };
-        ["bridge", "none"].map(String::from).into_iter().chain(self.named().into_keys()).map(judge).collect()
+        let own = ["bridge", "none"].map(|mode| (mode.to_owned(), self.lists(mode)));
+        let named = self.named().into_iter().map(|(mode, list)| (mode, list.and_then(|it| self.usable_with(Some(it)))));
+        own.into_iter().chain(named).map(judge).collect()
     }
 
     fn bridge(&self) -> Result<List, String> {

@@ -26,6 +26,7 @@ mod witnesses;
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -87,8 +88,11 @@ pub fn binary() -> PathBuf {
     binary
 }
 
+/// The checkout that cargo runs the tests from, or else the one that they were built in.
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in the repository")
+    static CRATE: LazyLock<PathBuf> =
+        LazyLock::new(|| std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into()).into());
+    CRATE.parent().expect("this crate is in the repository")
 }
 
 /// A loopback address that no other test uses, so that fixed ports on it cannot collide.

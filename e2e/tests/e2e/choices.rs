@@ -1,0 +1,1 @@
+//! Which allocation, job or release the controllers choose.

@@ -1,0 +1,1 @@
+//! Connections that go half open, and disks that are slow.

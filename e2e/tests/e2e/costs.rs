@@ -1,0 +1,1 @@
+//! Large inputs, whose cost must grow no faster than they do.

@@ -1,0 +1,1 @@
+//! What a task gets when its job says nothing.

@@ -1,0 +1,1 @@
+//! How changed Secrets, ConfigMaps and Services reach running tasks.

@@ -1,0 +1,1 @@
+//! Every way in which a task starts and ends.

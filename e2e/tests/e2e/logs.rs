@@ -1,0 +1,1 @@
+//! Logs, as operators read them.

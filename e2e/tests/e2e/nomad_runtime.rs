@@ -1,0 +1,1 @@
+//! What tasks see on a real Nomad, beside what they see on Drover.

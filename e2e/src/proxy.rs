@@ -16,10 +16,12 @@ use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::api::RUNTIME;
-use crate::{Cluster, own_address};
+use crate::{Cluster, HalfOpen, own_address};
 
 pub struct Proxy {
     pub url: String,
+    /// It counts the bytes of TLS, those of handshakes too.
+    pub half_open: HalfOpen,
     upstream: Arc<Upstream>,
     task: AbortHandle,
 }
@@ -45,11 +47,12 @@ impl Proxy {
         let listener = RUNTIME.block_on(TcpListener::bind((own_address(), 0))).expect("a free port");
         let url = format!("https://{}", listener.local_addr().expect("it is bound"));
         let upstream = Arc::new(Upstream { access: access.clone(), clients: Mutex::default(), stalls: 0.into() });
-        let shared = upstream.clone();
+        let half_open = HalfOpen::default();
+        let (shared, fault) = (upstream.clone(), half_open.clone());
         let task = RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
-                let (tls, upstream) = (tls.clone(), shared.clone());
+                let (tls, upstream, stream) = (tls.clone(), shared.clone(), fault.wrap(stream));
                 connections.spawn(async move {
                     let service = hyper::service::service_fn(move |request| upstream.clone().forward(request));
                     let stream = TokioIo::new(tls.accept(stream).await.ok()?);
@@ -60,7 +63,7 @@ impl Proxy {
                 });
             }
         });
-        Self { url, upstream, task: task.abort_handle() }
+        Self { url, half_open, upstream, task: task.abort_handle() }
     }
 
     /// The next `count` watches that have an object to pass on stop for good in its middle.
@@ -76,7 +79,12 @@ impl Proxy {
 impl Upstream {
     async fn forward(self: Arc<Self>, request: http::Request<Incoming>) -> Result<Response, Error> {
         let (mut head, body) = request.into_parts();
-        let token = head.headers["authorization"].to_str().unwrap_or_default().replace("Bearer ", "");
+        let token = head
+            .headers
+            .get("authorization")
+            .and_then(|it| it.to_str().ok())
+            .unwrap_or_default()
+            .replace("Bearer ", "");
         let connect =
             |token: &String| Client::new(Access { token: token.clone(), ..self.access.clone() }).expect("a client");
         let client = self.clients.lock().expect("no panic").entry(token).or_insert_with_key(connect).clone();

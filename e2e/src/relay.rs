@@ -7,10 +7,12 @@ use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::api::RUNTIME;
-use crate::own_address;
+use crate::half_open::Wire;
+use crate::{HalfOpen, own_address};
 
 pub struct Relay {
     pub address: SocketAddr,
+    pub half_open: HalfOpen,
     silent: watch::Sender<bool>,
     task: AbortHandle,
 }
@@ -27,13 +29,15 @@ impl Relay {
         let mut targets = urls.iter().map(|url| address(url.as_ref())).collect::<Vec<SocketAddr>>().into_iter().cycle();
         let listener = RUNTIME.block_on(TcpListener::bind((own_address(), 0))).expect("a free port");
         let (address, (silent, silence)) = (listener.local_addr().expect("it is bound"), watch::channel(false));
+        let half_open = HalfOpen::default();
+        let fault = half_open.clone();
         let task = RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();
             while let (Ok((client, _)), Some(target)) = (listener.accept().await, targets.next()) {
-                connections.spawn(carry(client, target, silence.clone()));
+                connections.spawn(carry(fault.wrap(client), target, silence.clone()));
             }
         });
-        Self { address, silent, task: task.abort_handle() }
+        Self { address, half_open, silent, task: task.abort_handle() }
     }
 
     /// A connection that has been silenced stays so. After the silence only new ones work.
@@ -42,7 +46,7 @@ impl Relay {
     }
 }
 
-async fn carry(mut client: TcpStream, target: SocketAddr, mut silence: watch::Receiver<bool>) -> std::io::Result<()> {
+async fn carry(mut client: Wire, target: SocketAddr, mut silence: watch::Receiver<bool>) -> std::io::Result<()> {
     let mut server = TcpStream::connect(target).await?;
     tokio::select! {
         biased;

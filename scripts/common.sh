@@ -51,6 +51,27 @@ prepare_campaigns() {
     export FAKETIME_LIBRARY="${FAKETIME_LIBRARY:-$library}"
 }
 
+# Test images hold this one file, so a busybox that is not static will not do.
+prepare_images() {
+    unpack "$tools/bin/busybox:busybox-static"
+    export BUSYBOX="$tools/bin/busybox"
+}
+
+export LAST_RELEASE=2c85301
+
+# build_commit COMMIT  Builds that commit's binary under target/, once, and leaves its path in $earlier.
+build_commit() {
+    commit=$(git rev-parse --verify "$1^{commit}")
+    builds="$PWD/target/earlier"
+    earlier="$builds/$commit"
+    [ ! -x "$earlier" ] || return 0
+    rm -rf "$builds/source"
+    mkdir -p "$builds/source"
+    git archive "$commit" | tar --extract --touch --directory "$builds/source"
+    (cd "$builds/source" && cargo build --release --locked --target-dir ../target --bin drover)
+    cp "$builds/target/release/drover" "$earlier"
+}
+
 # from_conda NAME PACKAGE  Installs a package of conda-forge under target/tools/NAME, if there is a tool for that.
 from_conda() {
     [ ! -d "$tools/$1/bin" ] || return 0

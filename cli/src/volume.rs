@@ -1,8 +1,8 @@
-//! `drover volume`: release and delete.
+//! `drover volume`: release, accept-empty and delete.
 
 use anyhow::{Result, bail};
 use drover_client::Client;
-use drover_schemas::{Allocation, AttachmentState, Kind, Volume, VolumeClaim, VolumePhase};
+use drover_schemas::{Allocation, AttachmentState, FolderState, Kind, Volume, VolumeClaim, VolumeFolder, VolumePhase};
 use futures::TryStreamExt;
 use http::Method;
 use kube::runtime::watcher::Event;
@@ -13,19 +13,38 @@ use crate::connect::Target;
 use crate::objects::{Scope, checked_name, typed};
 
 pub(crate) async fn run(target: &Target, command: VolumeCommand) -> Result<()> {
-    let (VolumeCommand::Release { volume, .. } | VolumeCommand::Delete { volume }) = &command;
+    let (VolumeCommand::Release { volume, .. }
+    | VolumeCommand::AcceptEmpty { volume }
+    | VolumeCommand::Delete { volume }) = &command;
     checked_name(volume)?;
     let client = target.connect()?;
     let scope = Scope::one(Kind::of::<Volume>(), client.namespace(), volume).resolve_to_change(&client).await?;
     match command {
-        VolumeCommand::Release { node, force, .. } => loop {
-            match release(&client, &scope, node.as_deref(), force).await {
-                Err(error) if error.downcast_ref().is_some_and(|it: &drover_client::Error| it.code() == Some(409)) => {}
-                other => break other,
-            }
-        },
+        VolumeCommand::Release { node, force, .. } => {
+            past_conflicts(|| release(&client, &scope, node.as_deref(), force)).await
+        }
+        VolumeCommand::AcceptEmpty { .. } => past_conflicts(|| accept_empty(&client, &scope)).await,
         VolumeCommand::Delete { .. } => delete(&client, &scope).await,
     }
+}
+
+async fn past_conflicts<F: Future<Output = Result<()>>>(change: impl Fn() -> F) -> Result<()> {
+    loop {
+        match change().await {
+            Err(error) if error.downcast_ref().is_some_and(|it: &drover_client::Error| it.code() == Some(409)) => {}
+            other => return other,
+        }
+    }
+}
+
+async fn accept_empty(client: &Client, scope: &Scope) -> Result<()> {
+    let mut volume: Volume = client.get(&scope.path()).await?;
+    if !matches!(volume.status.folder_state(), Some(FolderState::Missing | FolderState::Abandoned)) {
+        bail!("{} is not a host volume whose folder has been found missing", scope.title());
+    }
+    volume.status.folder = Some(VolumeFolder { state: FolderState::Abandoned, id: String::new() });
+    client.call::<Value>(Method::PUT, &format!("{}/status", scope.path()), &volume).await?;
+    say!("{} may start empty on node {}", scope.title(), volume.status.node_name)
 }
 
 async fn is_live(client: &Client, claim: &VolumeClaim) -> Result<bool> {

@@ -6,7 +6,8 @@
 use drover_schemas::names::VOLUME_FINALIZER;
 use drover_schemas::protocol::Verb;
 use drover_schemas::{
-    Attachment, AttachmentState, Desired, PluginStatus, VolumeClaim, VolumePhase, VolumeStatus, VolumeType,
+    AllocationPhase, Attachment, AttachmentState, Desired, FolderState, PluginStatus, VolumeClaim, VolumeFolder,
+    VolumePhase, VolumeStatus, VolumeType,
 };
 use serde_json::json;
 
@@ -23,6 +24,7 @@ pub(crate) fn plan(view: &View, name: &Named) -> Plan {
     }
     let mut status = VolumeStatus { message: String::new(), ..volume.status.clone() };
     provide(view, volume, &mut status);
+    follow_folder(view, name, &mut status);
     if plan.writes.is_empty() {
         let_go(&mut status);
     }
@@ -80,6 +82,23 @@ fn provide(view: &View, volume: &VolumeRecord, status: &mut VolumeStatus) {
     }
 }
 
+/// Sees to it that a host volume's folder counts as having existed once a task may have written to it, even where its
+/// agent has not said so.
+fn follow_folder(view: &View, name: &Named, status: &mut VolumeStatus) {
+    let has_claim = |uid: &str| status.claims.iter().any(|claim| claim.uid == uid);
+    let has_run =
+        || view.claimants(name).any(|(it, _)| it.status.phase == AllocationPhase::Running && has_claim(&it.handle.uid));
+    match status.folder_state() {
+        None if status.node_name.is_empty() => {}
+        Some(FolderState::New) if !has_run() => {}
+        None | Some(FolderState::New) => {
+            status.folder = Some(VolumeFolder { state: FolderState::Present, id: String::new() });
+        }
+        Some(FolderState::Missing) => status.message = format!("its data is missing on node {}", status.node_name),
+        Some(FolderState::Present | FolderState::Abandoned) => {}
+    }
+}
+
 fn no_controller(volume: &VolumeRecord) -> String {
     format!("waiting for a controller of the plugin {:?}", volume.spec.plugin())
 }
@@ -125,6 +144,7 @@ fn grant(view: &View, name: &Named, volume: &VolumeRecord, status: &mut VolumeSt
         }
         if volume.spec.kind == VolumeType::Host {
             status.node_name.clone_from(node);
+            status.folder.get_or_insert_default();
         }
         if let Some(node_id) = node_id.filter(|_| status.attaches && attachment.is_none()) {
             status.attachments.push(Attachment {

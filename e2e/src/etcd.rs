@@ -1,7 +1,7 @@
 //! Real members of etcd.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -28,6 +28,13 @@ impl Etcd {
 
     pub fn start() -> Self {
         Self::start_with(Self::USUAL.as_ref(), &format!("http://{}:12379", own_address()), &[])
+    }
+
+    /// A lone member on the data in this folder, which outlasts it.
+    pub fn start_in(data: &Path) -> Self {
+        // Of two such flags, the last holds.
+        let flags = ["--data-dir", &data.to_string_lossy()];
+        Self::start_with(Self::USUAL.as_ref(), &format!("http://{}:12379", own_address()), &flags)
     }
 
     /// A lone member.

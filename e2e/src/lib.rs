@@ -19,6 +19,7 @@ mod pki;
 pub mod processes;
 mod proxy;
 mod relay;
+pub mod releases;
 mod sandbox;
 pub mod simulation;
 mod stream;

@@ -136,6 +136,9 @@ pub struct VolumeStatus {
     /// `host`: the node that has it, from its first claim.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub node_name: String,
+    /// `host`: what is known of its folder, from its first claim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub folder: Option<VolumeFolder>,
     /// `csi`: the node whose agent calls the controller plugin about it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub controller_node: String,
@@ -168,6 +171,26 @@ pub enum VolumePhase {
     Pending,
     Ready,
     Deleted,
+}
+
+/// The folder of a host volume. It is recorded here, since whatever takes the folder may take the agent's state too.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VolumeFolder {
+    /// The agent makes a folder that is `New` or `Abandoned`, and never one that has existed.
+    pub state: FolderState,
+    /// Tells the folder from an empty one in its place, such as the mount point of a disk that is not mounted.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub id: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum FolderState {
+    #[default]
+    New,
+    Present,
+    Missing,
+    Abandoned,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -215,6 +238,10 @@ impl VolumeStatus {
         self.attachments.iter().find(|attachment| attachment.node == node)
     }
 
+    pub fn folder_state(&self) -> Option<FolderState> {
+        self.folder.as_ref().map(|folder| folder.state)
+    }
+
     /// Whether the node has any part in it.
     pub fn involves(&self, node: &str) -> bool {
         self.node_name == node || self.controller_node == node || self.claims.iter().any(|claim| claim.node == node)
@@ -227,7 +254,7 @@ impl VolumeStatus {
             claim.released |= reported.released;
         }
         if self.node_name == node {
-            allowed.phase = new.phase;
+            (allowed.phase, allowed.folder) = (new.phase, new.folder.clone());
         }
         if self.controller_node == node {
             let Self { claims, controller_node, node_name, .. } = allowed;

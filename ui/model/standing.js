@@ -59,7 +59,12 @@ export function ofJob({metadata, spec, status}) {
   if (spec.stop) return {tone: "idle", label: status.phase === "Stopped" ? "Stopped" : "Stopping"};
   if (status.phase === "Failed") return {tone: "bad", label: "Failed", detail: condition(status, "Failed")?.message};
   if (status.phase === "Complete") return {tone: "idle", label: "Complete"};
-  if (isLauncher(spec)) return {tone: "good", label: spec.periodic ? "Scheduled" : "Dispatchable"};
+  if (isLauncher(spec)) {
+    const ready = condition(status, "Ready");
+    if (ready?.status === "False") return {tone: "bad", label: words(ready.reason || "NotReady"), detail: ready.message};
+    if (ready?.reason) return {tone: "warn", label: words(ready.reason), detail: ready.message};
+    return {tone: "good", label: spec.periodic ? "Scheduled" : "Dispatchable"};
+  }
   if (holds(status, "Ready")) return {tone: "good", label: runsToCompletion(spec.type) ? "Running" : "Healthy"};
   const held = groups.find((group) => group.unplaced > 0 || group.failed > 0) ?? groups.find((group) => group.reason);
   if (held?.reason) {

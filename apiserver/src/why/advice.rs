@@ -3,7 +3,7 @@
 use super::command;
 
 /// By the words in which the controllers name what rules a node out.
-const FOR_NODES: [(&str, &str); 20] = [
+const FOR_NODES: [(&str, &str); 19] = [
     ("cpu", "Lower resources.cpu, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("memory", "Lower resources.memory, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("the constraint", "Mend the constraint, or label a node: drover node label NODE KEY=VALUE"),
@@ -15,7 +15,6 @@ const FOR_NODES: [(&str, &str); 20] = [
     ),
     ("cores", "Lower resources.cores, stop other work, or add a node. An agent with --cpu offers only its --cores."),
     ("the device", "Stop the work that holds it, or start an agent that declares one with --device."),
-    ("the volume", "Create the volume, or see what keeps it: drover get volumes"),
     ("the host network", "Start an agent with that --host-network."),
     ("port ", "A static port fits once on a node. Use a dynamic one, lower the count, or add a node."),
     ("distinctHosts", "Lower the count, or add a node."),
@@ -35,6 +34,16 @@ pub(super) fn for_placement<'a>(causes: impl Iterator<Item = &'a String> + Clone
     advice.dedup();
     advice.extend(causes.count().eq(&0).then(|| "Start an agent: drover agent --help".into()));
     advice
+}
+
+pub(super) fn for_volume(namespace: &str, missing: Option<&String>, existing: Option<&String>) -> String {
+    match (missing, existing) {
+        (Some(name), _) => format!("Create the Volume {name}."),
+        (None, Some(name)) => {
+            format!("See where it is and who has it: {}", command(namespace, format!("describe volume {name}")))
+        }
+        (None, None) => "Let the group run on a node that declares the volume, with the access that it offers.".into(),
+    }
 }
 
 pub(super) fn for_group(reason: &str, namespace: &str, job: &str) -> Option<String> {
@@ -82,10 +91,13 @@ pub(super) fn for_allocation(reason: &str, namespace: &str, allocation: &str, no
         }
         "AwaitingToken" => vec![said("Create the ServiceAccount that the task's identity names.")],
         "Prestart" => vec![said("See why the prestart task does not finish."), logs],
+        "Preempted" => vec![said("Add a node, or raise this job's priority.")],
         "PortInUse" => vec![format!("End the program that has the port on {node}, or use a dynamic port.")],
         "StartDeadline" => vec![said("Mend the step that it names, or raise the group's startDeadline."), debug],
         "OutcomeUnknown" => vec![said("See by its effects whether the work was done."), logs],
-        "Starting" | "Stopping" | "Outdated" | "NotYetHealthy" => vec![said("Nothing: it goes on by itself.")],
+        "Starting" | "Isolating" | "Stopping" | "Outdated" | "NotYetHealthy" => {
+            vec![said("Nothing: it goes on by itself.")]
+        }
         _ => vec![debug],
     }
 }

@@ -2,18 +2,24 @@
 
 use drover_schemas::why::Output;
 use drover_schemas::why::Verdict::{Troubled, Waiting};
-use drover_schemas::{Allocation, AllocationPhase, Duration, Job, TaskEvent, TaskState, TaskStatus, Volume, reason};
+use drover_schemas::{
+    Allocation, AllocationPhase, Duration, FolderState, Job, Preemption, TaskEvent, TaskState, TaskStatus, Volume,
+    reason,
+};
 
 use super::{Inquiry, Lead, advice, home_of, name_of};
 
 /// The kinds of the events with which a run ends badly.
 const MISHAPS: [&str; 6] = ["Exited", "OutOfMemory", "TimedOut", "StartFailed", "Unhealthy", "StartDeadline"];
 /// Steps that every start passes through.
-const USUAL_STEPS: [&str; 10] = [
+const USUAL_STEPS: [&str; 13] = [
     reason::AWAITING_AGENT,
     reason::STARTING,
     "Preparing",
     "Launching",
+    "Networking",
+    "Isolating",
+    "LookingUpUser",
     "Rendering",
     "Downloading",
     "PullingImage",
@@ -28,6 +34,13 @@ const RECOVERED_AFTER: Duration = Duration::minutes(2);
 fn last_mishap(task: &TaskStatus) -> Option<&TaskEvent> {
     let event = task.events.iter().rfind(|event| MISHAPS.contains(&&*event.kind));
     event.filter(|_| task.state != TaskState::Succeeded)
+}
+
+pub(super) fn preemption_of(allocation: &Allocation) -> Option<String> {
+    let Preemption { job, priority, .. } =
+        allocation.spec.preemption.as_ref().filter(|_| !allocation.status.succeeded)?;
+    let tense = if allocation.status.phase.is_final() { "was" } else { "is being" };
+    Some(format!("{tense} preempted on {} by job {job}, whose priority is {priority}", allocation.spec.node_name))
 }
 
 impl Inquiry<'_> {
@@ -71,7 +84,9 @@ impl Inquiry<'_> {
             };
             return Some(lead.explaining(&about, text));
         }
-        let lead = self.failure_of(allocation, &about).or_else(|| self.wait_of(allocation, &about))?;
+        let preempted = preemption_of(allocation).filter(|_| status.phase != AllocationPhase::Failed);
+        let lead = preempted.map(|text| Lead::new(Waiting, "Preempted", &about, text));
+        let lead = lead.or_else(|| self.failure_of(allocation, &about)).or_else(|| self.wait_of(allocation, &about))?;
         let advice = advice::for_allocation(&lead.finding.reason, home_of(metadata), name_of(metadata), node);
         Some(lead.advise(advice))
     }
@@ -170,6 +185,11 @@ impl Inquiry<'_> {
                     format!("is claimed by {} on {}, which may still be writing", claim.allocation, claim.node),
                 )
                 .advise([format!("Once you know that it is not: {release}")])
+            }
+            None if status.folder_state() == Some(FolderState::Missing) => {
+                let accept = super::command(namespace, format!("volume accept-empty {name}"));
+                lead.then(&about, &status.message)
+                    .advise([format!("Mount or restore its folder. To give its data up and start empty: {accept}")])
             }
             None => [status.message, status.failure]
                 .into_iter()

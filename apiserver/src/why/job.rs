@@ -1,10 +1,13 @@
 //! What holds a job back: its rollout, the placement of its groups, or its allocations.
 
+use std::collections::BTreeSet;
+
 use drover_schemas::names::{JOB_LABEL, PARENT_LABEL, REVERTED_ANNOTATION};
 use drover_schemas::selector::Selector;
 use drover_schemas::why::Verdict::{Troubled, Waiting, Well};
 use drover_schemas::{
-    Allocation, Condition, Deployment, DeploymentPhase, DeploymentStatus, GroupStatus, Job, JobPhase, Kind,
+    Allocation, Condition, Deployment, DeploymentPhase, DeploymentStatus, GroupStatus, Job, JobPhase, Kind, Node,
+    NodeStatus, Volume, VolumeType,
 };
 
 use super::{Inquiry, Lead, advice, command, home_of, name_of};
@@ -17,6 +20,15 @@ const ROLLOUT_REASONS: [&str; 4] =
     ["Paused", DeploymentStatus::AWAITING_PROMOTION, "RolloutFailed", "RolloutCancelled"];
 /// Of jobs that wait for each other.
 const LONGEST_CHAIN: usize = 4;
+
+/// The allocations of a job that may explain it, the latest first.
+struct Suspects {
+    /// Those that may not be well.
+    live: Vec<Allocation>,
+    failed: Vec<Allocation>,
+    /// Only while a slot is unplaced.
+    stopped: Vec<Allocation>,
+}
 
 impl Inquiry<'_> {
     pub(super) fn job(&self, job: &Job, depth: usize) -> (String, Vec<Lead>) {
@@ -35,7 +47,7 @@ impl Inquiry<'_> {
             self.cache.typed::<Deployment>(home_of(metadata), &format!("{}-v{}", name_of(metadata), status.version));
         let rollout = rollout
             .filter(|it| !it.status.is_stable() && it.status.phase != DeploymentPhase::Successful && !job.spec.stop);
-        let (live, failed) = self.allocations_of(job);
+        let Suspects { live, failed, stopped } = self.allocations_of(job);
         let mut leads = Vec::from_iter(self.latest_run(job, depth));
         let is_removed = |it: &&Allocation| status.groups.iter().all(|group| group.name != it.spec.group.name);
         leads.extend(live.iter().filter(is_removed).find_map(|it| self.trouble_of(it)));
@@ -47,6 +59,7 @@ impl Inquiry<'_> {
             let [live, failed] =
                 [&live, &failed].map(|all| Vec::from_iter(all.iter().filter(|it| it.spec.group.name == group.name)));
             let own = self.group(job, group, &live, failed.first().copied(), depth).into_iter();
+            let own = own.map(|lead| after_preemption(lead, group, &stopped));
             let own = own.map(|lead| rollout.iter().fold(lead, |lead, rollout| self.holding(lead, rollout, group)));
             leads.extend(
                 own.map(|lead| lead.explaining(&about, format!("group {}: {}", group.name, counts(job, group)))),
@@ -86,6 +99,9 @@ impl Inquiry<'_> {
             _ if metadata.deletion_timestamp.is_some() => "is being deleted".into(),
             JobPhase::Stopped => "is stopped, until it is applied again".into(),
             _ if spec.stop => "is stopping".into(),
+            _ if spec.is_launcher() && status.conditions.get(Condition::READY).is_some_and(|it| !it.holds()) => {
+                "is not ready to launch runs".into()
+            }
             _ if let Some(next) = next => format!("launches its next run {}", self.when(next)),
             _ if spec.parameterized.is_some() => "runs when it is dispatched".into(),
             JobPhase::Complete => "is complete".into(),
@@ -96,8 +112,7 @@ impl Inquiry<'_> {
         }
     }
 
-    /// Those that are live and may not be well, and those that have failed, the latest first.
-    fn allocations_of(&self, job: &Job) -> (Vec<Allocation>, Vec<Allocation>) {
+    fn allocations_of(&self, job: &Job) -> Suspects {
         let labels = Selector::labels(&format!("{JOB_LABEL}={}", name_of(&job.metadata))).unwrap_or_default();
         let filter =
             Filter { namespace: job.metadata.namespace.clone(), labels, ..Filter::of_kind(Kind::of::<Allocation>()) };
@@ -109,6 +124,7 @@ impl Inquiry<'_> {
                 (it.field(NODE_FIELD).unwrap_or_default(), |text| it.status().is_some_and(|json| json.contains(text)));
             says("\"reason\":")
                 || str::from_utf8(&it.stored()).is_ok_and(|json| json.contains("\"desired\":\"Stop\""))
+                || str::from_utf8(&it.stored()).is_ok_and(|json| json.contains("\"preemption\":{"))
                 || says("\"outdated\":true")
                 || if job.spec.job_type.is_finite() { has_restarted(it) } else { !says("\"healthy\":true,\"") }
                 || *absences.entry(node.to_owned()).or_insert_with(|| self.absence_of(node).is_some())
@@ -122,7 +138,13 @@ impl Inquiry<'_> {
         let read = |object: &std::sync::Arc<Object>| object.parse().ok().filter(is_own);
         let mut failed: Vec<Allocation> = failed.take(MOST_READ).filter_map(read).collect();
         failed.sort_by_key(|it| std::cmp::Reverse(it.spec.serial));
-        (live.take(MOST_READ).filter_map(read).collect(), failed)
+        let is_unplaced = job.status.groups.iter().any(|group| group.unplaced > 0);
+        let stopped = all.iter().filter(|it| is_unplaced && it.field(PHASE_FIELD) == Some("Complete"));
+        Suspects {
+            live: live.take(MOST_READ).filter_map(read).collect(),
+            failed,
+            stopped: stopped.take(MOST_READ).filter_map(read).collect(),
+        }
     }
 
     fn group(
@@ -212,17 +234,24 @@ impl Inquiry<'_> {
             let slots = 0..if request.per_alloc { group.desired.min(MOST_READ as u32) } else { 1 };
             let names: Vec<String> = slots.map(|index| request.source_of(index)).collect();
             let namespace = home_of(&job.metadata);
-            let is_missing = |name: &&String| {
-                request.per_alloc && self.cache.typed::<drover_schemas::Volume>(namespace, name).is_none()
-            };
-            lead = names
-                .iter()
-                .filter(is_missing)
-                .take(3)
-                .fold(lead, |lead, name| lead.then(&format!("volume/{name}"), "does not exist"));
-            lead = names.iter().take(3).fold(lead, |lead, name| self.with_volume(lead, namespace, name));
+            let (existing, missing): (Vec<String>, Vec<String>) =
+                names.into_iter().partition(|name| self.cache.get(Kind::of::<Volume>(), namespace, name).is_some());
+            let declared = if request.kind == VolumeType::Host { self.declared_volumes() } else { BTreeSet::new() };
+            let missing = missing.iter().filter(|name| !declared.contains(*name));
+            let missing = Vec::from_iter(missing.take(3));
+            lead = missing.iter().fold(lead, |lead, name| lead.then(&format!("volume/{name}"), "does not exist"));
+            lead = existing.iter().take(3).fold(lead, |lead, name| self.with_volume(lead, namespace, name));
+            let advice = advice::for_volume(namespace, missing.first().copied(), existing.first());
+            lead = lead.advise([advice]);
         }
         lead.advise(advice::for_placement(group.ruled_out.keys()))
+    }
+
+    /// The names of the host volumes that some agent offers.
+    fn declared_volumes(&self) -> BTreeSet<String> {
+        let (nodes, _) = self.cache.list(&Filter::of_kind(Kind::of::<Node>()));
+        let statuses = nodes.iter().filter_map(|node| serde_json::from_str::<NodeStatus>(node.status()?).ok());
+        statuses.flat_map(|status| status.host_volumes.into_keys()).collect()
     }
 
     /// Goes on to one of the jobs that it comes after: one that has failed, or else one that is held back.
@@ -232,11 +261,10 @@ impl Inquiry<'_> {
         let is_hopeless = others.iter().any(|other| other.as_ref().is_none_or(|other| other.spec.stop));
         let verdict = if is_hopeless { Troubled } else { lead.verdict };
         let is_unmet = |it: &&Job| {
-            !it.status.conditions.holds(if it.spec.job_type.is_finite() {
-                Condition::COMPLETE
-            } else {
-                Condition::READY
-            })
+            let is_current = Some(it.status.observed_generation) >= it.metadata.generation;
+            !is_current
+                || it.metadata.deletion_timestamp.is_some()
+                || !it.status.conditions.holds(it.spec.awaited_condition())
         };
         let gravity = |it: &&Job| {
             (
@@ -267,6 +295,16 @@ impl Inquiry<'_> {
             &format!("deployment/{}", name_of(metadata)),
             format!("the rollout of version {} {text}", spec.version),
         )
+    }
+}
+
+/// Adds that the slot had a place, if the last allocation that was stopped was preempted.
+fn after_preemption(lead: Lead, group: &GroupStatus, stopped: &[Allocation]) -> Lead {
+    let is_unplaced = group.unplaced > 0 && lead.finding.reason == group.reason;
+    let last = stopped.iter().find(|it| is_unplaced && it.spec.group.name == group.name && !it.status.succeeded);
+    match last.and_then(|it| Some((it, super::allocation::preemption_of(it)?))) {
+        Some((allocation, text)) => lead.then(&format!("allocation/{}", name_of(&allocation.metadata)), text),
+        None => lead,
     }
 }
 

@@ -136,6 +136,8 @@ pub(crate) enum VolumeCommand {
         #[arg(long)]
         force: bool,
     },
+    /// Give up the data of a host volume whose folder is missing, and let its tasks start with an empty one
+    AcceptEmpty { volume: String },
     /// Delete a volume and its data, for good. `drover delete volume` keeps the data
     Delete { volume: String },
 }

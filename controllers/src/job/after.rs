@@ -39,7 +39,7 @@ pub(super) fn gate(context: &Context<'_>, plan: &mut Plan) -> Gate {
         ("DependencyFailed", format!("it waits for job {}, which has failed", failed.name))
     } else {
         let describe = |other: &JobKey| match context.view.job(other) {
-            Some(job) => format!("job {} to be {}", other.name, goal(job).to_lowercase()),
+            Some(job) => format!("job {} to be {}", other.name, job.spec().awaited_condition().to_lowercase()),
             None => format!("job {}, which does not exist", other.name),
         };
         (WAITING, format!("it waits for {}", unmet.iter().map(describe).collect::<Vec<_>>().join(", and for ")))
@@ -48,13 +48,10 @@ pub(super) fn gate(context: &Context<'_>, plan: &mut Plan) -> Gate {
     Gate { released_run: String::new(), hold: Some(hold) }
 }
 
-fn goal(job: &JobRecord) -> &'static str {
-    if job.spec().job_type.is_finite() && !job.spec().is_launcher() { Condition::COMPLETE } else { Condition::READY }
-}
-
 fn unmet(context: &Context<'_>, job: &JobRecord) -> Vec<JobKey> {
-    let is_met =
-        |other: &JobRecord| other.is_observed() && !other.handle.deleting && other.status.conditions.holds(goal(other));
+    let is_met = |other: &JobRecord| {
+        other.is_observed() && !other.handle.deleting && other.status.conditions.holds(other.spec().awaited_condition())
+    };
     let others = job.spec().after.iter().map(|name| context.key.neighbour(name));
     others.filter(|other| !context.view.job(other).is_some_and(is_met)).collect()
 }

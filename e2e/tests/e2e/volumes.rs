@@ -1,6 +1,7 @@
 //! Host volumes and sticky disks.
 
 use drover_e2e::{Cluster, Sandbox, Store, until};
+use drover_schemas::JobPhase;
 use serde_json::json;
 
 use crate::drivers::Bench;
@@ -100,4 +101,67 @@ fn a_sticky_disk_stays_with_its_slot_across_updates() {
     cluster.apply_and_wait(&version("y"));
     cluster.journal.await_lines(4);
     assert_eq!(cluster.journal.sorted(), ["0x0x", "0x0y0x0y", "1x1x", "1x1y1x1y"]);
+}
+
+fn awaits_its_data(cluster: &Cluster, job: &str, advice: &str) {
+    cluster.api.await_allocation(job, "waits for its data", |it| {
+        it.status.reason == "AwaitingVolume" && it.status.message.contains(advice)
+    });
+}
+
+#[test]
+fn a_volume_whose_folder_is_lost_is_not_made_again_until_that_is_accepted() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let writer = |name: &str, script: &str| {
+        let script = format!("echo $DROVER_JOB $(ls data/) >> $JOURNAL; {script}");
+        mounting(batch(name, 1, &script), json!({"source": "db"}), "data")
+    };
+    let (folder, away) = (cluster.sandbox.path("a/volumes/default/db"), cluster.sandbox.path("away"));
+    cluster.apply_and_wait(&json!([volume("db", json!({})), writer("unused", "true")]));
+    cluster.apply_and_wait(&writer("first", "touch data/rows"));
+    cluster.run(&["volume", "accept-empty", "db"]).fails_with("found missing");
+
+    std::fs::rename(&folder, &away).unwrap();
+    cluster.apply(&writer("restored", "true"));
+    awaits_its_data(&cluster, "restored", "drover volume accept-empty db");
+    assert!(!folder.exists());
+    until("why says so", || cluster.run(&["why", "restored"]).succeeds().contains("its data is missing on node a"));
+    std::fs::create_dir(cluster.sandbox.path("copy")).unwrap();
+    std::fs::write(cluster.sandbox.path("copy/backup"), "").unwrap();
+    std::fs::rename(cluster.sandbox.path("copy"), &folder).unwrap();
+    cluster.api.await_phase("restored", JobPhase::Complete);
+
+    // This is how the mount point of a disk looks while the disk is not mounted.
+    std::fs::rename(&folder, cluster.sandbox.path("disk")).unwrap();
+    std::fs::create_dir(&folder).unwrap();
+    cluster.apply(&writer("accepted", "true"));
+    awaits_its_data(&cluster, "accepted", "drover volume accept-empty db");
+    cluster.run(&["volume", "accept-empty", "db"]).succeeds();
+    cluster.api.await_phase("accepted", JobPhase::Complete);
+    assert_eq!(cluster.journal.lines(), ["unused", "first", "restored backup", "accepted"]);
+}
+
+#[test]
+fn a_task_does_not_restart_on_a_volume_that_has_gone_from_under_it() {
+    // On a lasting file system, which the sandbox may not be.
+    let host = tempfile::tempdir_in(drover_e2e::binary().parent().unwrap()).unwrap();
+    let declared = host.path().join("disk");
+    std::fs::create_dir(&declared).unwrap();
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    cluster.add_agent("a", &["--host-volume", &format!("declared={}", declared.display())]);
+    let script = format!("echo $DROVER_JOB $(ls data/) >> $JOURNAL; touch data/rows; echo up >> $JOURNAL; {STAY}");
+    let user = |name: &str| mounting(service(name, 1, &script), json!({"source": name}), "data");
+    cluster.apply_and_wait(&json!([volume("made", json!({})), user("made"), user("declared")]));
+    cluster.journal.await_lines(4);
+
+    for (name, folder) in [("made", cluster.sandbox.path("a/volumes/default/made")), ("declared", declared)] {
+        std::fs::rename(&folder, folder.with_extension("away")).unwrap();
+        std::fs::create_dir(&folder).unwrap();
+        let allocation = cluster.api.running(name).remove(0).metadata.name.unwrap();
+        cluster.run(&["restart", &format!("alloc/{allocation}")]).succeeds();
+        awaits_its_data(&cluster, name, "mount or restore it");
+        std::fs::rename(folder.with_extension("away"), &folder).unwrap();
+    }
+    cluster.journal.await_lines(8);
+    assert_eq!(cluster.journal.sorted()[..4], ["declared", "declared rows", "made", "made rows"]);
 }

@@ -216,3 +216,29 @@ fn it_names_what_holds_a_rollout_a_drain_or_a_node() {
     );
     says(&cluster, "node/a", "Draining", &["is stopped in 29m", "job/long: is batch work"]);
 }
+
+#[test]
+fn it_names_a_preemption_and_blames_nothing_that_is_in_order() {
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    cluster.add_agent("a", &["--cpu", "2"]);
+    let large = |name: &str| sized(service(name, 1, STAY), json!({"cpu": "1500m"}));
+    cluster.apply_and_wait(&large("victim"));
+    let evicted = cluster.api.running("victim").remove(0).metadata.name.unwrap();
+    cluster.apply_and_wait(&large("urgent").with(json!({"spec": {"priority": 90, "preempt": true}})));
+    let cause = "was preempted on a by job default/urgent, whose priority is 90";
+    says(&cluster, "victim", "Unplaced", &[cause]);
+    says(&cluster, &format!("alloc/{evicted}"), "Preempted", &[cause]);
+
+    let holder = |name: &str| mounting(service(name, 1, STAY), json!({"source": "db"}), "data");
+    cluster.apply_and_wait(&json!([volume("db", json!({})), holder("first")]));
+    cluster.apply(&holder("second"));
+    assert!(!says(&cluster, "second", "Unplaced", &["drover describe volume db"]).contains("Create"));
+
+    // A job that launches runs is ready whatever becomes of them.
+    let launcher = batch("launcher", 1, "exit 5").with_group(once()).with(json!({"spec": {"parameterized": {}}}));
+    cluster.apply(&json!([launcher, batch("slow", 1, STAY)]));
+    cluster.run(&["dispatch", "launcher"]).succeeds();
+    says(&cluster, "launcher", "Crashing", &[]);
+    cluster.apply(&batch("later", 1, "true").with(json!({"spec": {"after": ["slow", "launcher"]}})));
+    says(&cluster, "later", "AwaitingDependency", &["it waits for job slow to be complete"]);
+}

@@ -1,12 +1,13 @@
 //! What this node owes to each volume: giving it up for allocations that have ended, the calls of a controller plugin,
-//! and deleting a host volume's data.
+//! and identifying or deleting a host volume's folder.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_schemas::protocol::{Verb, Write};
-use drover_schemas::{Allocation, AttachmentState, Volume, VolumePhase, VolumeStatus, VolumeType};
+use drover_schemas::{
+    Allocation, AttachmentState, FolderState, Volume, VolumeFolder, VolumePhase, VolumeStatus, VolumeType,
+};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kube::api::ListParams;
@@ -37,6 +38,12 @@ fn is_to_be_erased(volume: &Volume, node: &str) -> bool {
     Volume::is_doomed(&volume.metadata) && node_name == node && claims.is_empty() && *phase != VolumePhase::Deleted
 }
 
+/// The folder that the controllers take to have existed on this node, if its id is yet to be recorded.
+fn unidentified<'a>(volume: &'a Volume, node: &str) -> Option<&'a VolumeFolder> {
+    let is_due = volume.status.node_name == node && volume.metadata.deletion_timestamp.is_none();
+    volume.status.folder.as_ref().filter(|it| is_due && it.state == FolderState::Present && it.id.is_empty())
+}
+
 fn calls_due(volume: &Volume, node: &str) -> Vec<Call> {
     if volume.status.controller_node == node { Call::due(volume) } else { Vec::new() }
 }
@@ -55,7 +62,8 @@ fn chores(
     for volume in volumes {
         let (uid, claims) = (volume.uid().unwrap_or_default(), volume.status.claims.iter());
         let ended: Vec<_> = claims.filter(|it| it.node == node && !it.released && has_ended(&it.uid)).collect();
-        if ended.is_empty() && calls_due(volume, node).is_empty() && !is_to_be_erased(volume, node) {
+        let is_folder_due = is_to_be_erased(volume, node) || unidentified(volume, node).is_some();
+        if ended.is_empty() && calls_due(volume, node).is_empty() && !is_folder_due {
             continue;
         }
         let chore = chores.entry(uid).or_default();
@@ -167,6 +175,12 @@ async fn carry_out(
     for call in calls_due(&volume, node) {
         failure = call.make(host, &volume, &mut status).await.err().or(failure);
     }
+    if let Some(known) = unidentified(&volume, node) {
+        match super::obtain::provide_folder(host, &volume, known).await {
+            Ok(found) => status.folder = Some(found),
+            Err(cause) => failure = Some(cause),
+        }
+    }
     if is_to_be_erased(&volume, node) {
         let folder = host.dir.host_volume(&volume)?;
         match blocking(move || remove_tree(&folder)).await.flatten() {
@@ -176,9 +190,7 @@ async fn carry_out(
     }
     status.failure = failure.as_ref().map(|cause| format!("node {node}: {cause}")).unwrap_or_default();
     if status != volume.status {
-        let write =
-            Write::to(&volume, Verb::SetStatus, status).if_version(volume.resource_version().unwrap_or_default());
-        let results = host.credential.client.report_all(&[write]).await.map_err(|error| error.to_string())?;
+        let results = super::report(host, &volume, status).await?;
         failure = failure.or(results.into_iter().find(|it| !it.succeeded() && !it.is_outdated()).map(|it| it.message));
     }
     failure.map_or(Ok(()), Err)

@@ -5,6 +5,7 @@
 //!
 //! ```text
 //! volumes/NAMESPACE/NAME/                         a host volume that was made on demand
+//! declared/NAME.json                              which folder a declared volume was
 //! csi/sockets/ID/csi.sock                         one task's plugin
 //! csi/held/VOLUME.ALLOCATION.json                 what it takes to unpublish, stored before publishing
 //! csi/mounts/PLUGIN/VOLUME/staging
@@ -13,6 +14,7 @@
 
 mod chores;
 mod controller;
+mod host;
 mod messages;
 mod node;
 mod obtain;
@@ -23,7 +25,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use drover_client::files;
-use drover_schemas::{Allocation, HostVolume, Secret, Volume, short_hash};
+use drover_schemas::protocol::{Verb, Write, WriteResult};
+use drover_schemas::{Allocation, HostVolume, Secret, Volume, VolumeStatus, short_hash};
 use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
@@ -99,6 +102,12 @@ async fn follow(host: &Host) {
     mirror::keep((Api::all(host.credential.client.kube()), Config::default()), &host.volumes.view, key, Arc::new).await;
 }
 
+/// The write holds only if the Volume is still as it is given.
+async fn report(host: &Host, volume: &Volume, status: VolumeStatus) -> Result<Vec<WriteResult>, String> {
+    let write = Write::to(volume, Verb::SetStatus, status).if_version(volume.resource_version().unwrap_or_default());
+    host.credential.client.report_all(&[write]).await.map_err(|error| error.to_string())
+}
+
 async fn credentials(host: &Host, volume: &Volume) -> Result<Pairs, String> {
     let Some(name) = &volume.spec.secret_name else { return Ok(Pairs::new()) };
     let path = format!("/api/v1/namespaces/{}/secrets/{name}", volume.namespace().unwrap_or_default());
@@ -115,6 +124,10 @@ impl DataDir {
         let (namespace, name) = (volume.namespace().unwrap_or_default(), volume.name_any());
         [&namespace, &name].into_iter().try_for_each(|part| drover_schemas::names::long_name(part))?;
         Ok(self.host_volumes().join(namespace).join(name))
+    }
+
+    fn declared_volume(&self, name: &str) -> PathBuf {
+        self.0.join("declared").join(format!("{name}.json"))
     }
 
     fn csi(&self) -> PathBuf {

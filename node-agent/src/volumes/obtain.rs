@@ -1,16 +1,17 @@
 //! Gets an allocation its volumes, and says what it waits for meanwhile.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use drover_client::{chain, files, retry_delay};
 use drover_schemas::{
-    Allocation, AttachmentState, Driver, Task, Volume, VolumeClaim, VolumePhase, VolumeRequest, VolumeType,
+    Allocation, AttachmentState, Driver, FolderState, Task, Volume, VolumeClaim, VolumeFolder, VolumePhase,
+    VolumeRequest, VolumeStatus, VolumeType,
 };
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
+use super::host::{self, make_open};
 use super::plugins::SOCKET;
 use super::{View, node};
 use crate::driver::{Bind, RunSpec, SetupStep};
@@ -20,8 +21,6 @@ use crate::mounts;
 use crate::runner::Host;
 use crate::state::{blocking, file};
 
-/// For whichever user a task has. Only a mount gets past the private folders above.
-const OPEN: u32 = 0o777;
 const LONGEST_SOCKET_PATH: usize = 107;
 
 /// With it a task can restart while neither the server nor the plugin answers.
@@ -32,6 +31,17 @@ struct Obtained {
     is_mount: bool,
     /// It is the agent's own, whatever Volume has come to have its name.
     is_declared: bool,
+    /// The id of the folder, which may be removed or unmounted between two runs.
+    #[serde(default)]
+    id: Option<String>,
+}
+
+impl Obtained {
+    /// It blocks.
+    fn holds(&self, boot: &str) -> bool {
+        let is_same = host::id_of(&self.path).is_ok_and(|id| self.id.as_ref().is_none_or(|known| *known == id));
+        self.boot == boot && is_same && (!self.is_mount || mounts::is_mount(&self.path))
+    }
 }
 
 fn note_of(host: &Host, allocation: &Allocation, request: &VolumeRequest) -> PathBuf {
@@ -103,17 +113,6 @@ async fn equip_plugin(host: &Host, allocation: &Allocation, spec: &mut RunSpec) 
     blocking(make).await.map_err(|error| error.to_string())?
 }
 
-fn make_open(folder: &Path) -> Result<(), String> {
-    // Its user may have narrowed the rights of one that exists.
-    if folder.exists() {
-        return Ok(());
-    }
-    let open = |()| {
-        std::fs::set_permissions(folder, PermissionsExt::from_mode(OPEN)).map_err(files::failed("open up", folder))
-    };
-    files::create_private_dir(folder).and_then(open).map_err(|error| chain(&error))
-}
-
 fn volume_of<'a>(
     view: &'a View,
     allocation: &Allocation,
@@ -130,7 +129,7 @@ async fn obtain(
 ) -> PathBuf {
     let note = note_of(host, allocation, request);
     let (path, boot) = (note.clone(), host.boot.clone());
-    let holds = move |it: &Obtained| it.boot == boot && (!it.is_mount || mounts::is_mount(&it.path));
+    let holds = move |it: &Obtained| it.holds(&boot);
     if let Ok(Some(obtained)) = blocking(move || file::read(&path).ok().flatten().filter(holds)).await {
         return obtained.path;
     }
@@ -162,10 +161,8 @@ async fn obtain(
     };
     let (obtained, boot) = (path.clone(), host.boot.clone());
     let keep = move || {
-        file::write_atomically(
-            &note,
-            &Obtained { boot, is_mount: mounts::is_mount(&obtained), path: obtained, is_declared },
-        )
+        let (is_mount, id) = (mounts::is_mount(&obtained), host::id_of(&obtained).ok());
+        file::write_atomically(&note, &Obtained { boot, is_mount, path: obtained, is_declared, id })
     };
     let _ = blocking(keep).await;
     path
@@ -176,7 +173,14 @@ async fn declared(host: &Host, request: &VolumeRequest, name: &str) -> Result<Pa
     let declared = declared
         .filter(|it| request.read_only || !it.read_only)
         .ok_or("there is none of this name that it may have")?;
-    tokio::fs::canonicalize(&declared.path).await.map_err(|error| format!("{}: {error}", declared.path))
+    let (path, record) = (declared.path.clone(), host.dir.declared_volume(name));
+    // Allocations that start together would write one record.
+    let _turn = host.volumes.turn(name).await;
+    let check = move || {
+        let real = std::fs::canonicalize(&path).map_err(|error| format!("{path}: {error}"))?;
+        host::check_declared(&path, &record).map(|()| real)
+    };
+    blocking(check).await.map_err(|error| error.to_string())?
 }
 
 async fn claimed(
@@ -191,8 +195,26 @@ async fn claimed(
         begin();
         return node::publish(host, volume, claim).await;
     }
-    let folder = host.dir.host_volume(volume)?;
-    blocking(move || make_open(&folder).map(|()| folder)).await.map_err(|error| error.to_string())?
+    let path = host.dir.host_volume(volume)?;
+    // The controllers record the folder as soon as they have seen the Volume, unless they are of an earlier release.
+    let found = provide_folder(host, volume, &volume.status.folder.clone().unwrap_or_default()).await?;
+    // The server has to know of the folder before a task writes to it.
+    if volume.status.folder.as_ref().is_some_and(|known| *known != found) {
+        let status = VolumeStatus { folder: Some(found.clone()), ..volume.status.clone() };
+        if let Some(refusal) = super::report(host, volume, status).await?.into_iter().find(|it| !it.succeeded()) {
+            return Err(format!("recording its folder: {}", refusal.message));
+        }
+    }
+    if found.state == FolderState::Missing {
+        let accept = format!("to start with an empty one: drover volume accept-empty {}", volume.name_any());
+        return Err(format!("its data is not in {}; mount or restore it, or {accept}", path.display()));
+    }
+    Ok(path)
+}
+
+pub(super) async fn provide_folder(host: &Host, volume: &Volume, known: &VolumeFolder) -> Result<VolumeFolder, String> {
+    let (path, known) = (host.dir.host_volume(volume)?, known.clone());
+    blocking(move || host::provide(&path, &known)).await.map_err(|error| error.to_string())?
 }
 
 fn claim_of<'a>(volume: &'a Volume, allocation: &Allocation) -> Option<&'a VolumeClaim> {

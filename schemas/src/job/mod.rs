@@ -305,6 +305,15 @@ impl JobSpec {
         self.periodic.is_some() || self.parameterized.is_some()
     }
 
+    /// The condition that a job waits for which names this one in `after`.
+    pub fn awaited_condition(&self) -> &'static str {
+        if self.job_type.is_finite() && !self.is_launcher() {
+            crate::Condition::COMPLETE
+        } else {
+            crate::Condition::READY
+        }
+    }
+
     /// The spec of a job that it launches.
     pub fn launched(&self) -> Self {
         Self { periodic: None, parameterized: None, restarted_at: None, ..self.clone() }

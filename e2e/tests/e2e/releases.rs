@@ -56,7 +56,7 @@ fn goes_on_where_it_was(stored: &mut Stored) {
     assert_eq!(run(&["logs", "done"]).succeeds(), "its output\n");
     assert!(run(&["logs", "failed"]).succeeds().contains("its complaint"));
     let degraded = api.node("a").status.conditions.get(Condition::DEGRADED).map(|it| it.message.clone());
-    assert!(!stored.site.sandbox.path("a/damaged").exists(), "{degraded:?}");
+    assert_eq!(stored.site.sandbox.path("a/damaged").read_dir().unwrap().count(), 0, "{degraded:?}");
 
     for (name, key) in [("name=Ada", "once"), ("name=Grace", "new")] {
         run(&["dispatch", "greet", "--meta", name, "--idempotency-key", key, "--wait"]).succeeds();

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::{Rules, constructor, is_default, resource};
-use crate::{Duration, FieldPath, Grants, Group, JobType, Problem, Time, names};
+use crate::{DeliveryStatus, Duration, FieldPath, Grants, Group, JobType, Problem, Time, names};
 
 /// How long an agent has to acknowledge an allocation before it is withdrawn.
 pub const ACKNOWLEDGE_WITHIN: Duration = Duration::seconds(15);
@@ -182,6 +182,9 @@ pub struct AllocationStatus {
     /// How many of `spec.refreshes` its agent has acted on.
     #[serde(skip_serializing_if = "is_default")]
     pub refreshes: u32,
+    /// The versions of the Secrets and ConfigMaps that its tasks have been given.
+    #[serde(skip_serializing_if = "is_default")]
+    pub delivery: DeliveryStatus,
     /// Whether the work of a batch allocation is done. It can still become true after the phase `Lost`.
     #[serde(skip_serializing_if = "is_default")]
     pub succeeded: bool,
@@ -219,6 +222,9 @@ pub struct InstanceStatus {
     pub endpoint: String,
     /// Whether all of that service's checks pass.
     pub healthy: bool,
+    /// It was healthy until Drover restarted it in place, and its checks have yet to pass again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub restarting: bool,
 }
 
 /// The state of one check.

@@ -14,6 +14,9 @@ pub struct Forecast {
     pub objects: Vec<ObjectChange>,
     /// The jobs among them, and any others that would lose allocations to those.
     pub jobs: Vec<JobChange>,
+    /// The running allocations that would restart for the Secrets and ConfigMaps among them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub restarts: Vec<crate::Restarts>,
     /// Why the manifests would be refused.
     #[serde(skip_serializing_if = "is_default")]
     pub problems: Vec<Refusal>,

@@ -7,6 +7,7 @@ pub mod apply;
 pub mod attributes;
 mod builtin;
 mod condition;
+mod delivery;
 mod deployment;
 pub mod forecast;
 mod index_set;
@@ -40,6 +41,7 @@ pub mod yaml;
 
 pub use allocation::*;
 pub use condition::{Condition, ConditionStatus, Conditions};
+pub use delivery::{DeliveryStatus, Reach, Restarts};
 pub use deployment::*;
 pub use index_set::IndexSet;
 pub use job::*;

@@ -16,7 +16,10 @@ pub fn scrub<'a>(text: &mut String, secrets: impl IntoIterator<Item = &'a String
     });
     let forms: Vec<String> = forms.collect();
     for secret in forms.iter().flat_map(|it| it.lines()).map(str::trim).filter(|it| it.len() >= SHORTEST) {
-        text.match_indices(secret).for_each(|(at, _)| is_secret[at..at + secret.len()].fill(true));
+        // Setting up a search takes time by the length of what is sought.
+        if secret.len() <= text.len() {
+            text.match_indices(secret).for_each(|(at, _)| is_secret[at..at + secret.len()].fill(true));
+        }
         for length in SHORTEST_PART..secret.len().min(bytes.len() + 1) {
             if bytes.ends_with(&secret.as_bytes()[..length]) {
                 is_secret[bytes.len() - length..].fill(true);

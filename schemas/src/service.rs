@@ -48,6 +48,10 @@ pub struct InstanceSet {
     /// The same of those that run with a failing check, or on a node that is not heard from.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub unhealthy: Endpoints,
+    /// The same of those that were healthy, and that Drover is restarting in place. They get no traffic. Only the
+    /// templates that restart their task still list them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub restarting: Endpoints,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,5 +77,17 @@ impl InstanceSet {
 impl ServiceSpec {
     pub fn instances(&self) -> impl Iterator<Item = Instance<'_>> {
         self.sets.iter().flat_map(InstanceSet::instances)
+    }
+
+    /// The Service as a template sees it whose change restarts its task: the instances that are restarting are still
+    /// healthy. Otherwise each restart of one reader would be the cause of the next.
+    pub fn across_restarts(&self) -> Self {
+        let mut steady = self.clone();
+        for set in &mut steady.sets {
+            for (node, endpoints) in std::mem::take(&mut set.restarting) {
+                set.healthy.entry(node).or_default().extend(endpoints);
+            }
+        }
+        steady
     }
 }

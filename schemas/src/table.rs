@@ -81,8 +81,8 @@ pub(crate) const DEPLOYMENTS: Table = &[
 
 pub(crate) const SERVICES: Table = &[
     column("Healthy", |service| {
-        let [healthy, unhealthy] = ["healthy", "unhealthy"].map(|state| endpoints(service, state).count());
-        format!("{healthy}/{}", healthy + unhealthy)
+        let counts = ["healthy", "restarting", "unhealthy"].map(|state| endpoints(service, state).count());
+        format!("{}/{}", counts[0], counts.iter().sum::<usize>())
     }),
     column("Endpoints", |service| {
         let (shown, more) = (endpoints(service, "healthy").take(3), endpoints(service, "healthy").skip(3).count());

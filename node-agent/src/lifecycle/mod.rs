@@ -4,6 +4,7 @@
 //! and the runner saves that state before it acts on it. So after a crash the saved state says what is owed.
 
 mod health;
+mod membership;
 mod parting;
 mod status;
 mod task;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::health::Checks;
 pub(crate) use self::health::{Epoch, Finding, Verdict};
+use self::membership::Membership;
 use self::parting::Parting;
 use self::task::{Phase, StopCause, TaskMachine};
 use crate::driver::{Order, Outcome, Progress};
@@ -109,6 +111,8 @@ pub struct Machine {
     healthy_within: Option<Duration>,
     healthy: Option<bool>,
     checks: Checks,
+    #[serde(skip_serializing_if = "Membership::is_empty")]
+    membership: Membership,
     ending: Option<Ending>,
     killing: bool,
     /// How many of the spec's requests for a restart have been acted on.
@@ -184,6 +188,7 @@ impl Machine {
         let now = world.now;
         // Before a finding is taken, since the spec may have brought other checks.
         self.follow_checks(world);
+        self.end_membership_on_exit(&input, world.spec);
         match input {
             Input::Acknowledged => self.acknowledged = true,
             Input::Hindered(cause) => self.hindrance = Some(cause),
@@ -246,6 +251,7 @@ impl Machine {
         // One task's end can be the next one's cue.
         while self.advance(world) {}
         self.follow_checks(world);
+        self.follow_membership(world);
         self.judge_health(world);
         self.follow_parting(world);
     }
@@ -292,7 +298,8 @@ impl Machine {
         let of_tasks = self
             .pairs(world.spec)
             .flat_map(|(machine, task)| [machine.next_wake(task), self.stop_time(task), self.held_until(task)]);
-        let of_allocation = [self.start_by, self.healthy_by, self.healthy_from(world.spec)];
+        let of_allocation =
+            [self.start_by, self.healthy_by, self.healthy_from(world.spec), self.membership_ends_at(world.spec)];
         let all = of_tasks.chain(of_allocation.into_iter().filter(|_| self.ending.is_none()));
         all.flatten().filter(|time| *time > world.now && !self.is_over()).min()
     }

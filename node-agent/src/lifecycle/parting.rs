@@ -39,8 +39,8 @@ impl Machine {
             let own = || self.checks.results.iter().filter(|it| it.name.split('/').next() == Some(&service.name));
             (own().count() == service.checks.len()).then(|| InstanceStatus {
                 name: service.name.clone(),
-                endpoint: String::new(),
                 healthy: own().all(|check| check.passing),
+                ..InstanceStatus::default()
             })
         });
         instances.collect()

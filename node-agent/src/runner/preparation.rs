@@ -105,7 +105,7 @@ impl Runner {
             });
         }
         keep(&mut state.storing, is_going && uses_storage(&allocation.spec.group), effects, || tend_storage(own()));
-        keep(&mut state.leaving, machine.is_leaving(), effects, || leave(own()));
+        keep(&mut state.leaving, machine.is_leaving(), effects, || leave(own(), machine.is_ending()));
     }
 
     /// Before its end is reported, so that a successor meets none of it.
@@ -158,13 +158,16 @@ async fn tend_storage((host, allocation): (Arc<Host>, Arc<Allocation>)) -> Input
     }
 }
 
-async fn leave((host, allocation): (Arc<Host>, Arc<Allocation>)) -> Input {
+/// An instance that is only restarted can stay listed as unhealthy, which brings it no traffic either.
+async fn leave((host, allocation): (Arc<Host>, Arc<Allocation>), is_ending: bool) -> Input {
     let (spec, namespace) = (&allocation.spec, allocation.metadata.namespace.as_deref().unwrap_or_default());
     for service in &spec.group.services {
         let own = (&*spec.node_name, host.endpoint_of(&allocation, service.port.as_deref(), service.address_mode));
         let source = Source { kind: SourceKind::Service, name: service.name.clone() };
         let is_unlisted = |heard: &Option<Content>| match heard {
-            Some(Content::Service(listed)) => listed.instances().all(|it| (it.node, it.endpoint) != own),
+            Some(Content::Service(listed)) => {
+                listed.instances().filter(|it| it.is_healthy || is_ending).all(|it| (it.node, it.endpoint) != own)
+            }
             other => other.is_some(),
         };
         let mut subscription = host.sources.follow(&host.credential.client, namespace, &source);

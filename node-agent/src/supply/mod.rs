@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use self::ledger::{Debt, Ledger};
 pub(crate) use self::ledger::{LastingToken, provide_memory, wipe};
-use self::render::Rendered;
+use self::render::{Flavor, Rendered};
 use crate::driver::SetupStep;
 use crate::environment::Variables;
 use crate::folder::Draft;
@@ -149,9 +149,9 @@ impl Courier {
             environment::for_templates(&self.host, &self.allocation, task),
             self.host.dir.work(self.uid()).join(&task.name),
         );
-        let (outcome, sources) =
-            render::apart(task.clone(), self.allocation.spec.group.is_like_nomad(), task_dir, contents.clone(), plain)
-                .await;
+        let spec = &self.allocation.spec;
+        let flavor = Flavor { is_like_nomad: spec.group.is_like_nomad(), is_finite: task.is_finite(spec.job_type) };
+        let (outcome, sources) = render::apart(task.clone(), flavor, task_dir, contents.clone(), plain).await;
         read.extend(sources);
         let rendered = outcome.map_err(|halt| match halt {
             Halt::Unheard(source) => Setback(SetupStep::new(UNHEARD, format!("fetching {source}")), false),

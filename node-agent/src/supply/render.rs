@@ -32,10 +32,17 @@ pub(super) struct Output {
     has_secrets: bool,
 }
 
+/// What a task's group and job decide about its templates.
+#[derive(Clone, Copy)]
+pub(super) struct Flavor {
+    pub is_like_nomad: bool,
+    pub is_finite: bool,
+}
+
 /// On a thread of its own. Returns the outcome, and the sources on which it depends.
 pub(super) async fn apart(
     task: Task,
-    is_like_nomad: bool,
+    flavor: Flavor,
     task_dir: PathBuf,
     contents: Contents,
     env: Variables,
@@ -46,7 +53,7 @@ pub(super) async fn apart(
         let (_turn, (done, result)) = (TURNS.acquire().await, oneshot::channel());
         let work = move || {
             let mut read = BTreeSet::new();
-            let _ = done.send((render(&task, is_like_nomad, &task_dir, &contents, &env, &mut read), read));
+            let _ = done.send((render(&task, flavor, &task_dir, &contents, &env, &mut read), read));
         };
         std::thread::Builder::new().name("template".into()).stack_size(STACK_BYTES).spawn(work).ok()?;
         result.await.ok()
@@ -60,7 +67,7 @@ pub(super) async fn apart(
 
 fn render(
     task: &Task,
-    is_like_nomad: bool,
+    Flavor { is_like_nomad, is_finite }: Flavor,
     task_dir: &Path,
     contents: &Contents,
     env: &Variables,
@@ -79,7 +86,8 @@ fn render(
     for spec in &task.templates {
         let within = |cause: String| format!("template {}: {cause}", spec.title());
         let program = text_of(spec, task_dir).and_then(|text| spec.program(&text));
-        let rendering = program.map_err(|cause| Halt::Failed(within(cause)))?.render(contents.clone(), env.clone());
+        let seen = spec.view_of(contents, is_finite);
+        let rendering = program.map_err(|cause| Halt::Failed(within(cause)))?.render(seen, env.clone());
         read.extend(rendering.read.iter().cloned());
         let text = rendering.outcome.map_err(|halt| match halt {
             Halt::Missing(cause) => Halt::Missing(within(cause)),

@@ -119,6 +119,9 @@ impl<'a> GroupPlanner<'a> {
         (policy.max_parallel, policy.max_surge) = (Some(hurried(policy.max_parallel())), hurried(policy.max_surge));
         let (mut booked, mut placer): (_, Option<Placer<'_>>) = (Some(booked), None);
         let (displaced, mut has_room, mut is_stuck) = (self.displaced().len(), true, false);
+        let must_stay = policy.max_parallel() == 0
+            && candidates.iter().any(|it| it.motive == Motive::NewConfiguration)
+            && crate::service::replacement_feeds_back(self.context.view, self.context.key, self.group);
         for Candidate { index, holder, motive, is_serving, leaves_room } in candidates {
             if self.plan.is_full() {
                 break;
@@ -138,7 +141,7 @@ impl<'a> GroupPlanner<'a> {
             let surge = match motive {
                 _ if self.job_type.is_per_node() || self.ledger.is_settled(index) => 0,
                 Motive::NewChecks => 0,
-                Motive::NewConfiguration if policy.max_parallel() > 0 => 0,
+                Motive::NewConfiguration if policy.max_parallel() > 0 || must_stay => 0,
                 Motive::Drain => policy.max_surge.max(policy.max_parallel()),
                 Motive::NewProcess | Motive::NewConfiguration | Motive::Preemption => policy.max_surge,
             };
@@ -159,7 +162,10 @@ impl<'a> GroupPlanner<'a> {
                 }
             }
             // Even a budget of 0 lets through what takes no process out of service.
-            if used < policy.max_parallel().max((!is_serving || motive == Motive::NewChecks).into()) {
+            let is_refresh = motive == Motive::NewConfiguration;
+            let least = u32::from(!is_serving || motive == Motive::NewChecks || (is_refresh && must_stay));
+            // Peers whose checks need a quorum pass only once several of them have the new list.
+            if used < policy.max_parallel().max(least) || (is_refresh && crate::service::is_failing(holder)) {
                 changing += u32::from(is_serving);
                 match motive {
                     Motive::NewChecks => self.plan.push(update_in_place(holder, self.course.newest)),

@@ -18,6 +18,8 @@ use crate::error::ApiError;
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 /// Between the answer to one heartbeat and the next heartbeat.
 const TURNAROUND: Duration = Duration::from_millis(500);
+/// The heartbeat that carried a call may have been on a half-open connection. Only the first answer to a call is taken.
+const DELIVER_AGAIN_AFTER: Duration = Duration::from_millis(1500);
 
 /// The agent's body, or its reason for having none.
 type Answer = Result<Body, String>;
@@ -51,8 +53,14 @@ struct OpenCall {
     call: Call,
     /// What the client sends, for a call that goes both ways.
     input: Option<Body>,
-    delivered: bool,
+    delivered_at: Option<Instant>,
     answer: oneshot::Sender<Answer>,
+}
+
+impl OpenCall {
+    fn is_due(&self) -> bool {
+        !self.answer.is_closed() && self.delivered_at.is_none_or(|at| at.elapsed() >= DELIVER_AGAIN_AFTER)
+    }
 }
 
 impl Calls {
@@ -78,7 +86,7 @@ impl Calls {
         {
             let mut open = line.open.lock();
             open.retain(|open| !open.answer.is_closed());
-            open.push(OpenCall { call, input, delivered: false, answer });
+            open.push(OpenCall { call, input, delivered_at: None, answer });
         }
         line.ring.notify_waiters();
         match timeout(ANSWER_WITHIN, answered).await {
@@ -99,13 +107,15 @@ impl Calls {
         *line.held_until.lock() = Some(Instant::now() + wait + TURNAROUND);
         let hang_up = HangUp(&line);
         let rung = line.ring.notified();
-        if !wait.is_zero() && line.open.lock().iter().all(|open| open.delivered) {
+        if !wait.is_zero() && !line.open.lock().iter().any(OpenCall::is_due) {
             let _ = timeout_at(crate::beat::within(wait), rung).await;
         }
         let mut open = line.open.lock();
-        let new =
-            open.iter_mut().filter_map(|open| (!std::mem::replace(&mut open.delivered, true)).then_some(&open.call));
-        let calls = new.cloned().collect();
+        let deliver = |open: &mut OpenCall| {
+            open.delivered_at = Some(Instant::now());
+            open.call.clone()
+        };
+        let calls = open.iter_mut().filter(|open| open.is_due()).map(deliver).collect();
         std::mem::forget(hang_up);
         *line.answered_at.lock() = Some(Instant::now());
         calls
@@ -127,6 +137,17 @@ mod tests {
     use super::*;
 
     const HOUR: Duration = Duration::from_secs(3600);
+
+    #[tokio::test]
+    async fn a_call_that_stays_unanswered_is_delivered_again() {
+        let calls = Calls::default();
+        let mut placed = Box::pin(calls.place("a", String::new(), String::new(), CallRequest::Usage, None));
+        assert!(placed.as_mut().now_or_never().is_none());
+        let delivered = || calls.collect("a", Duration::ZERO).now_or_never().map(|calls| calls.len());
+        assert_eq!([delivered(), delivered()], [Some(1), Some(0)]);
+        calls.line("a").open.lock()[0].delivered_at = Instant::now().checked_sub(DELIVER_AGAIN_AFTER);
+        assert_eq!(delivered(), Some(1));
+    }
 
     #[tokio::test]
     async fn only_an_agent_that_has_been_away_is_answered_at_once() {

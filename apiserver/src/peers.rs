@@ -76,9 +76,11 @@ impl Peers {
                 Client::request(Method::GET, &format!("/apis/drover.dev/v1/nodes/{node}/heartbeat"), None::<&()>)
                     .ok()?;
             request.headers_mut().insert(ADDRESSEE_HEADER, peer.name.clone());
-            let answer = tokio::time::timeout(ASK_WITHIN, peer.client.send(request)).await.ok()?;
-            // Through a load balancer, a new connection may lead to the right one.
-            if answer.as_ref().is_err_and(|error| error.code() == Some(StatusCode::MISDIRECTED_REQUEST.as_u16())) {
+            let answer = tokio::time::timeout(ASK_WITHIN, peer.client.send(request)).await;
+            let answer = answer.unwrap_or(Err(Error::Timeout(ASK_WITHIN)));
+            // Through a load balancer, a new connection may lead to the right one. A silent one may be half open.
+            let is_misdirected = |error: &Error| error.code() == Some(StatusCode::MISDIRECTED_REQUEST.as_u16());
+            if answer.as_ref().is_err_and(|error| is_misdirected(error) || matches!(error, Error::Timeout(_))) {
                 self.clients.lock().remove(&peer.key);
             }
             answer.ok().map(|_| peer)

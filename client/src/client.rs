@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use drover_schemas::names::DEFAULT_NAMESPACE;
@@ -19,8 +20,9 @@ use serde::de::DeserializeOwned;
 use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
+use crate::connection::{Connection, silence};
 use crate::deadline::Watched;
-use crate::dial::{Connection, Dialer};
+use crate::dial::Dialer;
 use crate::error::root_cause;
 use crate::{Access, Deadlines, Error, ServerUrl, Trust};
 
@@ -35,8 +37,14 @@ pub struct Client {
 }
 
 enum Route {
-    Remote { dialer: Dialer, authorization: RwLock<HeaderValue> },
+    Remote(Remote),
     Local(BoxCloneSyncService<Request, Response, Infallible>),
+}
+
+struct Remote {
+    dialer: Dialer,
+    authorization: RwLock<HeaderValue>,
+    retries_writes: AtomicBool,
 }
 
 impl Client {
@@ -44,7 +52,7 @@ impl Client {
     pub fn new(access: Access) -> Result<Self, Error> {
         let authorization = bearer(&access.token)?.into();
         let dialer = Dialer::new(access.servers, access.trust)?;
-        Ok(Self::over(Route::Remote { dialer, authorization }, access.namespace))
+        Ok(Self::over(Route::Remote(Remote { dialer, authorization, retries_writes: false.into() }), access.namespace))
     }
 
     /// A client of a server in this process. It needs no socket.
@@ -70,7 +78,7 @@ impl Client {
 
     /// For the requests that follow, also of its clones.
     pub fn set_token(&self, token: &str) -> Result<(), Error> {
-        if let Route::Remote { authorization, .. } = &*self.route {
+        if let Route::Remote(Remote { authorization, .. }) = &*self.route {
             *authorization.write() = bearer(token)?;
         }
         Ok(())
@@ -78,13 +86,21 @@ impl Client {
 
     /// For the connections that follow, also of its clones.
     pub fn set_trust(&self, trust: Trust) -> Result<(), Error> {
-        if let Route::Remote { dialer, .. } = &*self.route { dialer.set_trust(trust) } else { Ok(()) }
+        if let Route::Remote(Remote { dialer, .. }) = &*self.route { dialer.set_trust(trust) } else { Ok(()) }
+    }
+
+    /// For a caller that repeats whatever has failed, also of its clones. Its writes then give a silent connection up as
+    /// soon as reads do.
+    pub fn expect_retries(&self) {
+        if let Route::Remote(remote) = &*self.route {
+            remote.retries_writes.store(true, Ordering::Relaxed);
+        }
     }
 
     /// The server that it is connected to.
     pub async fn server(&self) -> Result<ServerUrl, Error> {
         match &*self.route {
-            Route::Remote { dialer, .. } => Ok(dialer.connection().await?.url.clone()),
+            Route::Remote(Remote { dialer, .. }) => Ok(dialer.connection().await?.url.clone()),
             Route::Local(_) => Err(Error::Malformed("a server in this process has no URL".into())),
         }
     }
@@ -170,24 +186,14 @@ fn bearer(token: &str) -> Result<HeaderValue, Error> {
 }
 
 impl Route {
-    async fn send(&self, mut request: Request) -> Result<Response, Error> {
+    async fn send(&self, request: Request) -> Result<Response, Error> {
         let deadlines = Deadlines::of_request(&request);
         let (response, connection) = match self {
             Self::Local(service) => {
                 let Ok(response) = within(deadlines, service.clone().oneshot(request)).await?;
                 (response, None)
             }
-            Self::Remote { dialer, authorization } => {
-                let _wait = Wait::begin("server", format!("{} {}", request.method(), request.uri().path()));
-                let connection = dialer.connection().await?;
-                request.headers_mut().insert(AUTHORIZATION, authorization.read().clone());
-                let answer = within(deadlines, exchange(&connection, request)).await.flatten();
-                let response = answer.inspect_err(|_| connection.retire())?;
-                if response.status() == http::StatusCode::SERVICE_UNAVAILABLE {
-                    connection.retire_unless_new();
-                }
-                (response, Some(connection))
-            }
+            Self::Remote(remote) => remote.send(request, deadlines).await.map(|(it, on)| (it, Some(on)))?,
         };
         Ok(match deadlines.progress {
             Some(limit) => response.map(|body| Watched::new(body, limit, connection).boxed_unsync()),
@@ -196,11 +202,48 @@ impl Route {
     }
 }
 
-async fn exchange(connection: &Connection, mut request: Request) -> Result<Response, Error> {
-    let target = format!("{}{}", connection.url, request.uri());
-    *request.uri_mut() = target.parse().map_err(|error| Error::Malformed(format!("{target:?}: {error}")))?;
-    let response = connection.sender.clone().send_request(request).await;
-    response.map(|response| response.map(boxed)).map_err(|error| Error::Broken(root_cause(&error)))
+impl Remote {
+    /// A read whose connection is given up is sent once more, on a new one.
+    async fn send(&self, mut request: Request, deadlines: Deadlines) -> Result<(Response, Arc<Connection>), Error> {
+        let _wait = Wait::begin("server", format!("{} {}", request.method(), request.uri().path()));
+        request.headers_mut().insert(AUTHORIZATION, self.authorization.read().clone());
+        let (head, body) = request.into_parts();
+        let is_read = head.method == Method::GET && http_body::Body::size_hint(&body).exact() == Some(0);
+        // Only whoever tries again gains by an early verdict. For a person's write, a server that has paused may return.
+        let probes = is_read || self.retries_writes.load(Ordering::Relaxed);
+        let (copy, mut connection) = (is_read.then(|| head.clone()), self.dialer.connection().await?);
+        let mut answer = ask(&connection, Request::from_parts(head, body), deadlines, probes).await;
+        if let Some(head) = copy.filter(|_| answer.is_err() && connection.is_given_up()) {
+            connection = self.dialer.connection().await?;
+            answer = ask(&connection, Request::from_parts(head, Body::default()), deadlines, probes).await;
+        }
+        Ok((answer?, connection))
+    }
+}
+
+async fn ask(
+    connection: &Arc<Connection>,
+    request: Request,
+    deadlines: Deadlines,
+    probes: bool,
+) -> Result<Response, Error> {
+    // An upload that has no deadline cannot be moved, so it is left to the connection's pings, which are more patient.
+    let can_move = deadlines.answer.is_some();
+    let answer = tokio::select! {
+        biased;
+        answer = within(deadlines, connection.exchange(request)) => answer.flatten(),
+        () = connection.given_up(), if can_move => Err(silence()),
+        never = connection.keep_probing(), if can_move && probes => never,
+    };
+    match &answer {
+        Ok(response) if response.status() == http::StatusCode::SERVICE_UNAVAILABLE => connection.retire_unless_new(),
+        Ok(_) => {}
+        Err(_) => {
+            connection.retire();
+            connection.probe();
+        }
+    }
+    answer
 }
 
 async fn within<T>(deadlines: Deadlines, answer: impl Future<Output = T>) -> Result<T, Error> {
@@ -210,7 +253,7 @@ async fn within<T>(deadlines: Deadlines, answer: impl Future<Output = T>) -> Res
     }
 }
 
-fn boxed<B>(body: B) -> Body
+pub(crate) fn boxed<B>(body: B) -> Body
 where
     B: http_body::Body<Data = Bytes, Error: std::error::Error + 'static> + Send + 'static,
 {

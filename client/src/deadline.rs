@@ -8,8 +8,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::Frame;
 use tokio::time::{Instant, Sleep, sleep};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 
-use crate::dial::Connection;
+use crate::connection::{Connection, PROBE_AFTER, silence};
 use crate::{Body, Error};
 
 /// Put one among a request's extensions to replace the default.
@@ -48,18 +49,40 @@ impl Deadlines {
     }
 }
 
-/// A body that fails, and retires its connection, when its reader has waited `limit` for the next piece.
+/// A body that fails when its reader has waited `limit` for the next piece, or when its connection is given up.
 pub(crate) struct Watched {
     body: Option<Body>,
     limit: Duration,
+    /// Rings first for a probe, and then for the limit.
     timer: Pin<Box<Sleep>>,
-    waiting: bool,
-    connection: Option<Arc<Connection>>,
+    waits_until: Option<Instant>,
+    connection: Option<(Arc<Connection>, Pin<Box<WaitForCancellationFutureOwned>>)>,
 }
 
 impl Watched {
     pub fn new(body: Body, limit: Duration, connection: Option<Arc<Connection>>) -> Self {
-        Self { body: Some(body), limit, timer: Box::pin(sleep(limit)), waiting: false, connection }
+        let connection = connection.map(|it| (it.clone(), Box::pin(it.given_up())));
+        Self { body: Some(body), limit, timer: Box::pin(sleep(limit)), waits_until: None, connection }
+    }
+
+    fn poll_failure(&mut self, context: &mut Context<'_>) -> Poll<Error> {
+        if self.connection.as_mut().is_some_and(|(_, given_up)| given_up.as_mut().poll(context).is_ready()) {
+            return Poll::Ready(silence());
+        }
+        let end = *self.waits_until.get_or_insert_with(|| {
+            let now = Instant::now();
+            self.timer.as_mut().reset(now + self.limit.min(PROBE_AFTER));
+            now + self.limit
+        });
+        loop {
+            ready!(self.timer.as_mut().poll(context));
+            self.connection.iter().for_each(|(connection, _)| connection.probe());
+            if self.timer.deadline() >= end {
+                self.connection.iter().for_each(|(connection, _)| connection.retire());
+                return Poll::Ready(Error::Timeout(self.limit));
+            }
+            self.timer.as_mut().reset(end);
+        }
     }
 }
 
@@ -68,20 +91,13 @@ impl http_body::Body for Watched {
     type Error = Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        let this = &mut *self;
-        let Some(body) = &mut this.body else { return Poll::Ready(None) };
+        let Some(body) = &mut self.body else { return Poll::Ready(None) };
         if let Poll::Ready(frame) = Pin::new(body).poll_frame(context) {
-            this.waiting = false;
+            self.waits_until = None;
             return Poll::Ready(frame);
         }
-        if !std::mem::replace(&mut this.waiting, true) {
-            this.timer.as_mut().reset(Instant::now() + this.limit);
-        }
-        ready!(this.timer.as_mut().poll(context));
-        this.body = None;
-        if let Some(connection) = &this.connection {
-            connection.retire();
-        }
-        Poll::Ready(Some(Err(Error::Timeout(this.limit))))
+        let error = ready!(self.poll_failure(context));
+        self.body = None;
+        Poll::Ready(Some(Err(error)))
     }
 }

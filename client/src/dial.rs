@@ -5,8 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -18,6 +17,7 @@ use tokio::sync::{Mutex, Semaphore, oneshot};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use crate::connection::Connection;
 use crate::{Body, Error, Trust};
 
 const DEFAULT_PORT: u16 = 7646;
@@ -68,31 +68,6 @@ impl fmt::Display for ServerUrl {
     }
 }
 
-pub(crate) struct Connection {
-    pub url: ServerUrl,
-    pub sender: SendRequest<Body>,
-    retired: AtomicBool,
-    opened: Instant,
-}
-
-impl Connection {
-    /// New requests take a new connection. Those under way stay on this one, each with its own deadline.
-    pub fn retire(&self) {
-        self.retired.store(true, Ordering::Relaxed);
-    }
-
-    /// For a server that says that it cannot serve. If none can, a fleet must not shake hands at every retry.
-    pub fn retire_unless_new(&self) {
-        if self.opened.elapsed() >= CONNECT_WITHIN {
-            self.retire();
-        }
-    }
-
-    fn is_usable(&self) -> bool {
-        !self.retired.load(Ordering::Relaxed) && !self.sender.is_closed()
-    }
-}
-
 pub(crate) struct Dialer {
     servers: Vec<ServerUrl>,
     tls: RwLock<(Trust, TlsConnector)>,
@@ -132,12 +107,7 @@ impl Dialer {
             state.next_server = (state.next_server + 1) % self.servers.len();
             match timeout(CONNECT_WITHIN, self.dial(url)).await {
                 Ok(Ok(sender)) => {
-                    let connection = Connection {
-                        url: url.clone(),
-                        sender,
-                        retired: AtomicBool::new(false),
-                        opened: Instant::now(),
-                    };
+                    let connection = Connection::new(url.clone(), sender);
                     return Ok(state.current.insert(Arc::new(connection)).clone());
                 }
                 Ok(Err(error)) => failures.push(format!("{url}: {}", explain(&error))),
@@ -157,6 +127,8 @@ impl Dialer {
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_AFTER)
             .keep_alive_timeout(PING_AFTER)
+            // Or else a connection whose requests are all abandoned early would never be found dead.
+            .keep_alive_while_idle(true)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .handshake(TokioIo::new(stream))

@@ -1,10 +1,11 @@
 //! The API client that the CLI, the controllers and the agent share.
 //!
 //! It puts kube's typed API and watchers on one HTTP/2 connection, and gives every wait a deadline: connecting, the
-//! answer's first byte, and each read of its body.
+//! answer's first byte, and each read of its body. When the connection goes half open, all that waits on it moves together.
 
 mod access;
 mod client;
+mod connection;
 mod deadline;
 mod dial;
 mod error;

@@ -64,7 +64,9 @@ async fn send_all(client: Client, mut queue: mpsc::UnboundedReceiver<Queued>) {
     while let Some(batch) = gather(&mut queue, pause_ends).await {
         let (writes, replies): (Vec<Write>, Vec<_>) = batch.into_iter().unzip();
         let sent = Instant::now();
-        let mut results = client.report_all(&writes).await.unwrap_or_default().into_iter();
+        let results = client.report_all(&writes).await;
+        let results = results.inspect_err(|error| tracing::debug!("a report is sent again: {error}"));
+        let mut results = results.unwrap_or_default().into_iter();
         let mut unanswered = Vec::new();
         for reply in replies {
             match results.next().filter(|result| result.code < 500 && result.code != 429) {

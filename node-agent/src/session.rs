@@ -17,6 +17,7 @@ use crate::runner::Host;
 use crate::sync::Allocations;
 
 const NODES: &str = "/apis/drover.dev/v1/nodes";
+const BEAT_WHILE_DECLARING: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// What the agent says about its node.
 #[derive(Clone, PartialEq)]
@@ -54,9 +55,10 @@ impl Session {
     pub async fn keep(self: Arc<Self>) {
         let (mut failures, mut complaint, mut is_declared) = (0, None, false);
         let mut profile = self.profile.clone();
+        self.client.expect_retries();
         loop {
             is_declared &= !profile.borrow_and_update().has_changed();
-            let outcome = if is_declared { self.beat().await } else { self.declare().await.map(|()| true) };
+            let outcome = if is_declared { self.beat().await } else { self.declare_audibly().await.map(|()| true) };
             match outcome {
                 Ok(is_ready) => {
                     *self.host.heard_at.lock() = Some(std::time::Instant::now());
@@ -107,6 +109,20 @@ impl Session {
             self.host.credential.learn(&hash)?;
         }
         Ok(ready)
+    }
+
+    /// A declaration is several writes, which on a slow store take longer than a node may be silent.
+    async fn declare_audibly(self: &Arc<Self>) -> Result<(), Error> {
+        let keep_beating = async {
+            loop {
+                tokio::time::sleep(BEAT_WHILE_DECLARING).await;
+                let _ = self.beat().await;
+            }
+        };
+        tokio::select! {
+            outcome = self.declare() => outcome,
+            never = keep_beating => never,
+        }
     }
 
     /// Joins and creates the Node where that is needed, brings it up to date, and starts a new session.

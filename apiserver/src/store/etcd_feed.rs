@@ -5,6 +5,7 @@ use etcd_client::{Event, EventType, GetOptions, KeyValue, WatchOptions, WatchStr
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::etcd::{Etcd, LAST_POSITION};
 use super::etcd_members::{CALL_WITHIN, Repeat};
@@ -25,8 +26,11 @@ struct Feed {
     version: Version,
     /// The version of the head key, as last seen.
     head: Version,
-    watch: Option<WatchStream>,
+    watch: Option<Watch>,
 }
+
+/// With the token that is cancelled when its connection is given up.
+type Watch = (WatchStream, CancellationToken);
 
 #[derive(Clone, Copy)]
 enum Next {
@@ -75,7 +79,7 @@ impl Feed {
             return Ok(Some(update));
         }
         // Only a refused watch tells how far etcd is compacted.
-        let mut probe = self.watch_from(oldest).await?;
+        let (mut probe, _) = self.watch_from(oldest).await?;
         for _created_then_refused in 0..2 {
             if let Ok(Ok(Some(response))) = timeout(CALL_WITHIN, probe.message()).await {
                 oldest = oldest.max(response.compact_revision());
@@ -111,30 +115,31 @@ impl Feed {
         Ok(Update { is_snapshot: true, changes, version: self.etcd.version_of(revision, LAST_POSITION) })
     }
 
-    async fn watch_from(&self, revision: i64) -> Result<WatchStream, StoreError> {
+    async fn watch_from(&self, revision: i64) -> Result<Watch, StoreError> {
         let options = WatchOptions::new().with_prefix().with_start_revision(revision);
         let open = |client: etcd_client::Client| {
             let (prefix, options) = (self.etcd.keys.data.clone(), Some(options.clone()));
             async move { client.watch_client().max_decoding_message_size(usize::MAX).watch(prefix, options).await }
         };
-        self.etcd.members.call(Repeat::Always, open).await
+        self.etcd.members.open(Repeat::Always, open).await
     }
 
     async fn changes(&mut self) -> Result<Option<Update>, StoreError> {
-        let mut watch = match self.watch.take() {
+        let (mut watch, given_up) = match self.watch.take() {
             Some(watch) => watch,
             // From the revision that it already has: on etcd 3.4, a watch that starts exactly where the history was
             // compacted misses that revision's deletions. This way such a watch is refused.
             None => self.watch_from(self.etcd.revision_of(self.version)).await?,
         };
-        let response = match timeout(CALL_WITHIN, watch.message()).await {
-            Ok(Ok(Some(response))) => response,
+        let response = match timeout(CALL_WITHIN, given_up.run_until_cancelled(watch.message())).await {
+            Ok(Some(Ok(Some(response)))) => response,
+            Ok(None) => return Err(self.unavailable("its connection has fallen silent")),
             Ok(_) => return Err(self.unavailable("its watch ended")),
             Err(_silence) => {
                 let head = self.etcd.head().await?;
                 if head <= self.head {
                     self.advance_head(head)?;
-                    self.watch = Some(watch);
+                    self.watch = Some((watch, given_up));
                 }
                 return Ok(None);
             }
@@ -146,7 +151,7 @@ impl Feed {
         if response.canceled() {
             return Err(self.unavailable(response.cancel_reason()));
         }
-        self.watch = Some(watch);
+        self.watch = Some((watch, given_up));
         let events = response.events();
         let fresh = &events[events.partition_point(|event| revision(event) <= self.etcd.revision_of(self.version))..];
         let Some(last) = fresh.last() else { return Ok(None) };

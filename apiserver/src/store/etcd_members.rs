@@ -1,11 +1,14 @@
 //! The connections to etcd: one for each member, of which one is in use until it fails.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use etcd_client::{Certificate, Client, ConnectOptions, Error, Identity, TlsOptions};
 use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::StoreError;
 
@@ -71,8 +74,18 @@ pub(super) struct Members {
     pub name: String,
     access: EtcdAccess,
     /// Each is made when it is needed, from the files as they are then. So a renewed certificate needs no restart.
-    clients: Vec<Mutex<Option<Client>>>,
+    links: Vec<Mutex<Option<Arc<Link>>>>,
     current: AtomicUsize,
+}
+
+/// One connection to a member.
+struct Link {
+    client: Client,
+    has_answered: AtomicBool,
+    /// A call on it has failed, so further calls take a new one.
+    is_retired: AtomicBool,
+    /// A call on it has got no answer, so those under way end too.
+    given_up: CancellationToken,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,8 +104,8 @@ impl Members {
     pub fn new(access: &EtcdAccess) -> Result<Self, StoreError> {
         let name = format!("etcd at {}", access.urls.join(","));
         access.options().map_err(|cause| StoreError::Refused { store: name.clone(), cause })?;
-        let clients = access.urls.iter().map(|_| Mutex::default()).collect();
-        Ok(Self { name, access: access.clone(), clients, current: 0.into() })
+        let links = access.urls.iter().map(|_| Mutex::default()).collect();
+        Ok(Self { name, access: access.clone(), links, current: 0.into() })
     }
 
     /// Runs a call on the member in use, within the deadline, and if it may be repeated on each of the others.
@@ -100,20 +113,49 @@ impl Members {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let mut untried = self.clients.len();
+        self.open(repeat, call).await.map(|(answer, _)| answer)
+    }
+
+    /// As [`Self::call`], for a stream. The token is cancelled when the stream's connection is given up.
+    pub async fn open<T, F>(
+        &self,
+        repeat: Repeat,
+        call: impl Fn(Client) -> F,
+    ) -> Result<(T, CancellationToken), StoreError>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let (mut untried, mut may_redial) = (self.links.len(), true);
         loop {
-            let used = self.current.load(Ordering::Relaxed);
-            let late = |_| Err(self.failure(format!("no answer within {CALL_WITHIN:?}"), false));
-            let failure = match tokio::time::timeout(CALL_WITHIN, self.attempt(used, &call)).await.unwrap_or_else(late)
-            {
-                Ok(answer) => return Ok(answer),
-                Err(Failure { error: error @ StoreError::Full { .. }, .. }) => return Err(error),
+            let (used, deadline) = (self.current.load(Ordering::Relaxed), Instant::now() + CALL_WITHIN);
+            let late = || self.failure(format!("no answer within {CALL_WITHIN:?}"), false);
+            let failure = match timeout_at(deadline, self.link(used)).await.unwrap_or_else(|_| Err(late())) {
+                Ok(link) => {
+                    let answer = timeout_at(deadline, link.given_up.run_until_cancelled(call(link.client.clone())));
+                    let failure = match answer.await {
+                        Ok(Some(Ok(answer))) => {
+                            link.has_answered.store(true, Ordering::Relaxed);
+                            return Ok((answer, link.given_up.clone()));
+                        }
+                        Ok(Some(Err(error))) => self.failure(describe(&error), is_unsent(&error)),
+                        Ok(None) | Err(_) => {
+                            // The connection may be half open, so all else that is on it moves too.
+                            link.given_up.cancel();
+                            // What has failed may be that one connection, and not the member.
+                            let has_worked = link.has_answered.load(Ordering::Relaxed);
+                            untried += usize::from(has_worked && std::mem::take(&mut may_redial));
+                            late()
+                        }
+                    };
+                    if matches!(failure.error, StoreError::Full { .. }) {
+                        return Err(failure.error);
+                    }
+                    link.is_retired.store(true, Ordering::Relaxed);
+                    failure
+                }
                 Err(failure) => failure,
             };
-            if let Ok(mut client) = self.clients[used].try_lock() {
-                *client = None;
-            }
-            let next = (used + 1) % self.clients.len();
+            let next = (used + 1) % self.links.len();
             let _ = self.current.compare_exchange(used, next, Ordering::Relaxed, Ordering::Relaxed);
             untried -= 1;
             if untried == 0 || !(failure.is_unsent || repeat == Repeat::Always) {
@@ -122,21 +164,17 @@ impl Members {
         }
     }
 
-    async fn attempt<T, F>(&self, member: usize, call: impl Fn(Client) -> F) -> Result<T, Failure>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
-        let mut slot = self.clients[member].lock().await;
-        let client = match slot.clone() {
-            Some(client) => client,
-            None => {
-                let options = self.access.options().map_err(|cause| self.failure(cause, true))?;
-                let client = Client::connect([&self.access.urls[member]], Some(options)).await;
-                slot.insert(client.map_err(|error| self.failure(describe(&error), true))?).clone()
-            }
-        };
-        drop(slot);
-        call(client).await.map_err(|error| self.failure(describe(&error), is_unsent(&error)))
+    async fn link(&self, member: usize) -> Result<Arc<Link>, Failure> {
+        let mut slot = self.links[member].lock().await;
+        if let Some(link) = slot.as_ref().filter(|link| !link.is_retired.load(Ordering::Relaxed)) {
+            return Ok(link.clone());
+        }
+        *slot = None;
+        let options = self.access.options().map_err(|cause| self.failure(cause, true))?;
+        let client = Client::connect([&self.access.urls[member]], Some(options)).await;
+        let client = client.map_err(|error| self.failure(describe(&error), true))?;
+        let (has_answered, is_retired, given_up) = Default::default();
+        Ok(slot.insert(Arc::new(Link { client, has_answered, is_retired, given_up })).clone())
     }
 
     fn failure(&self, cause: String, is_unsent: bool) -> Failure {

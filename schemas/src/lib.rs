@@ -15,6 +15,7 @@ mod kinds;
 pub mod manifest;
 pub mod names;
 mod node;
+pub mod pattern;
 mod problem;
 pub mod protocol;
 mod quota;

@@ -15,6 +15,9 @@ impl Rules for Job {
         }
         spec.inherit(stored.map(|stored| &stored.spec));
         spec.check_launching(self.metadata.name.as_deref().unwrap_or_default(), &path, problems);
+        if !spec.check_patterns(stored.map(|stored| &stored.spec), &path, problems) {
+            return;
+        }
         check_wishes(&spec.constraints, &spec.affinities, &spec.spreads, &path, problems);
         DistinctProperty::check_all(&spec.distinct_properties, &path, problems);
         check_meta(&spec.meta, &path, problems);

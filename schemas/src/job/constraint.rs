@@ -1,17 +1,18 @@
 //! Requirements on labels. Constraints on nodes, affinities and label selectors share this meaning.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
-use regex::{RegexSet, RegexSetBuilder};
 use schemars::JsonSchema;
 use semver::{Version, VersionReq};
 use serde::{Deserialize, Serialize};
 
-use crate::{FieldPath, Problem, Text, names};
+use crate::pattern::{Pattern, PatternError};
+use crate::{FieldPath, JobSpec, Problem, Text, names};
 
-/// Bounds what one constraint's patterns cost the controllers.
-const LARGEST_PATTERN_BYTES: usize = 1 << 20;
+/// Bounds what the patterns of one job cost the controllers. A usual one counts as 4 KiB.
+const MOST_PATTERN_BYTES: usize = 4 << 20;
 
 /// A requirement on one label of a node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -52,7 +53,7 @@ pub struct Matcher {
 #[derive(Debug)]
 enum Operand {
     Plain,
-    Patterns(RegexSet),
+    Patterns(Vec<Arc<Pattern>>),
     Number(f64),
     Ranges(Vec<VersionReq>),
 }
@@ -97,7 +98,7 @@ impl Constraint {
         let fits = value.is_some_and(|value| match (operand, self.operator) {
             (Operand::Plain, Operator::Exists | Operator::DoesNotExist) => true,
             (Operand::Plain, _) => self.values.iter().any(|listed| listed.0 == value),
-            (Operand::Patterns(patterns), _) => patterns.is_match(value),
+            (Operand::Patterns(patterns), _) => patterns.iter().any(|pattern| pattern.regex.is_match(value)),
             (Operand::Ranges(ranges), _) => {
                 version(value).is_some_and(|it| ranges.iter().any(|range| range.matches(&it)))
             }
@@ -119,12 +120,41 @@ impl Matcher {
     }
 }
 
-fn patterns(values: &[Text]) -> Result<RegexSet, String> {
-    let mut builder = RegexSetBuilder::new(values.iter().map(|value| &**value));
-    builder.size_limit(LARGEST_PATTERN_BYTES).build().map_err(|error| {
-        let text = error.to_string();
-        let cause = text.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        format!("not a valid regular expression: {cause}")
+impl JobSpec {
+    /// Whether its patterns are within their bound, and so may all be compiled. Those that are stored have to stay valid.
+    pub(super) fn check_patterns(&self, stored: Option<&Self>, path: &FieldPath, problems: &mut Vec<Problem>) -> bool {
+        let own = self.patterns();
+        if stored.is_some_and(|stored| own.is_subset(&stored.patterns())) {
+            return true;
+        }
+        let size = |text| match Pattern::for_labels(text) {
+            Ok(pattern) => pattern.size,
+            Err(PatternError::TooLarge) => Pattern::LARGEST,
+            Err(PatternError::Invalid(_)) => 0,
+        };
+        let fit = own.into_iter().try_fold(MOST_PATTERN_BYTES, |left, text| left.checked_sub(size(text))).is_some();
+        let cause = "the regular expressions of its constraints and affinities take more than 4 MiB when compiled; \
+            use fewer, or shorter repetitions";
+        problems.extend((!fit).then(|| path.problem(cause)));
+        fit
+    }
+
+    fn patterns(&self) -> BTreeSet<&str> {
+        let constraints = self.constraints.iter().chain(self.groups.iter().flat_map(|group| &group.constraints));
+        let affinities = self.affinities.iter().chain(self.groups.iter().flat_map(|group| &group.affinities));
+        let tests =
+            constraints.map(|it| (it.operator, &it.values)).chain(affinities.map(|it| (it.operator, &it.values)));
+        let matching = tests.filter(|(operator, _)| matches!(operator, Operator::Matches | Operator::NotMatches));
+        matching.flat_map(|(_, values)| values).map(|value| &**value).collect()
+    }
+}
+
+/// Each once, however often it is listed.
+fn patterns(values: &[Text]) -> Result<Vec<Arc<Pattern>>, String> {
+    let distinct: BTreeSet<&str> = values.iter().map(|value| &**value).collect();
+    distinct.into_iter().map(Pattern::for_labels).collect::<Result<_, _>>().map_err(|error| match error {
+        PatternError::Invalid(cause) => format!("not a valid regular expression: {cause}"),
+        PatternError::TooLarge => "a regular expression takes more than 1 MiB when compiled".into(),
     })
 }
 

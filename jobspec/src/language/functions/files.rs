@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::pattern::Pattern;
+use super::pattern::{compile, weight};
 use super::{Arguments, Function, function};
 use crate::language::limits::{self, Outcome, Problem};
 use crate::language::quoted;
@@ -114,7 +114,7 @@ fn text(given: &Arguments) -> Outcome<Value> {
 /// The regular files that match the pattern, as paths from the folder that the first argument names.
 fn matching(given: &Arguments) -> Outcome<Value> {
     let (root, glob) = (given.folder.join(clean(&given.text(0)?)), clean(&format!("./{}", given.text(1)?)));
-    let pattern = Pattern::new(&glob_as_regex(&glob), given.budget)?;
+    let pattern = compile(&glob_as_regex(&glob), given.budget)?;
     // Only the folders in which the pattern can match are read.
     let fixed = glob.split(['*', '?', '[', '{', '\\']).next().unwrap_or_default().trim_end_matches(|it| it != '/');
     let deepest = if glob.contains("**") { usize::MAX } else { glob.matches('/').count() };
@@ -122,7 +122,7 @@ fn matching(given: &Arguments) -> Outcome<Value> {
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(root.join(&folder)).into_iter().flatten().flatten() {
             let path = format!("{folder}{}", entry.file_name().to_string_lossy());
-            given.budget.spend(LOOKUP + path.len() * pattern.weight)?;
+            given.budget.spend(LOOKUP + path.len() * weight(&pattern))?;
             match fs::metadata(entry.path()) {
                 Ok(it) if it.is_dir() && path.matches('/').count() < deepest => folders.push(path + "/"),
                 Ok(it) if it.is_file() && pattern.regex.is_match(&path) => found.push(Ok(path.into())),

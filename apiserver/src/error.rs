@@ -33,6 +33,17 @@ impl ApiError {
         self
     }
 
+    /// Names the field that a refusal is about.
+    pub fn at(self, field: &str) -> Self {
+        let cause = json!({"reason": "FieldValueForbidden", "field": field, "message": self.message});
+        Self { details: Some(Box::new(json!({"causes": [cause]}))), ..self }
+    }
+
+    /// The first field that it is about, if any.
+    pub fn field(&self) -> &str {
+        self.details.as_ref().and_then(|details| details["causes"][0]["field"].as_str()).unwrap_or_default()
+    }
+
     pub fn bad_request(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
     }

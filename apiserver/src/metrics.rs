@@ -17,6 +17,8 @@ pub(crate) static REQUEST_SECONDS: LazyLock<Histograms<1>> = LazyLock::new(durat
 pub(crate) static COMMIT_SECONDS: LazyLock<Histogram> = LazyLock::new(durations);
 pub(crate) static WRITES: LazyLock<Counter> = LazyLock::new(Counter::default);
 pub(crate) static FAILED_COMMITS: LazyLock<Counter> = LazyLock::new(Counter::default);
+pub(crate) static SLOW_COMMITS: LazyLock<Counter> = LazyLock::new(Counter::default);
+pub(crate) static STORE_TIMEOUTS: LazyLock<Counter> = LazyLock::new(Counter::default);
 pub(crate) static WATCHES_CUT_OFF: LazyLock<Counter> = LazyLock::new(Counter::default);
 
 pub(crate) fn page(api: &Api) -> Page {
@@ -26,6 +28,8 @@ pub(crate) fn page(api: &Api) -> Page {
     page.add("drover_store_commit_seconds", "Time to commit one group of writes", &*COMMIT_SECONDS);
     page.add("drover_store_writes", "Writes that were sent to the store", &*WRITES);
     page.add("drover_store_failed_commits", "Commits that failed", &*FAILED_COMMITS);
+    page.add("drover_store_slow_commits", "Commits that took 0.9 s or longer", &*SLOW_COMMITS);
+    page.add("drover_store_timeouts", "Waits for the store that were given up", &*STORE_TIMEOUTS);
     page.gauge("drover_store_in_touch", "Whether the store answers", api.storage.check_in_touch().is_ok().into());
     let count =
         |kind: &'static Kind| ([("kind", kind.name.into())], cache.first_page(&Filter::of_kind(kind), 0).1 as f64);

@@ -1,12 +1,14 @@
 //! What a write comes to, given the stored object: Kubernetes' rules for metadata, status and deletion. No I/O.
 
+use std::collections::HashSet;
+
 use drover_schemas::names::{DEFAULT_NAMESPACE, FOREGROUND_FINALIZER, ORPHAN_FINALIZER, SYSTEM_NAMESPACE};
 use drover_schemas::{FieldPath, Job, Kind, Namespace, Time};
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
 use crate::patch::{self, ownership};
-use crate::scale;
+use crate::{offload, scale, size};
 
 /// Only the server sets these. What a client sends for them is a precondition or an echo.
 const SERVER_METADATA: [&str; 8] = [
@@ -77,6 +79,35 @@ pub enum Decision {
     Put(Value),
     /// With the object's last state, for the answer.
     Remove(Value),
+}
+
+impl Action {
+    /// Whether deciding it may take long, even on a small object.
+    pub fn is_costly(&self) -> bool {
+        match self {
+            // Its copies can multiply the object.
+            Self::JsonPatch(..) => true,
+            Self::Delete(_) => false,
+            Self::Create(body)
+            | Self::Reinstate(body)
+            | Self::Replace(_, body)
+            | Self::Patch(_, body)
+            | Self::StrategicPatch(_, body)
+            | Self::Apply { object: body, .. } => offload::is_costly(body),
+        }
+    }
+
+    /// Whether it can change more than the status and the marks of deletion.
+    pub fn writes_settings(&self) -> bool {
+        match self {
+            Self::Create(_) | Self::Reinstate(_) | Self::Apply { .. } => true,
+            Self::Delete(_) => false,
+            Self::Replace(part, _)
+            | Self::Patch(part, _)
+            | Self::JsonPatch(part, _)
+            | Self::StrategicPatch(part, _) => *part != Part::Status,
+        }
+    }
 }
 
 impl Intent {
@@ -186,8 +217,11 @@ impl Intent {
         };
         let mut object = self.admit(object, Some(&stored), now)?;
         self.record_owners(&stored, &mut object, now)?;
+        if *part == Part::Status {
+            size::fit_status(self.kind, &mut object)?;
+        }
         if is_deleting(&stored) {
-            let known = finalizers(&stored);
+            let known: HashSet<&Value> = finalizers(&stored).iter().collect();
             if finalizers(&object).iter().any(|finalizer| !known.contains(finalizer)) {
                 return Err(self.invalid("metadata.finalizers", "none can be added to an object that is being deleted"));
             }

@@ -11,9 +11,12 @@ use drover_schemas::{JobType, Time};
 use parking_lot::Mutex;
 
 use crate::cache::{Encoded, Object, Shared};
+use crate::size;
 
 /// How many checked groups are remembered. A plan makes the allocations of one group in a row.
 const GROUPS_REMEMBERED: usize = 8;
+/// The long way bounds what a larger one costs.
+const LONGEST_STATUS: usize = 64 << 10;
 
 /// For the writes to Allocations of one request.
 #[derive(Default)]
@@ -57,9 +60,9 @@ impl Shortcut {
 fn set_status(write: &Write, before: &Object, now: Time) -> Option<Encoded> {
     let holds = write.uid.as_deref().is_none_or(|uid| Some(uid) == before.uid())
         && (write.resource_version.is_none() || write.resource_version == Some(before.version.to_string()));
-    let stored = before.status().filter(|_| holds)?;
+    let stored = before.status().filter(|_| holds && write.body.get().len() <= LONGEST_STATUS)?;
     let status = allocation_status(write.body.get(), stored, now).filter(|status| status != stored.as_bytes())?;
-    Some(before.with_status(&status))
+    Some(before.with_status(&status)).filter(|after| size::holds_report(after.size()))
 }
 
 #[cfg(test)]

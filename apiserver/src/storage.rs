@@ -6,29 +6,36 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use drover_schemas::Kind;
+use drover_schemas::why::{Finding, Step};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout_at};
 
 use crate::cache::{Cache, Encoded, Object, PRIVATE, SHARED, object_id};
 use crate::error::ApiError;
 use crate::seal::{KeyId, Keyring, Unsealed, is_sealed};
+use crate::size;
 use crate::store::group::Committer;
 use crate::store::{Expect, Store, StoreError, Update, Version, Write};
 
 /// How long a request waits for the store. Clients wait longer, so they hear the reason.
 const STORE_WITHIN: Duration = Duration::from_secs(5);
+/// For a store that is slow, and makes commits meanwhile.
+const MOVING_STORE_WITHIN: Duration = Duration::from_millis(7500);
 const TOUCH_EVERY: Duration = Duration::from_secs(1);
 /// Well short of the time after which the other servers take this one for dead.
 const OUT_OF_TOUCH_AFTER: Duration = Duration::from_secs(4);
 const TIDY_EVERY: Duration = Duration::from_secs(5);
+/// A compaction is a commit of its own, so a slow store makes at least this many others in between.
+const COMMITS_PER_COMPACTION: u32 = 30;
+/// Defragmenting is some twenty commits in a row, which only a store that is this quick makes within a request's wait.
+const DEFRAGMENT_IF_COMMITS_WITHIN: Duration = Duration::from_millis(100);
+const DEFRAGMENT_AGAIN_AFTER: Duration = Duration::from_secs(300);
 /// The key that seals this record is the one that every server seals with.
 const CLUSTER_KEY: &str = "private/cluster";
-/// With its key and its companion, this still fits in etcd's 1.5 MiB.
-const MAX_OBJECT_BYTES: usize = 1400 * 1024;
 
 pub(crate) struct Storage {
     pub cache: Arc<Cache>,
@@ -140,9 +147,9 @@ impl Storage {
     /// Keeps the store's history as short as the cache's, removes the shared values that nothing uses, and finishes
     /// a change of key.
     pub async fn tidy(&self) -> ! {
-        let mut compacted = self.cache.floor();
+        let (mut compacted, mut failed_at) = (self.cache.floor(), None::<Instant>);
         loop {
-            sleep(TIDY_EVERY).await;
+            sleep(TIDY_EVERY.max(self.committer.pace.usual() * COMMITS_PER_COMPACTION)).await;
             let floor = self.cache.floor();
             if floor > compacted {
                 match self.store.compact(floor).await {
@@ -152,6 +159,13 @@ impl Storage {
                     }
                     Err(error) => tracing::warn!("cannot compact the history: {error}"),
                 }
+            }
+            if self.committer.pace.usual() <= DEFRAGMENT_IF_COMMITS_WITHIN
+                && failed_at.is_none_or(|at| at.elapsed() >= DEFRAGMENT_AGAIN_AFTER)
+                && let Err(error) = self.store.defragment().await
+            {
+                tracing::warn!("cannot give free space back: {error}");
+                failed_at = Some(Instant::now());
             }
             // Whoever starts to use a value puts it again, which makes this deletion fail.
             let deletions = self.cache.unused_shared().into_iter().map(|(hash, version)| {
@@ -191,9 +205,31 @@ impl Storage {
 
     /// Fails `work` with a 503 if the store keeps it waiting.
     pub async fn in_time<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
-        let cause = || format!("no answer within {STORE_WITHIN:?}");
-        let late = |_| StoreError::Unavailable { store: self.store.name().into(), cause: cause() };
-        timeout(STORE_WITHIN, work).await.map_err(late)?
+        let (began, mut work, mut limit) = (tokio::time::Instant::now(), std::pin::pin!(work), STORE_WITHIN);
+        loop {
+            match timeout_at(began + limit, &mut work).await {
+                Ok(outcome) => return outcome,
+                Err(_) if limit < MOVING_STORE_WITHIN && self.committer.pace.has_moved_since(began) => {
+                    limit = MOVING_STORE_WITHIN;
+                }
+                Err(_) => break,
+            }
+        }
+        crate::metrics::STORE_TIMEOUTS.inc();
+        let slowness =
+            self.committer.pace.slowness().map(|took| format!("; a commit takes {took:.1?}")).unwrap_or_default();
+        let cause = format!("no answer within {limit:?}{slowness}");
+        Err(StoreError::Unavailable { store: self.store.name().into(), cause }.into())
+    }
+
+    /// For every diagnosis, while commits are slow.
+    pub fn slowness(&self) -> Option<Finding> {
+        let (took, store) = (self.committer.pace.slowness()?, self.store.name());
+        let text =
+            format!("the disk of {store} is slow: a commit takes {took:.1?}, and every change waits for several");
+        let advice = "move the store to a disk that syncs within milliseconds, or stop what else keeps its disk busy";
+        let chain = vec![Step { about: "server".into(), text }];
+        Some(Finding { reason: "SlowDisk".into(), chain, advice: vec![advice.into()], ..Finding::default() })
     }
 
     /// Replaces `before` by `after`. `None` if the store no longer has `before`, or the fence has moved.
@@ -204,12 +240,9 @@ impl Storage {
         after: Option<Encoded>,
         fence: Fence,
     ) -> Result<Option<Version>, ApiError> {
+        after.as_ref().map_or(Ok(()), |object| size::check_stored(object.size()))?;
         let (json, shared) = after.map(|Encoded { json, shared }| (json, shared)).unzip();
         let shared = shared.flatten();
-        let size = json.as_ref().map_or(0, Vec::len) + shared.as_ref().map_or(0, |shared| shared.json.len());
-        if size > MAX_OBJECT_BYTES {
-            return Err(ApiError::too_large(format!("the object has {size} bytes; the limit is {MAX_OBJECT_BYTES}")));
-        }
         let newly_used = shared.filter(|shared| before.and_then(Object::shared_hash) != Some(&shared.hash));
         let companion = newly_used.map(|shared| (format!("{SHARED}/{}", shared.hash), shared.json.clone()));
         self.commit(key, before.map(|object| object.version), json, fence, companion).await

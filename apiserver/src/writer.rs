@@ -12,6 +12,7 @@ use crate::cache::{Encoded, Object, encode};
 use crate::error::ApiError;
 use crate::limits::WeakMap;
 use crate::mutation::{Action, Decision, Intent, Part};
+use crate::offload;
 use crate::storage::{Fence, Storage, object_key};
 use crate::store::Version;
 
@@ -73,10 +74,17 @@ impl Writer {
             // The swap proves that the cache was fresh. An answer without a swap needs the cache to catch up first.
             let mut fresh = false;
             loop {
+                let seen = self.storage.cache.version();
                 match self.attempt(intent, &key, options, vet).await {
                     Ok(Some(written)) if fresh || written.version.is_some() => return Ok(written),
                     Err(error) if fresh || error.code.is_server_error() => return Err(error),
-                    _ => self.storage.catch_up().await?,
+                    outcome => {
+                        self.storage.catch_up().await?;
+                        // Deciding again can take long, and from the same cache it would come to the same.
+                        if let Some(outcome) = outcome.transpose().filter(|_| self.storage.cache.version() == seen) {
+                            return outcome;
+                        }
+                    }
                 }
                 fresh = true;
             }
@@ -115,22 +123,25 @@ impl Writer {
     ) -> Result<Option<Written>, ApiError> {
         let fence = self.fence(options.term)?;
         let before = self.storage.cache.get(intent.kind, &intent.namespace, &intent.name);
-        let stored = before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
-        let decision = intent.decide(stored, Time::now())?;
-        if let Decision::Put(after) = &decision {
-            vet(before.as_deref(), after)?;
-        }
         let is_new = before.is_none();
-        if intent.kind.namespaced && is_new {
-            self.check_namespace(&intent.namespace)?;
-        }
-        let (mut object, after) = match decision {
-            Decision::Put(object) if !options.dry_run => (object.clone(), Some(encode(intent.kind, object))),
-            Decision::Remove(object) if !options.dry_run => (object, None),
-            Decision::Keep(object) | Decision::Put(object) | Decision::Remove(object) => {
-                return Ok(Some(Written { object, version: None, is_new }));
+        let decide = || {
+            let stored = before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
+            let decision = intent.decide(stored, Time::now())?;
+            if let Decision::Put(after) = &decision {
+                vet(before.as_deref(), after)?;
             }
+            if intent.kind.namespaced && is_new {
+                self.check_namespace(&intent.namespace)?;
+            }
+            Ok::<_, ApiError>(match decision {
+                Decision::Put(object) if !options.dry_run => (object.clone(), Some(Some(encode(intent.kind, object)))),
+                Decision::Remove(object) if !options.dry_run => (object, Some(None)),
+                Decision::Keep(object) | Decision::Put(object) | Decision::Remove(object) => (object, None),
+            })
         };
+        let is_long = intent.action.is_costly() || before.as_ref().is_some_and(|it| it.size() > offload::SMALL_BYTES);
+        let (mut object, swap) = offload::run(is_long, decide).await?;
+        let Some(after) = swap else { return Ok(Some(Written { object, version: None, is_new })) };
         let version = self.storage.swap(key.to_owned(), before.as_deref(), after, fence).await?;
         Ok(version.map(|version| {
             object["metadata"]["resourceVersion"] = json!(version.to_string());

@@ -285,3 +285,25 @@ async fn a_follower_that_missed_compacted_deletions_gets_a_snapshot() {
     store.compact(store.head().await.unwrap()).await.unwrap();
     assert!(follower.caught_up(store).await.state.is_empty());
 }
+
+#[tokio::test]
+async fn the_space_of_many_rewrites_comes_back() {
+    use std::os::unix::fs::MetadataExt;
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("store");
+    let (store, large) = (Embedded::open(&path).await.unwrap(), "x".repeat(1_000_000));
+    for number in 0..60 {
+        // Each small object stays, and pins the file's end.
+        let small = put(&format!("small/{number}"), Expect::Absent, "1");
+        store.commit(vec![put("large", Expect::Anything, &large), small]).await.unwrap();
+    }
+    store.compact(store.head().await.unwrap()).await.unwrap();
+    for _while_busy_and_then_calm in 0..2 {
+        store.defragment().await.unwrap();
+    }
+    assert!(path.metadata().unwrap().blocks() * 512 < 8_000_000);
+    drop(store);
+    let store = Embedded::open(&path).await.unwrap();
+    let state = Follower::of(&store).caught_up(&store).await.state;
+    assert_eq!((state.len(), state["large"].value.as_deref()), (61, Some(large.as_bytes())));
+}

@@ -1,9 +1,11 @@
 //! `drover apply`: makes each object have the fields of its manifest, and lose those that the manifest has lost.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, anyhow, bail};
 use drover_client::{Client, Error};
-use drover_schemas::apply::{order, patch, settings, wanted};
-use drover_schemas::{Job, Kind, Namespace};
+use drover_schemas::apply::{order, patch, prerequisite, settings, wanted};
+use drover_schemas::{Job, Kind};
 use http::Method;
 use serde_json::Value;
 
@@ -12,18 +14,13 @@ use crate::input::Manifest;
 use crate::objects::Scope;
 use crate::wait;
 
+const UNCHANGED: &str = "unchanged";
+
 pub(crate) async fn run(client: &Client, manifests: &[Manifest], waiting: &Waiting) -> Result<()> {
     let order = order(&Vec::from_iter(manifests.iter().map(|it| &it.document.object)), client.namespace());
     let ordered = || order.iter().map(|position| &manifests[*position]);
-    // Some rules need the stored object, so the server tries them all before it stores any.
-    for manifest in ordered().take_while(|_| manifests.len() > 1) {
-        let will_have_home =
-            manifests.iter().any(|it| it.kind() == Kind::of::<Namespace>() && it.name() == manifest.namespace(client));
-        match submit(client, manifest, "?dryRun=All").await {
-            Err(error) if will_have_home && error.downcast_ref().and_then(Error::code) == Some(404) => {}
-            Err(error) => return Err(locate(error, manifest)),
-            Ok(_) => {}
-        }
+    if manifests.len() > 1 {
+        rehearse(client, ordered()).await?;
     }
     let mut jobs = Vec::new();
     for manifest in ordered() {
@@ -35,6 +32,32 @@ pub(crate) async fn run(client: &Client, manifests: &[Manifest], waiting: &Waiti
         }
     }
     wait::for_jobs(client, &jobs, waiting).await
+}
+
+/// Some rules need the stored object, so the server tries all manifests before it stores any.
+async fn rehearse(client: &Client, manifests: impl Iterator<Item = &Manifest>) -> Result<()> {
+    let mut changing = HashSet::new();
+    for manifest in manifests {
+        let needed = |error: &anyhow::Error| {
+            let Some(Error::Refused(status)) = error.downcast_ref() else { return None };
+            let cause = status.details.as_ref().and_then(|details| details.causes.first());
+            let refusal = (status.code, cause.map_or("", |cause| &*cause.field));
+            prerequisite(&manifest.document.object, client.namespace(), refusal)
+        };
+        match submit(client, manifest, "?dryRun=All").await {
+            Err(error)
+                if !needed(&error).is_some_and(|(kind, home, name)| changing.contains(&(kind.name, home, name))) =>
+            {
+                return Err(locate(error, manifest));
+            }
+            Ok((_, UNCHANGED)) => {}
+            _ => {
+                let namespace = if manifest.kind().namespaced { manifest.namespace(client) } else { "" };
+                changing.insert((manifest.kind().name, namespace, manifest.name()));
+            }
+        }
+    }
+    Ok(())
 }
 
 fn locate(error: anyhow::Error, manifest: &Manifest) -> anyhow::Error {
@@ -64,6 +87,6 @@ async fn submit(client: &Client, manifest: &Manifest, query: &str) -> Result<(Va
     }
     let patch = patch(&wanted, &live);
     let stored: Value = client.call(Method::PATCH, &format!("{}{query}", scope.path()), &patch).await?;
-    let verb = if settings(&stored) == settings(&live) { "unchanged" } else { "configured" };
+    let verb = if settings(&stored) == settings(&live) { UNCHANGED } else { "configured" };
     Ok((stored, verb))
 }

@@ -2,19 +2,22 @@
 //!
 //! The term is the version of a second Lease, which only a takeover writes. Every write of the controllers names it,
 //! and the store compares it in the same transaction. So the timing here decides only how soon a leader is replaced.
+//! A lone server has no rival, so its lead does not run out while its store is only slow.
 
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use drover_client::{Client, Error, retry_delay};
 use drover_schemas::names::SYSTEM_NAMESPACE;
-use drover_schemas::protocol::{LEADER_LEASE, TERM_LEASE, version_number};
+use drover_schemas::protocol::{LEADER_LEASE, SERVER_LEASE_PREFIX, TERM_LEASE, version_number};
 use drover_schemas::{Lease, LeaseSpec, ObjectMeta};
+use drover_telemetry::metrics::Counter;
 use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::Api;
-use kube::api::PostParams;
+use kube::api::{ListParams, PostParams};
 use kube::runtime::watcher::{self, Event};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -22,6 +25,10 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 const LEASE_SECONDS: u8 = 5;
 const LEASE: Duration = Duration::from_secs(LEASE_SECONDS as u64);
 const RENEW_EVERY: Duration = Duration::from_millis(1500);
+/// A write that takes longer is slow.
+const LOOK_FOR_RIVALS_AFTER: Duration = Duration::from_secs(1);
+
+pub(crate) static TAKEOVERS: LazyLock<Counter> = LazyLock::new(Counter::default);
 
 /// One of the two Leases, as this process writes it.
 #[derive(Clone)]
@@ -52,8 +59,21 @@ impl Leases {
         Ok(version_of(&written))
     }
 
+    /// Whether no other server has a Lease that has not run out. It takes only a read, which waits for no disk.
+    async fn is_alone(&self) -> bool {
+        let (server, _) = self.identity.rsplit_once('/').unwrap_or_default();
+        let is_rivals = |lease: &Lease| {
+            let owner = lease.metadata.name.as_deref().and_then(|name| name.strip_prefix(SERVER_LEASE_PREFIX));
+            let spec = lease.spec.as_ref();
+            let end =
+                spec.and_then(|it| Some(it.renew_time.as_ref()?.0.as_second() + i64::from(it.lease_duration_seconds?)));
+            owner.is_some_and(|owner| owner != server) && end >= Some(jiff::Timestamp::now().as_second())
+        };
+        self.api.list(&ListParams::default()).await.is_ok_and(|leases| !leases.iter().any(is_rivals))
+    }
+
     /// Writes again a Lease that we hold, whatever became of our last write. `None` if it is no longer ours.
-    async fn reclaim(&self, name: &str) -> Option<u64> {
+    async fn reclaim(&self, name: &str, on_failure: impl Fn()) -> Option<u64> {
         for failures in 0.. {
             match self.api.get_opt(name).await {
                 Ok(Some(lease)) if holder(&lease) == self.identity => {
@@ -64,6 +84,7 @@ impl Leases {
                 Ok(_) => break,
                 Err(_) => {}
             }
+            on_failure();
             sleep(retry_delay(failures)).await;
         }
         None
@@ -100,7 +121,9 @@ impl Candidate {
             match self.take_over(vacant).await {
                 Ok(term) => {
                     self.heir_of.clone_from(&self.leases.identity);
-                    return self.leadership(term, started);
+                    TAKEOVERS.inc();
+                    let is_slow_and_alone = started.elapsed() > LOOK_FOR_RIVALS_AFTER && self.leases.is_alone().await;
+                    return self.leadership(term, if is_slow_and_alone { Instant::now() } else { started });
                 }
                 Err(error) => tracing::debug!("cannot take the lead: {error}"),
             }
@@ -185,20 +208,55 @@ impl Leadership {
 
     /// Renews the Lease, and returns when it is lost.
     pub async fn keep(&self) {
+        let renew = async {
+            loop {
+                let expires = *self.expires.borrow();
+                sleep_until(expires - LEASE + RENEW_EVERY).await;
+                let (started, has_failed) = (Instant::now(), AtomicBool::new(false));
+                let renewed = tokio::select! {
+                    version = self.leases.reclaim(LEADER_LEASE, || has_failed.store(true, Ordering::Relaxed)) => version,
+                    never = self.last_while_alone(&has_failed) => never,
+                };
+                if renewed.is_none() {
+                    return;
+                }
+                self.extend(started);
+            }
+        };
+        let run_out = async {
+            while self.is_fresh() {
+                let expires = *self.expires.borrow();
+                sleep_until(expires).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = run_out => {}
+            () = renew => {}
+        }
+    }
+
+    /// During a slow renewal. Once that has failed, agents cannot write either, and a new lead gives them time.
+    async fn last_while_alone(&self, has_failed: &AtomicBool) -> ! {
         loop {
-            let expires = *self.expires.borrow();
-            sleep_until(expires - LEASE + RENEW_EVERY).await;
-            let started = Instant::now();
-            match timeout_at(expires, self.leases.reclaim(LEADER_LEASE)).await {
-                Ok(Some(_)) if self.is_fresh() => self.expires.send_replace(started + LEASE),
-                _ => return,
-            };
+            sleep(LOOK_FOR_RIVALS_AFTER).await;
+            let asked = Instant::now();
+            if !has_failed.load(Ordering::Relaxed) && self.leases.is_alone().await {
+                self.extend(asked);
+            }
+        }
+    }
+
+    /// A lead that has run out stays lost.
+    fn extend(&self, from: Instant) {
+        if self.is_fresh() {
+            self.expires.send_modify(|expires| *expires = (from + LEASE).max(*expires));
         }
     }
 
     /// Begins a new term. A write of the old one has then either been made, or never will be. `None` if deposed.
     pub async fn settle(&self) -> Option<u64> {
-        let term = self.leases.reclaim(TERM_LEASE).await?;
+        let term = self.leases.reclaim(TERM_LEASE, || ()).await?;
         self.term.store(term, Ordering::Relaxed);
         Some(term)
     }

@@ -1,12 +1,13 @@
 //! What it means to apply a manifest: the object gets its fields, and loses those that the manifest has lost.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Map, Value, json};
 
 use crate::forecast::FieldChange;
 use crate::names::REVERTED_ANNOTATION;
-use crate::{FieldPath, Job, Kind, Namespace, Secret, Time};
+use crate::rbac::{ClusterRole, Role};
+use crate::{FieldPath, Job, Kind, Namespace, Secret, Time, Token};
 
 /// The fields that the last `apply` set, without their values, which may be large or secret.
 const APPLIED_FIELDS: &str = "drover.dev/applied-fields";
@@ -16,7 +17,7 @@ const SERVER_METADATA: [&str; 6] =
 
 /// The positions of manifests in the order in which they are applied, given the namespace of those that name none.
 ///
-/// Namespaces come first. A job follows those that it comes `after`, or else it would take the earlier run of one for
+/// Namespaces come first, and then roles, which tokens and bindings need. A job follows those that it comes `after`, or else it would take the earlier run of one for
 /// the run that is being applied with it.
 pub fn order(manifests: &[&Value], namespace: &str) -> Vec<usize> {
     let home = |at: usize| manifests[at]["metadata"]["namespace"].as_str().unwrap_or(namespace);
@@ -31,15 +32,43 @@ pub fn order(manifests: &[&Value], namespace: &str) -> Vec<usize> {
             followers[*earlier].push(at);
         }
     }
-    let (mut ordered, mut left): (Vec<usize>, VecDeque<usize>) = (Vec::new(), (0..manifests.len()).collect());
-    left.retain(|at| !is(*at, Kind::of::<Namespace>()));
-    ordered.extend((0..manifests.len()).filter(|at| is(*at, Kind::of::<Namespace>())));
+    let first = [Kind::of::<Namespace>(), Kind::of::<ClusterRole>(), Kind::of::<Role>()];
+    let rank = |at: usize| (first.iter().position(|kind| is(at, kind)).unwrap_or(first.len()), at);
+    let (mut free, mut waiting): (BTreeSet<_>, BTreeSet<_>) =
+        (0..manifests.len()).map(rank).partition(|(_, at)| unmet[*at] == 0);
+    let mut ordered = Vec::new();
     // In a cycle none is free, and the controllers say so.
-    while let Some(next) = left.remove(left.iter().position(|at| unmet[*at] == 0).unwrap_or(0)) {
-        followers[next].iter().for_each(|at| unmet[*at] -= 1);
+    while let Some((_, next)) = free.pop_first().or_else(|| waiting.pop_first()) {
+        for at in &followers[next] {
+            unmet[*at] -= 1;
+            free.extend((unmet[*at] == 0).then(|| waiting.take(&rank(*at))).flatten());
+        }
         ordered.push(next);
     }
     ordered
+}
+
+/// The kind, namespace and name of the object that a dry run of `manifest` may have been refused for, given the
+/// refusal's code and field. If the same apply creates or changes that object first, the refusal says nothing.
+pub fn prerequisite<'a>(
+    manifest: &'a Value,
+    namespace: &'a str,
+    (code, field): (u16, &str),
+) -> Option<(&'static Kind, &'a str, &'a str)> {
+    let home = manifest["metadata"]["namespace"].as_str().unwrap_or(namespace);
+    let is_token = manifest["kind"] == Kind::of::<Token>().name;
+    match (code, field) {
+        (404, _) if is_token => Some((Kind::of::<Namespace>(), "", manifest["spec"]["namespace"].as_str()?)),
+        (404, _) => Some((Kind::of::<Namespace>(), "", home)),
+        (403 | 422, "spec.role") if is_token => {
+            Some((Kind::of::<ClusterRole>(), "", manifest["spec"]["role"].as_str()?))
+        }
+        (403, "roleRef") => {
+            let kind = Kind::named(manifest["roleRef"]["kind"].as_str()?)?;
+            Some((kind, if kind.namespaced { home } else { "" }, manifest["roleRef"]["name"].as_str()?))
+        }
+        _ => None,
+    }
 }
 
 pub fn patch(wanted: &Value, live: &Value) -> Value {
@@ -180,6 +209,15 @@ fn three_way(applied: &Value, wanted: &Value, live: &Value) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_others_need_is_applied_first_and_the_rest_in_the_order_of_the_file() {
+        let job =
+            |name: &str, after: &[&str]| json!({"kind": "Job", "metadata": {"name": name}, "spec": {"after": after}});
+        let others = ["Token", "RoleBinding", "Role", "ClusterRole", "Namespace"].map(|kind| json!({"kind": kind}));
+        let jobs = [job("x", &["y"]), job("y", &["x"]), job("late", &["early"]), job("early", &[])];
+        assert_eq!(order(&Vec::from_iter(jobs.iter().chain(&others)), "default"), [8, 7, 6, 3, 2, 4, 5, 0, 1]);
+    }
 
     #[test]
     fn a_patch_removes_what_the_manifest_has_lost_and_spares_other_writers() {

@@ -9,7 +9,7 @@ use crate::names::{self, NameRule};
 use crate::rbac::{ClusterRole, ClusterRoleBinding, Role, RoleBinding, ServiceAccount};
 use crate::resource::Rules;
 use crate::table::{self, Table};
-use crate::validate::Checker;
+use crate::validate::{Checker, MAX_PROBLEMS};
 use crate::{
     Allocation, ConfigMap, Deployment, Event, FieldPath, Job, JobVersion, Lease, Namespace, Node, Problem,
     ResourceQuota, Secret, Service, Time, Token, Volume,
@@ -207,9 +207,14 @@ impl Kind {
         (self.admit_typed)(self, &object, stored, now)
     }
 
-    /// Drops the fields that the schema does not have, and says which they were.
+    /// Drops the fields that the schema does not have, and names the first of them.
     pub fn drop_unknown_fields(&self, object: &mut Value) -> Vec<FieldPath> {
         self.checker().drop_unknown_fields(object)
+    }
+
+    /// Empties each list or map that will be refused for its type alone, so that it is not copied on the way there.
+    pub fn empty_misplaced(&self, object: &mut Value) {
+        crate::validate::empty_misplaced(object, self.schema());
     }
 
     fn checker(&self) -> &Checker {
@@ -232,6 +237,7 @@ fn admit_typed<R: Rules>(kind: &Kind, new: &Value, stored: Option<&Value>, now: 
         problems.push(FieldPath::of("metadata.labels").field(key).problem("cannot be changed"));
     }
     object.admit(stored.as_ref(), now, &mut problems);
+    problems.truncate(MAX_PROBLEMS);
     if problems.is_empty() { serde_json::to_value(object).map_err(unreadable) } else { Err(problems) }
 }
 

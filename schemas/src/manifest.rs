@@ -6,8 +6,15 @@ use serde_json::Value;
 
 use crate::problem::suggestion;
 use crate::validate::Checker;
+pub use crate::validate::count_values;
 use crate::yaml::{self, Node};
 use crate::{FieldPath, KINDS, Kind, Problem, Time};
+
+/// How many values a request's body may have, in any format. Each takes about a hundred bytes of memory, however it
+/// is spelled, so this keeps the longest body within ten times its length.
+pub const MOST_VALUES: usize = 128 << 10;
+/// Further documents are not checked once this much is wrong with a file.
+const MOST_FINDINGS: usize = 1000;
 
 /// One valid object, with the fields that its file gives and no others.
 #[derive(Debug)]
@@ -27,7 +34,7 @@ pub struct Finding {
 impl Finding {
     /// Whether the file is well formed, and only asks for too much.
     pub fn is_past_limit(&self) -> bool {
-        [yaml::TOO_DEEP, yaml::TOO_EXPANSIVE].contains(&&*self.problem.cause)
+        [yaml::TOO_DEEP, yaml::TOO_EXPANSIVE, yaml::TOO_MANY].contains(&&*self.problem.cause)
     }
 }
 
@@ -50,8 +57,20 @@ impl Document {
 
 /// All of a file's documents, or all that is wrong with them.
 pub fn read(bytes: &[u8]) -> Result<Vec<Document>, Vec<Finding>> {
+    read_within(bytes, usize::MAX)
+}
+
+/// As [`read`], for a request's body.
+pub fn read_body(bytes: &[u8]) -> Result<Vec<Document>, Vec<Finding>> {
+    read_within(bytes, MOST_VALUES)
+}
+
+fn read_within(bytes: &[u8], most_values: usize) -> Result<Vec<Document>, Vec<Finding>> {
     let (mut documents, mut findings) = (Vec::new(), Vec::new());
-    for tree in trees(bytes)?.iter().flat_map(listed_objects) {
+    for tree in trees(bytes, most_values)?.iter().flat_map(listed_objects) {
+        if findings.len() >= MOST_FINDINGS {
+            break;
+        }
         match check(tree) {
             Ok(document) => documents.push(document),
             Err(problems) => findings.extend(locate(tree, problems)),
@@ -63,7 +82,7 @@ pub fn read(bytes: &[u8]) -> Result<Vec<Document>, Vec<Finding>> {
 /// The one document of a request's body as JSON, not yet checked against the schema of `kind`.
 pub fn read_unchecked(bytes: &[u8], kind: &Kind) -> Result<Value, Vec<Finding>> {
     let (tree, mut problems) = (only_tree(bytes)?, Vec::new());
-    let object = tree.to_json(kind.schema(), &FieldPath::default(), &mut problems);
+    let object = tree.to_json(kind.schema(), &mut problems);
     if problems.is_empty() { Ok(object) } else { Err(locate(&tree, problems)) }
 }
 
@@ -73,7 +92,7 @@ where
     T: schemars::JsonSchema + serde::de::DeserializeOwned,
 {
     let (tree, checker, mut problems) = (only_tree(bytes)?, Checker::new(crate::schema::of::<T>()), Vec::new());
-    let mut object = tree.to_json(checker.schema(), &FieldPath::default(), &mut problems);
+    let mut object = tree.to_json(checker.schema(), &mut problems);
     let read = || {
         checker.check(&mut object)?;
         let settings =
@@ -85,11 +104,11 @@ where
 
 fn only_tree(bytes: &[u8]) -> Result<Node, Vec<Finding>> {
     let not_one = |_| vec![Finding { line: 1, problem: FieldPath::default().problem("expected exactly one document") }];
-    <[Node; 1]>::try_from(trees(bytes)?).map(|[tree]| tree).map_err(not_one)
+    <[Node; 1]>::try_from(trees(bytes, MOST_VALUES)?).map(|[tree]| tree).map_err(not_one)
 }
 
-fn trees(bytes: &[u8]) -> Result<Vec<Node>, Vec<Finding>> {
-    yaml::documents(bytes).map_err(|error| vec![Finding { line: error.line, problem: error.problem }])
+fn trees(bytes: &[u8], most_values: usize) -> Result<Vec<Node>, Vec<Finding>> {
+    yaml::documents(bytes, most_values).map_err(|error| vec![Finding { line: error.line, problem: error.problem }])
 }
 
 /// A document is one object, a list of them, or the `List` that `get -o yaml` prints.
@@ -109,7 +128,7 @@ fn locate(tree: &Node, problems: Vec<Problem>) -> Vec<Finding> {
 fn check(tree: &Node) -> Result<Document, Vec<Problem>> {
     let kind = kind_of(tree).map_err(|problem| vec![problem])?;
     let mut problems = Vec::new();
-    let object = tree.to_json(kind.schema(), &FieldPath::default(), &mut problems);
+    let object = tree.to_json(kind.schema(), &mut problems);
     if let Err(found) = kind.admit(object.clone(), None, Time::default()) {
         let fresh = |found: &Problem| !problems.iter().any(|known| known.path == found.path);
         let found: Vec<Problem> = found.into_iter().filter(fresh).collect();

@@ -35,6 +35,14 @@ impl FieldPath {
         Problem { path: self.clone(), cause: cause.into() }
     }
 
+    /// Runs `visit` one step further down. Unlike a copy of the path for each value, that costs nothing by its length.
+    pub(crate) fn within<T>(&mut self, step: Step, visit: impl FnOnce(&mut Self) -> T) -> T {
+        self.0.push(step);
+        let outcome = visit(self);
+        self.0.pop();
+        outcome
+    }
+
     fn then(&self, step: Step) -> Self {
         Self(self.0.iter().cloned().chain([step]).collect())
     }

@@ -9,9 +9,11 @@ use serde_json::{Value, json};
 
 use crate::problem::suggestion;
 use crate::schema::{self, allows};
-use crate::{Count, Cpu, Duration, FieldPath, IndexSet, Memory, Problem, Time};
+use crate::{Count, Cpu, Duration, FieldPath, IndexSet, Memory, Problem, Step, Time};
 
-const MAX_PROBLEMS: usize = 50;
+pub(crate) const MAX_PROBLEMS: usize = 50;
+/// The validator collects all errors before it gives any, so in an object of more values only the first is sought.
+const EXPLAINED_IN_FULL: usize = 10_000;
 
 type Format = fn(&str) -> Result<(), String>;
 
@@ -48,7 +50,11 @@ impl Checker {
             return Ok(());
         }
         drop_nulls(object, &self.schema);
-        let explained = self.validator.iter_errors(object).flat_map(|error| self.explain(&error, object));
+        let errors: Vec<ValidationError<'_>> = match count_values(object) {
+            ..=EXPLAINED_IN_FULL => self.validator.iter_errors(object).collect(),
+            _ => self.validator.validate(object).err().into_iter().collect(),
+        };
+        let explained = errors.iter().flat_map(|error| self.explain(error, object));
         let mut problems: Vec<Problem> = explained.take(MAX_PROBLEMS).collect();
         // A misspelled field is also a missing one, and a wrong type also breaks other keywords: say each once.
         let misspelled: Vec<Problem> = problems.iter().filter(|p| p.cause.starts_with(UNKNOWN)).cloned().collect();
@@ -61,7 +67,7 @@ impl Checker {
         let mut dropped = Vec::new();
         // The paths cost more than the search, and are seldom needed.
         if has_unknown(object, &self.schema) {
-            drop_unknown(object, &self.schema, &FieldPath::default(), &mut dropped);
+            drop_unknown(object, &self.schema, &mut FieldPath::default(), &mut dropped);
         }
         dropped
     }
@@ -105,6 +111,31 @@ impl Checker {
             };
         }
         (path, schema)
+    }
+}
+
+pub(crate) fn rules_out(schema: &Value, json_type: &str) -> bool {
+    schema.get("type").is_some() && !allows(schema, json_type)
+}
+
+pub(crate) fn empty_misplaced(value: &mut Value, schema: &Value) {
+    match value {
+        Value::Array(items) if rules_out(schema, "array") => *items = Vec::new(),
+        Value::Object(fields) if rules_out(schema, "object") => *fields = Default::default(),
+        Value::Array(items) => items.iter_mut().for_each(|item| empty_misplaced(item, &schema["items"])),
+        Value::Object(fields) => {
+            fields.iter_mut().for_each(|(name, field)| empty_misplaced(field, schema::field(schema, name)));
+        }
+        _ => {}
+    }
+}
+
+/// With the value itself.
+pub fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(fields) => fields.values().map(count_values).sum(),
+        _ => 0,
     }
 }
 
@@ -187,20 +218,21 @@ fn has_unknown(value: &Value, schema: &Value) -> bool {
     }
 }
 
-fn drop_unknown(value: &mut Value, schema: &Value, path: &FieldPath, dropped: &mut Vec<FieldPath>) {
+fn drop_unknown(value: &mut Value, schema: &Value, path: &mut FieldPath, dropped: &mut Vec<FieldPath>) {
     match value {
         Value::Object(fields) => fields.retain(|name, field| {
             let known = is_known(name, schema);
             if known {
-                drop_unknown(field, schema::field(schema, name), &path.field(name), dropped);
-            } else {
+                let schema = schema::field(schema, name);
+                path.within(Step::Field(name.clone()), |path| drop_unknown(field, schema, path, dropped));
+            } else if dropped.len() < MAX_PROBLEMS {
                 dropped.push(path.field(name));
             }
             known
         }),
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
-                drop_unknown(item, &schema["items"], &path.item(index), dropped);
+                path.within(Step::Item(index), |path| drop_unknown(item, &schema["items"], path, dropped));
             }
         }
         _ => {}

@@ -50,11 +50,12 @@ impl Vetting<'_> {
                 let Part { rules, role_ref, .. } = typed(after)?;
                 // A role that does not exist yet could come to hold anything.
                 let anything = [rbac::rule("*", "*", "*")];
+                let field = if role_ref.is_some() { "roleRef" } else { "rules" };
                 let granted =
                     role_ref.map_or(&*rules, |role| self.policy.rules_of(&role, self.namespace).unwrap_or(&anything));
                 rights
                     .cover(granted, self.namespace)
-                    .map_err(|lacking| self.refusal("grant more than they hold", lacking))
+                    .map_err(|lacking| self.refusal("grant more than they hold", lacking).at(field))
             }
             _ => Ok(()),
         }
@@ -116,7 +117,7 @@ impl Vetting<'_> {
             let outcome = self.policy.rights(self.user).check(Ask::EVERYTHING);
             return outcome.map_err(|lacking| self.refusal("make a join token", lacking));
         }
-        self.act_as(&User::of_token(name, spec), "grant more than they hold")
+        self.act_as(&User::of_token(name, spec), "grant more than they hold").map_err(|it| it.at("spec.role"))
     }
 
     fn act_as(&self, other: &User, deed: &str) -> Result<(), ApiError> {

@@ -8,6 +8,9 @@ use super::filter::{Filter, Term, Transition};
 use crate::store::Version;
 
 const MOST_BYTES: usize = 64 << 20;
+/// A watcher that is connected resumes within seconds. So once a burst of changes is this old, most of it goes.
+const BURST_KEPT_FOR: Duration = Duration::from_secs(60);
+const MOST_BYTES_AFTER_BURST: usize = 8 << 20;
 const LONGEST: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
@@ -38,6 +41,15 @@ fn weight(change: &Transition) -> usize {
     change.objects().map(|object| object.weight()).max().unwrap_or(0)
 }
 
+/// How large the history may be while its oldest change has this age.
+fn room_at_age(age: Duration) -> usize {
+    match age {
+        _ if age > LONGEST => 0,
+        _ if age > BURST_KEPT_FOR => MOST_BYTES_AFTER_BURST,
+        _ => MOST_BYTES,
+    }
+}
+
 impl History {
     pub fn starting_at(floor: Version) -> Self {
         Self { floor, ..Self::default() }
@@ -50,9 +62,7 @@ impl History {
     pub fn push(&mut self, change: Transition, marks: Marks, now: Instant) {
         self.bytes += weight(&change);
         self.changes.push_back((now, marks, change));
-        while let Some((.., oldest)) =
-            self.changes.pop_front_if(|(at, ..)| self.bytes > MOST_BYTES || now - *at > LONGEST)
-        {
+        while let Some((.., oldest)) = self.changes.pop_front_if(|(at, ..)| self.bytes > room_at_age(now - *at)) {
             self.bytes -= weight(&oldest);
             self.floor = oldest.version;
         }
@@ -66,5 +76,29 @@ impl History {
         );
         let marked = self.changes.range(first..).filter(move |(_, marks, _)| marks.include(wanted));
         (version >= self.floor).then(|| marked.map(|(.., change)| change))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use drover_schemas::{ConfigMap, Kind};
+
+    use super::*;
+    use crate::cache::Object;
+
+    #[test]
+    fn a_burst_is_bounded_by_bytes_and_mostly_gone_after_a_minute() {
+        let json = format!(r#"{{"metadata":{{}},"data":{{"a":"{}"}}}}"#, "x".repeat((1 << 20) - 1000));
+        let object = Object::decode(Kind::of::<ConfigMap>(), "default/a".into(), 1, json.into(), |_| None);
+        let (after, mut history, began) = (object.map(Arc::new), History::default(), Instant::now());
+        let mut floor_after = |version, seconds| {
+            let change = Transition { version, before: None, after: after.clone() };
+            history.push(change, Marks(0), began + Duration::from_secs(seconds));
+            history.floor()
+        };
+        assert_eq!((1..=500).map(|version| floor_after(version, 0)).max(), Some(500 - 64));
+        assert_eq!([floor_after(501, 61), floor_after(502, 3601)], [501 - 8, 500]);
     }
 }

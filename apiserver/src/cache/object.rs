@@ -39,12 +39,19 @@ pub(crate) struct Encoded {
     pub shared: Option<Arc<Shared>>,
 }
 
+impl Encoded {
+    pub fn size(&self) -> usize {
+        self.json.len() + self.shared.as_ref().map_or(0, |shared| shared.json.len())
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Object {
     pub kind: &'static Kind,
     /// `NAMESPACE/NAME`, with an empty namespace for a cluster-wide kind.
     pub id: Arc<str>,
     pub version: Version,
+    /// In the order of their keys.
     labels: Box<[(Box<str>, Box<str>)]>,
     /// The values of `kind.selectable`.
     fields: Box<[Box<str>]>,
@@ -153,7 +160,7 @@ impl Object {
     }
 
     pub fn label(&self, key: &str) -> Option<&str> {
-        self.labels.iter().find(|(name, _)| **name == *key).map(|(_, value)| &**value)
+        self.labels.binary_search_by(|(name, _)| (**name).cmp(key)).ok().map(|at| &*self.labels[at].1)
     }
 
     pub fn field(&self, path: &str) -> Option<&str> {
@@ -192,9 +199,14 @@ impl Object {
         self.shared.as_ref().map(|(_, shared)| &*shared.hash)
     }
 
+    /// The length of its JSON, with the shared value.
+    pub fn size(&self) -> usize {
+        self.json.len() + self.shared.as_ref().map_or(0, |(_, shared)| shared.json.len())
+    }
+
     /// Roughly the memory that it holds on its own.
     pub fn weight(&self) -> usize {
-        self.json.len() + 400
+        self.json.len() + 400 + self.labels.iter().map(|(key, value)| key.len() + value.len() + 48).sum::<usize>()
     }
 
     /// Appends the object as clients see it. `version` differs from its own in the event of its deletion.

@@ -5,6 +5,7 @@ use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::protocol::{MAX_WRITES_PER_REQUEST, Verb, Write, WriteResult};
 use drover_schemas::{Allocation, Kind, Time};
+use tokio::sync::Semaphore;
 
 use super::body;
 use super::request::Request;
@@ -13,21 +14,27 @@ use crate::access::{Identity, is_on_node};
 use crate::cache::Object;
 use crate::error::ApiError;
 use crate::mutation::new_uid;
+use crate::offload;
 use crate::rules::intent_of;
 use crate::shortcut::Shortcut;
 use crate::store::Version;
 use crate::writer::Options;
 
+/// How much of one request is held as JSON trees, which take many times the memory of their text.
+const PARSED_AT_ONCE: usize = 512 << 10;
+
 pub(super) async fn serve(request: &Request, body: Body) -> Result<Response, ApiError> {
-    let writes: Vec<Write> = body::json(&body::bytes(body, body::MAX_BATCH_BYTES).await?)?;
+    let bytes = body::bytes(body, body::MAX_BATCH_BYTES).await?;
+    let writes: Vec<Write> = offload::run(bytes.len() > PARSED_AT_ONCE, move || body::json(&bytes)).await?;
     if writes.len() > MAX_WRITES_PER_REQUEST {
         return Err(ApiError::too_large(format!("a request holds at most {MAX_WRITES_PER_REQUEST} writes")));
     }
     let (options, shortcut) = (options(request)?, &Shortcut::default());
+    let room = &Semaphore::new(PARSED_AT_ONCE);
     let results = writes.iter().map(|write| async move {
         let outcome = match the_short_way(request, write, options, shortcut).await {
             // Boxed, so that the writes that do without it do not carry its size.
-            Ok(None) => Box::pin(the_long_way(request, write, options)).await,
+            Ok(None) => Box::pin(the_long_way(request, write, options, room)).await,
             decided => decided,
         };
         outcome.map_or_else(WriteResult::from, |version| WriteResult {
@@ -40,8 +47,17 @@ pub(super) async fn serve(request: &Request, body: Body) -> Result<Response, Api
 }
 
 /// `None` if nothing has changed.
-async fn the_long_way(request: &Request, write: &Write, options: Options) -> Result<Option<Version>, ApiError> {
-    let intent = intent_of(write, |kind, content| drop(drop_unknown_fields(kind, content, &request.query)))?;
+async fn the_long_way(
+    request: &Request,
+    write: &Write,
+    options: Options,
+    room: &Semaphore,
+) -> Result<Option<Version>, ApiError> {
+    let bytes = write.body.get().len();
+    let counted = if request.identity == Identity::Controllers { 0 } else { bytes.min(PARSED_AT_ONCE) };
+    let _room = room.acquire_many(counted.try_into().unwrap_or_default()).await;
+    let read = || intent_of(write, |kind, content| drop(drop_unknown_fields(kind, content, &request.query)));
+    let intent = offload::run(bytes > offload::SMALL_BYTES, read).await?;
     Ok(perform(request, &intent, options).await?.version)
 }
 

@@ -1,4 +1,4 @@
-//! Reads request bodies, within limits of size and time.
+//! Reads request bodies, within limits of size, time and memory.
 
 use std::fmt;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use drover_schemas::Kind;
-use drover_schemas::manifest::{self, Finding};
+use drover_schemas::manifest::{self, Finding, MOST_VALUES};
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -15,9 +15,11 @@ use serde_json::{Map, Value};
 
 use super::protobuf;
 use crate::error::ApiError;
+use crate::offload::{self, SMALL_BYTES};
 
 pub(super) const MAX_BYTES: usize = 3 << 20;
 pub(super) const MAX_BATCH_BYTES: usize = 16 << 20;
+const YAML: &str = "application/yaml";
 const BODY_WITHIN: Duration = Duration::from_secs(30);
 
 pub(super) async fn bytes(body: Body, limit: usize) -> Result<Bytes, ApiError> {
@@ -45,11 +47,36 @@ pub(super) fn json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
 /// For a request whose body may be left out.
 pub(super) async fn json_or_default<T: DeserializeOwned + Default>(body: Body) -> Result<T, ApiError> {
     let bytes = bytes(body, MAX_BYTES).await?;
-    if bytes.is_empty() { Ok(T::default()) } else { json(&bytes) }
+    if bytes.is_empty() { Ok(T::default()) } else { offload::run(bytes.len() > SMALL_BYTES, || json(&bytes)).await }
 }
 
 pub(crate) fn value(bytes: &[u8]) -> Result<Value, ApiError> {
+    if bytes.len() > MOST_VALUES && count_values(bytes) > MOST_VALUES {
+        return Err(ApiError::past_limit("the body has more than 131,072 values"));
+    }
     json(bytes).map(|Unambiguous(value)| value)
+}
+
+/// Without building any. Each value but the outermost is the first of its list or object, or follows a comma.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut is_in_text, mut has_just_opened) = (1, false, false);
+    let mut bytes = json.iter().filter(|byte| !byte.is_ascii_whitespace());
+    while let Some(byte) = bytes.next() {
+        count += usize::from(std::mem::take(&mut has_just_opened) && !matches!(byte, b']' | b'}'));
+        match (byte, is_in_text) {
+            (b'"', _) => is_in_text = !is_in_text,
+            (b'\\', true) => _ = bytes.next(),
+            (b',', false) => count += 1,
+            (b'[' | b'{', false) => has_just_opened = true,
+            _ => {}
+        }
+    }
+    count
+}
+
+/// Aliases can make much of a little YAML.
+async fn decode<T>(bytes: &[u8], is_yaml: bool, read: impl FnOnce() -> T) -> T {
+    offload::run(bytes.len() > SMALL_BYTES || (is_yaml && bytes.contains(&b'*')), read).await
 }
 
 fn media_type(headers: &HeaderMap) -> &str {
@@ -59,24 +86,33 @@ fn media_type(headers: &HeaderMap) -> &str {
 
 pub(super) async fn object(headers: &HeaderMap, body: Body, kind: &Kind) -> Result<Value, ApiError> {
     let bytes = bytes(body, MAX_BYTES).await?;
-    match media_type(headers) {
+    let sent = media_type(headers);
+    let read = || match sent {
         // `kubectl scale` sends no type.
-        "" | "application/json" => value(&bytes),
-        "application/yaml" => yaml(&bytes, kind),
+        "" | "application/json" => value(&bytes).map(|mut object| {
+            if bytes.len() > SMALL_BYTES {
+                kind.empty_misplaced(&mut object);
+            }
+            object
+        }),
+        YAML => yaml(&bytes, kind),
         protobuf::MEDIA_TYPE if let Some(object) = protobuf::object(&bytes, kind.name) => object,
         other => Err(ApiError::unsupported_media_type(other, "application/json or application/yaml")),
-    }
+    };
+    decode(&bytes, sent == YAML, read).await
 }
 
 /// The `spec` of a kind that is answered and not stored.
 pub(super) async fn spec<T: DeserializeOwned>(headers: &HeaderMap, body: Body, kind: &str) -> Result<T, ApiError> {
     let bytes = bytes(body, MAX_BYTES).await?;
-    let object = match media_type(headers) {
+    let read = || match media_type(headers) {
         "" | "application/json" => value(&bytes),
         protobuf::MEDIA_TYPE if let Some(object) = protobuf::object(&bytes, kind) => object,
         other => Err(ApiError::unsupported_media_type(other, "application/json")),
-    }?;
-    let spec = object.get("spec").filter(|spec| !spec.is_null()).cloned().unwrap_or(Value::Object(Map::new()));
+    };
+    let mut object = decode(&bytes, false, read).await?;
+    let spec =
+        object.get_mut("spec").filter(|spec| !spec.is_null()).map(Value::take).unwrap_or(Value::Object(Map::new()));
     T::deserialize(spec).map_err(|error| ApiError::bad_request(format!("cannot read the spec of the {kind}: {error}")))
 }
 
@@ -103,7 +139,8 @@ pub(super) async fn patch(headers: &HeaderMap, body: Body, kind: &Kind) -> Resul
     let unsupported = || ApiError::unsupported_media_type(sent, &PATCH_TYPES.map(|(name, _)| name).join(", "));
     let (_, patch_type) = PATCH_TYPES.into_iter().find(|(name, _)| *name == sent).ok_or_else(unsupported)?;
     let bytes = bytes(body, MAX_BYTES).await?;
-    Ok((patch_type, if patch_type == PatchType::Apply { yaml(&bytes, kind) } else { value(&bytes) }?))
+    let is_yaml = patch_type == PatchType::Apply;
+    Ok((patch_type, decode(&bytes, is_yaml, || if is_yaml { yaml(&bytes, kind) } else { value(&bytes) }).await?))
 }
 
 fn yaml(bytes: &[u8], kind: &Kind) -> Result<Value, ApiError> {
@@ -148,11 +185,16 @@ impl<'de> Visitor<'de> for UnambiguousVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
-        std::iter::from_fn(|| input.next_element().transpose()).map(|item| item.map(|Unambiguous(item)| item)).collect()
+        // Room for one, since room for four in each of many short lists or objects would be most of a body's cost.
+        let mut items = Vec::with_capacity(1);
+        while let Some(Unambiguous(item)) = input.next_element()? {
+            items.push(item);
+        }
+        Ok(Value::Array(items))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
-        let mut fields = Map::new();
+        let mut fields = Map::with_capacity(1);
         while let Some(key) = input.next_key::<String>()? {
             if fields.contains_key(&key) {
                 return Err(de::Error::custom(format!("duplicate key {key:?}")));
@@ -160,5 +202,15 @@ impl<'de> Visitor<'de> for UnambiguousVisitor {
             fields.insert(key, input.next_value::<Unambiguous>()?.0);
         }
         Ok(Value::Object(fields))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn values_are_counted_and_not_what_looks_like_them_in_text() {
+        for (json, count) in [("7", 1), ("[ ]", 1), (r#"{"a": [1, {}], "b,[": "\",{\\"}"#, 5)] {
+            assert_eq!(super::count_values(json.as_bytes()), count, "{json}");
+        }
     }
 }

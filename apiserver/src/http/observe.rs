@@ -17,8 +17,9 @@ use tokio::sync::Semaphore;
 use super::query::parameters;
 use super::request::Request;
 use super::{json_response, nodes};
-use crate::cache::{Filter, NODE_FIELD, PHASE_FIELD};
+use crate::cache::{Cache, Filter, NODE_FIELD, PHASE_FIELD};
 use crate::error::ApiError;
+use crate::offload;
 
 const JOBS_PER_NODE: usize = 8;
 
@@ -104,7 +105,11 @@ pub(super) fn targets(Request { api, head, .. }: &Request) -> Response {
 pub(super) async fn reservations(request: &Request) -> Result<Response, ApiError> {
     request.api.storage.catch_up().await?;
     let _turn = request.turn().await;
-    let (allocations, _) = request.api.storage.cache.list(&Filter::of_kind(Kind::of::<Allocation>()));
+    Ok(offload::run(true, || add_up_reservations(&request.api.storage.cache)).await)
+}
+
+fn add_up_reservations(cache: &Cache) -> Response {
+    let (allocations, _) = cache.list(&Filter::of_kind(Kind::of::<Allocation>()));
     let mut sizes: HashMap<Option<&str>, Resources> = HashMap::new();
     let mut nodes: BTreeMap<&str, HashMap<(&str, &str), Share>> = BTreeMap::new();
     for it in allocations.iter().filter(|it| matches!(it.field(PHASE_FIELD), Some("Pending" | "Running"))) {
@@ -120,7 +125,7 @@ pub(super) async fn reservations(request: &Request) -> Result<Response, ApiError
         let largest = jobs.iter().take(JOBS_PER_NODE).map(|((home, name), share)| (format!("{home}/{name}"), *share));
         (node, Reservation { jobs: largest.collect(), total: jobs.iter().map(|it| it.1).fold(Share::default(), add) })
     };
-    Ok(Json(nodes.into_iter().map(of_node).collect::<BTreeMap<&str, _>>()).into_response())
+    Json(nodes.into_iter().map(of_node).collect::<BTreeMap<&str, _>>()).into_response()
 }
 
 fn add(a: Share, b: Share) -> Share {

@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::forecast::{self, ApplyRequest, Forecast, GroupChange, JobChange, ObjectChange, Refusal, Stored};
 use drover_schemas::names::{self, DEFAULT_NAMESPACE};
-use drover_schemas::{FieldPath, Job, Kind, Namespace, Time, apply, manifest};
+use drover_schemas::{FieldPath, Job, Kind, Time, apply, manifest};
 use http::StatusCode;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
@@ -19,6 +19,7 @@ use super::{authorize, body, write};
 use crate::cache::{Filter, Object, object_id};
 use crate::error::ApiError;
 use crate::mutation::{Action, Intent, Part};
+use crate::offload;
 use crate::writer::Options;
 
 /// For a job that would be preempted, and that the sender may not read.
@@ -34,11 +35,8 @@ pub(super) async fn serve(request: &Request, body: Body) -> Result<Response, Api
     let namespace = request.query.namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE);
     names::short_name(namespace).map_err(|cause| ApiError::bad_request(format!("namespace: {cause}")))?;
     let (text, mut forecast) = (body::bytes(body, body::MAX_BYTES).await?, Forecast::default());
-    let read = {
-        let _turn = request.turn().await;
-        manifest::read(&text).map(|all| Vec::from_iter(all.into_iter().map(|it| (it.kind, it.object))))
-    };
-    match read {
+    let read = || manifest::read_body(&text).map(|all| Vec::from_iter(all.into_iter().map(|it| (it.kind, it.object))));
+    match offload::run(true, read).await {
         Ok(documents) if documents.len() > MOST_OBJECTS => {
             return Err(ApiError::too_large(format!("a plan takes up to {MOST_OBJECTS} objects")));
         }
@@ -55,11 +53,14 @@ pub(super) async fn serve(request: &Request, body: Body) -> Result<Response, Api
     }
     // A document cannot be kept over a wait, so its lines are looked up afresh.
     let is_refused = forecast.problems.iter().any(|problem| problem.object.is_some());
-    let documents = is_refused.then(|| manifest::read(&text).ok()).flatten().unwrap_or_default();
-    for problem in &mut forecast.problems {
-        let document = problem.object.and_then(|position| documents.get(position));
-        problem.line = document.map_or(problem.line, |it| it.line_of(&FieldPath::of(&problem.field)));
-    }
+    let locate = || {
+        let documents = is_refused.then(|| manifest::read_body(&text).ok()).flatten().unwrap_or_default();
+        for problem in &mut forecast.problems {
+            let document = problem.object.and_then(|position| documents.get(position));
+            problem.line = document.map_or(problem.line, |it| it.line_of(&FieldPath::of(&problem.field)));
+        }
+    };
+    offload::run(is_refused, locate).await;
     Ok(Json(forecast).into_response())
 }
 
@@ -75,7 +76,7 @@ async fn of(request: &Request, documents: &[Manifest], namespace: &str) -> Resul
                 changed.push(object);
             }
             Err(error) if error.code.is_client_error() && error.code != StatusCode::TOO_MANY_REQUESTS => {
-                let field = error.status()["details"]["causes"][0]["field"].as_str().unwrap_or_default().to_owned();
+                let field = error.field().to_owned();
                 forecast.problems.push(Refusal { object: Some(position), line: 0, field, message: error.message });
             }
             Err(error) => return Err(error),
@@ -141,10 +142,16 @@ async fn rehearse(
         }
         None => (Action::Create(wanted.clone()), "POST", list, wanted.clone()),
     };
-    let will_have_home = earlier.iter().any(|it| it.kind == Kind::of::<Namespace>().name && it.name == namespace);
+    let is_premature = |error: &ApiError| {
+        let needed = apply::prerequisite(object, namespace, (error.code.as_u16(), error.field()));
+        let mut changing = earlier.iter().filter(|it| it.action != forecast::Action::Unchanged);
+        needed.is_some_and(|(kind, home, name)| {
+            changing.any(|it| it.kind == kind.name && it.namespace == home && it.name == name)
+        })
+    };
     let dry_run = Options { term: None, dry_run: true };
     let stored = match write::perform(request, &Intent::new(kind, namespace, &name, action), dry_run).await {
-        Err(error) if error.code == StatusCode::NOT_FOUND && will_have_home => {
+        Err(error) if is_premature(&error) => {
             let mut admitted =
                 kind.admit(wanted, None, Time::now()).map_err(|it| ApiError::invalid(kind, &name, &it))?;
             json_patch::merge(&mut admitted, &json!({"metadata": {"namespace": namespace, "name": name}}));

@@ -11,6 +11,9 @@ use crate::error::ApiError;
 use crate::mutation::Propagation;
 use crate::store::Version;
 
+/// Each is tested on every object while the cache is locked.
+const MOST_SELECTED: usize = 256;
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Query {
@@ -105,6 +108,9 @@ impl Query {
     }
 
     pub fn filter(&self, scope: &Scope) -> Result<Filter, ApiError> {
+        if [&self.label_selector, &self.field_selector].iter().any(|it| it.matches(',').count() >= MOST_SELECTED) {
+            return Err(ApiError::bad_request(format!("a selector can have up to {MOST_SELECTED} terms and values")));
+        }
         Ok(Filter {
             kind: Some(scope.kind),
             namespace: scope.namespace.clone(),

@@ -18,7 +18,7 @@ use crate::cache::Object;
 use crate::error::ApiError;
 use crate::store::Version;
 use crate::why::Inquiry;
-use crate::{scale, snapshot};
+use crate::{offload, scale, snapshot};
 
 /// The size of the pieces in which lists and watches are sent, so that a long one is never whole in memory.
 pub(super) const PIECE_BYTES: usize = 64 << 10;
@@ -113,12 +113,13 @@ pub(super) async fn list(request: &Arc<Request>, scope: &Scope, shape: Shape) ->
     let opening = shape.opening(scope.kind, metadata);
     let (mut objects, mut next_piece) = (objects.into_iter(), Some(opening));
     let pieces = std::iter::from_fn(move || {
-        let mut piece = next_piece.take()?;
+        let (mut piece, mut effort) = (next_piece.take()?, 0);
         while let Some(object) = objects.next() {
             shape.write_item(&object, object.version, &mut piece);
+            effort += shape.effort(&object);
             if objects.len() > 0 {
                 piece.push(b',');
-                if piece.len() >= PIECE_BYTES {
+                if piece.len().max(effort) >= PIECE_BYTES {
                     next_piece = Some(Vec::new());
                     return Some(piece);
                 }
@@ -155,7 +156,10 @@ pub(super) async fn why(request: &Request, Target { kind, namespace, name }: &Ta
             .is_ok()
     };
     let inquiry = Inquiry { cache: &request.api.storage.cache, now: drover_schemas::Time::now(), may_ask: &may_ask };
-    Ok(Json(inquiry.about(kind, namespace, name).ok_or_else(|| ApiError::not_found(kind, name))?).into_response())
+    let diagnosis = offload::run(true, || inquiry.about(kind, namespace, name)).await;
+    let mut diagnosis = diagnosis.ok_or_else(|| ApiError::not_found(kind, name))?;
+    diagnosis.findings.extend(request.api.storage.slowness());
+    Ok(Json(diagnosis).into_response())
 }
 
 pub(super) async fn traefik(request: &Request, scope: &Scope) -> Result<Response, ApiError> {
@@ -163,8 +167,12 @@ pub(super) async fn traefik(request: &Request, scope: &Scope) -> Result<Response
     api.storage.catch_up().await?;
     let _turn = request.turn().await;
     let (objects, _) = api.storage.cache.list(&query.filter(scope)?);
-    let services: Vec<drover_schemas::Service> = objects.iter().flat_map(|object| object.parse()).collect();
-    Ok(json_response(drover_schemas::traefik::configuration(&services).to_string()))
+    let configure = || {
+        let services: Vec<drover_schemas::Service> = objects.iter().flat_map(|object| object.parse()).collect();
+        drover_schemas::traefik::configuration(&services).to_string()
+    };
+    let is_long = objects.iter().map(|object| object.size()).sum::<usize>() > offload::SMALL_BYTES;
+    Ok(json_response(offload::run(is_long, configure).await))
 }
 
 #[cfg(test)]

@@ -54,6 +54,11 @@ impl Shape {
         .into()
     }
 
+    /// What writing an object costs besides its output: a row is short, but all of the object is read for it.
+    pub fn effort(self, object: &Object) -> usize {
+        if self.as_pod || self.table.is_some() { object.size() } else { 0 }
+    }
+
     pub fn write_item(self, object: &Object, version: Version, out: &mut Vec<u8>) {
         if !self.as_pod && self.table.is_none() {
             return object.write_json(version, out);

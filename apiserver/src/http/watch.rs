@@ -116,8 +116,8 @@ fn line(event_type: &str, object: Value) -> Vec<u8> {
 }
 
 fn piece(shape: Shape, mut next: impl FnMut() -> Option<Event>) -> Vec<u8> {
-    let mut piece = Vec::with_capacity(2048);
-    while piece.len() < PIECE_BYTES
+    let (mut piece, mut effort) = (Vec::with_capacity(2048), 0);
+    while piece.len().max(effort) < PIECE_BYTES
         && let Some(event) = next()
     {
         piece.extend_from_slice(match event.kind {
@@ -125,6 +125,7 @@ fn piece(shape: Shape, mut next: impl FnMut() -> Option<Event>) -> Vec<u8> {
             EventType::Modified => br#"{"type":"MODIFIED","object":"#,
             EventType::Deleted => br#"{"type":"DELETED","object":"#,
         });
+        effort += shape.effort(&event.object);
         shape.write_one(&event.object, event.version, &mut piece);
         piece.extend_from_slice(b"}\n");
     }

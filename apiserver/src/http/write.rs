@@ -25,9 +25,8 @@ use crate::access::{Identity, check_levels};
 use crate::cache::Object;
 use crate::error::ApiError;
 use crate::mutation::{Action, Intent, Part, Propagation};
-
-use crate::scale;
 use crate::writer::{Options, Written};
+use crate::{scale, size};
 
 const MAX_WARNINGS: usize = 20;
 const DELETIONS_AT_ONCE: usize = 128;
@@ -184,12 +183,15 @@ async fn checked(request: &Request, intent: &Intent, options: Options) -> Result
     let (api, Intent { kind, namespace, name, .. }) = (&request.api, intent);
     authorize::freshly(api, || authorize::write(request, intent)).await?;
     let _room = request.room_to_write((kind, namespace, name)).await?;
-    let named = if let Route::Dispatch(parent) = &request.route { &parent.name } else { name };
+    let parent = if let Route::Dispatch(parent) = &request.route { Some(&parent.name) } else { None };
     let vet = |before: Option<&Object>, after: &Value| {
         if before.is_none() {
             authorize::creation(request, intent)?;
         }
-        request.vet(namespace, |vetting| vetting.write(kind, named, before, after))?;
+        if intent.action.writes_settings() {
+            size::check_admitted(kind, before, after, parent.is_some())?;
+        }
+        request.vet(namespace, |vetting| vetting.write(kind, parent.unwrap_or(name), before, after))?;
         match (kind.name, after["spec"]["namespace"].as_str()) {
             _ if !after["metadata"]["deletionTimestamp"].is_null() => Ok(()),
             ("Job", _) => check_levels(name, after, &api.storage.cache),

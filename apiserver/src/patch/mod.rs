@@ -3,6 +3,7 @@
 pub(crate) mod ownership;
 mod strategic;
 
+use drover_schemas::manifest::{MOST_VALUES, count_values};
 use json_patch::PatchOperation;
 use serde::Deserialize;
 use serde_json::Value;
@@ -54,7 +55,7 @@ pub(crate) fn json(document: &mut Value, patch: &Value) -> Result<(), String> {
     if operations.len() > MOST_OPERATIONS {
         return Err(format!("a JSON patch can have up to {MOST_OPERATIONS} operations"));
     }
-    let mut copied = 0;
+    let (mut copied, mut copied_values) = (0, 0);
     for (position, operation) in operations.iter().enumerate() {
         let placed = match operation {
             PatchOperation::Add(add) => Some(&add.value),
@@ -64,7 +65,9 @@ pub(crate) fn json(document: &mut Value, patch: &Value) -> Result<(), String> {
             PatchOperation::Remove(_) | PatchOperation::Test(_) => None,
         };
         copied += placed.map_or(0, |value| value.to_string().len());
-        if copied > MOST_COPIED_BYTES || placed.is_some_and(|value| depth(value) + operation.path().count() > DEEPEST) {
+        copied_values += placed.map_or(0, count_values);
+        let is_too_deep = placed.is_some_and(|value| depth(value) + operation.path().count() > DEEPEST);
+        if copied > MOST_COPIED_BYTES || copied_values > MOST_VALUES || is_too_deep {
             return Err(format!("operation {position} makes the object too large or too deep"));
         }
         let outcome = json_patch::patch(document, std::slice::from_ref(operation));

@@ -20,7 +20,8 @@ pub(crate) fn strategic(document: &mut Value, patch: &Value) -> Result<(), Strin
     };
     for (name, change) in changes.iter().filter(|(name, _)| !name.starts_with('$')) {
         if change.is_null() || change[DIRECTIVE] == "delete" {
-            fields.shift_remove(name);
+            // Keeping the order would move all later fields for each one that goes. Admission puts them in order again.
+            fields.swap_remove(name);
             continue;
         }
         let field = fields.entry(name).or_insert(Value::Null);

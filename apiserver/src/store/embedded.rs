@@ -14,8 +14,9 @@ use futures::channel::mpsc;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryFutureExt};
 use parking_lot::Mutex;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{CompactionMode, Database, ReadableDatabase, ReadableTable, TableDefinition};
 
+use super::space::Space;
 use super::witness::Witness;
 use super::{Change, Entry, Expect, FORMAT, Store, StoreError, Update, Version, Write, record};
 
@@ -25,6 +26,8 @@ const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 /// Reads are served by the API server's cache, so redb's own only has to hold the end of the log.
 const CACHE_BYTES: usize = 2 << 20;
+/// The checksum, the NUL and the marker.
+const RECORD_OVERHEAD: usize = 6;
 
 type Follower = mpsc::UnboundedSender<Result<Update, StoreError>>;
 
@@ -54,6 +57,7 @@ struct Log {
     current: HashMap<String, Version>,
     /// The version that made an entry obsolete, and that entry's own, oldest first.
     obsolete: VecDeque<(Version, Version)>,
+    space: Space,
 }
 
 enum Fault {
@@ -223,7 +227,8 @@ impl Log {
             let cure = format!("to accept an older copy, remove {}", Witness::path(path).display());
             return Err(Fault::Damage(format!("it has gone back from version {seen} to {head}; {cure}")));
         }
-        let mut log = Self { database, witness, head, floor, current: HashMap::new(), obsolete: VecDeque::new() };
+        let (current, obsolete, space) = Default::default();
+        let mut log = Self { database, witness, head, floor, current, obsolete, space };
         log.read(0..)?.iter().for_each(|change| log.index(change));
         Ok(log)
     }
@@ -241,6 +246,7 @@ impl Log {
     }
 
     fn index(&mut self, change: &Change) {
+        self.space.add(RECORD_OVERHEAD + change.key.len() + change.value.as_ref().map_or(0, Bytes::len));
         let replaced = match change.value {
             Some(_) => self.current.insert(change.key.clone(), change.version),
             None => self.current.remove(&change.key),
@@ -345,11 +351,30 @@ impl Store for Embedded {
         self.with_log(move |_, log, _| {
             let floor = version.clamp(log.floor, log.head.max(log.floor));
             let count = log.obsolete.partition_point(|(since, _)| *since <= floor);
+            let mut freed = 0;
             log.transact(("floor", floor), |table| {
-                log.obsolete.range(..count).try_for_each(|(_, entry)| table.remove(entry).map(drop))
+                for (_, entry) in log.obsolete.range(..count) {
+                    freed += table.remove(entry)?.map_or(0, |record| record.value().len());
+                }
+                Ok(())
             })?;
+            log.space.remove(freed);
             log.obsolete.drain(..count);
             log.floor = floor;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn defragment(&self) -> Result<(), StoreError> {
+        use std::os::unix::fs::MetadataExt;
+        self.with_log(|shared, log, _| {
+            // redb grows the file in large steps, whose untouched part takes no space.
+            let on_disk = || shared.path.metadata().map(|file| file.blocks() * 512);
+            if on_disk().is_ok_and(|bytes| log.space.is_worth_defragmenting(bytes)) {
+                log.database.compact(CompactionMode::Balanced)?;
+                log.space.defragmented(on_disk()?);
+            }
             Ok(())
         })
         .await

@@ -1,18 +1,20 @@
-//! Group commit: one commit serves whatever queued during the previous one, and no timer waits for more.
+//! Group commit: one commit serves whatever queued during the previous one. Only after a slow commit does a timer
+//! wait for more.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use drover_telemetry::Wait;
 use tokio::sync::{mpsc, oneshot};
 
+use super::pace::Pace;
 use super::{Expect, Store, StoreError, Version, Write};
 use crate::metrics;
 
 /// When this many writes wait, further writers wait to join the queue, each until its own deadline.
 const QUEUE_LENGTH: usize = 4096;
+const LONGEST_LINGER: std::time::Duration = std::time::Duration::from_millis(100);
 
 type Outcome = Result<Option<Version>, StoreError>;
 
@@ -25,13 +27,15 @@ struct Queued {
 
 pub(crate) struct Committer {
     queue: mpsc::Sender<Queued>,
+    pub pace: Arc<Pace>,
 }
 
 impl Committer {
     pub fn start(store: Arc<dyn Store>) -> Self {
         let (queue, queued) = mpsc::channel(QUEUE_LENGTH);
-        tokio::spawn(commit_groups(store, queued));
-        Self { queue }
+        let pace = Arc::<Pace>::default();
+        tokio::spawn(commit_groups(store, queued, pace.clone()));
+        Self { queue, pace }
     }
 
     /// `None` if a condition of the write did not hold.
@@ -43,7 +47,7 @@ impl Committer {
     }
 }
 
-async fn commit_groups(store: Arc<dyn Store>, mut queue: mpsc::Receiver<Queued>) {
+async fn commit_groups(store: Arc<dyn Store>, mut queue: mpsc::Receiver<Queued>, pace: Arc<Pace>) {
     let limits = store.group_limits();
     let mut waiting = VecDeque::new();
     loop {
@@ -59,14 +63,17 @@ async fn commit_groups(store: Arc<dyn Store>, mut queue: mpsc::Receiver<Queued>)
         if writes.is_empty() {
             continue;
         }
-        let (began, wait) = (Instant::now(), Wait::begin("store", "a commit"));
+        let wait = Wait::begin("store", "a commit");
         metrics::WRITES.inc_by(writes.len() as u64);
-        let versions = store.commit(writes).await;
+        let versions = pace.time(store.commit(writes)).await;
         drop(wait);
-        metrics::COMMIT_SECONDS.observe(began.elapsed().as_secs_f64());
         metrics::FAILED_COMMITS.inc_by(versions.is_err().into());
         for (position, reply) in replies {
             let _ = reply.send(versions.as_ref().map(|versions| versions[position]).map_err(StoreError::clone));
+        }
+        // Whoever writes again on its answer would otherwise just miss the next commit, and wait for two.
+        if let Some(took) = pace.slowness() {
+            tokio::time::sleep((took / 20).min(LONGEST_LINGER)).await;
         }
     }
 }

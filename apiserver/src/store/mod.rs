@@ -6,7 +6,9 @@ mod etcd_feed;
 mod etcd_members;
 mod etcd_restore;
 pub(crate) mod group;
+pub(crate) mod pace;
 mod record;
+mod space;
 mod witness;
 
 use bytes::Bytes;
@@ -102,4 +104,10 @@ pub trait Store: Send + Sync {
 
     /// Frees the history before `version`.
     async fn compact(&self, version: Version) -> Result<(), StoreError>;
+
+    /// Gives the space that compaction has freed back to the file system, if there is much. Commits wait meanwhile.
+    /// etcd's is its operator's to give back.
+    async fn defragment(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
 }

@@ -13,6 +13,7 @@ mod isolation;
 mod node;
 mod nomad;
 mod report;
+mod request_costs;
 mod tasks;
 mod watchers;
 
@@ -34,13 +35,14 @@ const MEASURE: &str = "--measure";
 type Measure = fn() -> Vec<Figure>;
 
 /// Each with whether it runs a peer, which must reach nothing but loopback.
-const PARTS: [(&str, Measure, bool); 9] = [
+const PARTS: [(&str, Measure, bool); 10] = [
     ("nomad", contenders::measure, true),
     ("kube", creates::measure, true),
     ("embedded", || node::measure(Store::Embedded), false),
     ("etcd", || node::measure(Store::Etcd), false),
     ("clusters", clusters::measure, false),
     ("watchers", watchers::measure, false),
+    ("costs", request_costs::measure, false),
     ("fleet", fleet::placement, false),
     ("churn", fleet::churn, false),
     ("beyond", fleet::beyond, false),

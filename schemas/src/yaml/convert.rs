@@ -4,7 +4,8 @@ use serde_json::{Number, Value};
 
 use super::tree::{Content, Node};
 use crate::schema::{self, allows};
-use crate::{FieldPath, Problem};
+use crate::validate::{MAX_PROBLEMS, rules_out};
+use crate::{FieldPath, Problem, Step};
 
 pub(super) fn is_null(text: &str) -> bool {
     matches!(text, "" | "~" | "null" | "Null" | "NULL")
@@ -20,22 +21,31 @@ pub(super) fn boolean(text: &str) -> Option<bool> {
 }
 
 impl Node {
-    pub fn to_json(&self, schema: &Value, path: &FieldPath, problems: &mut Vec<Problem>) -> Value {
-        match &*self.content {
-            Content::Quoted(text) => Value::String(text.clone()),
+    pub fn to_json(&self, schema: &Value, problems: &mut Vec<Problem>) -> Value {
+        self.convert(schema, &mut FieldPath::default(), problems)
+    }
+
+    fn convert(&self, schema: &Value, path: &mut FieldPath, problems: &mut Vec<Problem>) -> Value {
+        match &self.content {
+            Content::Quoted(text) => Value::from(&**text),
             Content::Plain(text) => scalar(text, schema).unwrap_or_else(|cause| {
-                problems.push(path.problem(cause));
+                problems.extend((problems.len() < MAX_PROBLEMS).then(|| path.problem(cause)));
                 Value::Null
             }),
+            // It is refused for its type alone, so what it holds is not built.
+            Content::List(_) if rules_out(schema, "array") => Value::Array(Vec::new()),
+            Content::Map(_) if rules_out(schema, "object") => Value::Object(Default::default()),
             Content::List(items) => {
-                let convert =
-                    |(index, item): (usize, &Node)| item.to_json(&schema["items"], &path.item(index), problems);
+                let convert = |(index, item): (usize, &Node)| {
+                    path.within(Step::Item(index), |path| item.convert(&schema["items"], path, problems))
+                };
                 items.iter().enumerate().map(convert).collect()
             }
             Content::Map(entries) => {
                 let fields = entries.iter().map(|entry| {
-                    let name = &entry.key;
-                    (name.clone(), entry.value.to_json(schema::field(schema, name), &path.field(name), problems))
+                    let (name, schema) = (String::from(&*entry.key), schema::field(schema, &entry.key));
+                    let step = Step::Field(name.clone());
+                    (name, path.within(step, |path| entry.value.convert(schema, path, problems)))
                 });
                 Value::Object(fields.collect())
             }

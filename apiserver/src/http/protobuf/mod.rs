@@ -9,6 +9,8 @@ use crate::error::ApiError;
 
 pub(super) const MEDIA_TYPE: &str = "application/vnd.kubernetes.protobuf";
 const MAGIC: &[u8] = b"k8s\0";
+/// An item of two bytes can become a JSON object of nearly a thousand.
+const MOST_ITEMS: usize = 20_000;
 
 #[derive(Message)]
 struct Envelope {
@@ -29,6 +31,9 @@ struct TypeMeta {
 /// `None` for a kind that is not taken in this form.
 pub(super) fn object(bytes: &[u8], kind: &str) -> Option<Result<Value, ApiError>> {
     let read = messages::reader(kind)?;
+    if count_items(bytes.strip_prefix(MAGIC).unwrap_or_default()) > MOST_ITEMS {
+        return Some(Err(ApiError::past_limit(format!("the body has more than {MOST_ITEMS} items; send it as JSON"))));
+    }
     let object = || {
         let envelope = Envelope::decode(bytes.strip_prefix(MAGIC).ok_or("it does not begin with k8s\\0")?)
             .map_err(|it| it.to_string())?;
@@ -50,6 +55,27 @@ pub(super) fn object(bytes: &[u8], kind: &str) -> Option<Result<Value, ApiError>
         Ok(object)
     };
     Some(object().map_err(|cause: String| ApiError::bad_request(format!("cannot read the body as protobuf: {cause}"))))
+}
+
+/// The entries of lists and maps, without building any. Those are fields of the object or of one of its fields, and an
+/// entry of a map has two fields of its own.
+fn count_items(envelope: &[u8]) -> usize {
+    fields(envelope).flat_map(fields).map(|field| 1 + fields(field).count().saturating_sub(2)).sum()
+}
+
+/// The content of each field of a message, as far as that is well formed. A number has none.
+fn fields(mut message: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let mut varint = || prost::decode_length_delimiter(&mut message).ok();
+        let (length, is_content) = match varint()? & 7 {
+            0 => varint().map(|_| (0, false))?,
+            1 => (8, false),
+            2 => (varint()?, true),
+            5 => (4, false),
+            _ => (0, false),
+        };
+        message.split_off(..length).map(|content| if is_content { content } else { &[] })
+    })
 }
 
 fn drop_fields(object: &mut Value, with: &[Value]) {

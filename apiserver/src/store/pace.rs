@@ -5,11 +5,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::StoreError;
+use super::{StoreError, Version};
 use crate::metrics;
 
 /// A commit on a healthy disk takes milliseconds.
 const SLOW: Duration = Duration::from_millis(900);
+
+type Outcome = Result<Vec<Option<Version>>, StoreError>;
 
 #[derive(Default)]
 pub(crate) struct Pace(Mutex<Readings>);
@@ -23,7 +25,7 @@ struct Readings {
 }
 
 impl Pace {
-    pub async fn time<T>(&self, commit: impl Future<Output = Result<T, StoreError>>) -> Result<T, StoreError> {
+    pub async fn time(&self, commit: impl Future<Output = Outcome>) -> Outcome {
         let began = Instant::now();
         self.0.lock().under_way_since = Some(began);
         let outcome = commit.await;
@@ -31,7 +33,8 @@ impl Pace {
         metrics::COMMIT_SECONDS.observe(took.as_secs_f64());
         metrics::SLOW_COMMITS.inc_by((took >= SLOW).into());
         readings.under_way_since = None;
-        if outcome.is_ok() {
+        // A commit whose conditions have all failed touches no disk.
+        if outcome.as_ref().is_ok_and(|versions| versions.iter().any(Option::is_some)) {
             readings.durations = [readings.durations[1], took];
             readings.last_made_at = Some(Instant::now());
         }

@@ -61,6 +61,7 @@ declare namespace Api {
     complete: number;
     failed: number;
     unplaced: number;
+    rescale?: {version: number; from: number};
     reason?: string;
     message?: string;
   }

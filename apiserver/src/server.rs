@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::access::{Gate, Identity};
+use crate::access::{Gate, Identity, collect_credentials};
 use crate::audit::Audit;
 use crate::calls::Calls;
 use crate::certificates::Certificates;
@@ -55,6 +55,8 @@ pub struct Config {
     /// Default: `cluster-key` in the data folder.
     pub key_file: Option<PathBuf>,
     pub node_timeout: Duration,
+    /// How long the credential of a Node that an operator has deleted is kept.
+    pub gc_after: drover_schemas::Duration,
     /// Under which a node may set its own labels.
     pub node_label_prefixes: Vec<String>,
     /// These two are the controllers', which the server otherwise knows only as a client.
@@ -143,6 +145,8 @@ impl Server {
         parts.spawn(async move { rolled.heartbeats.keep_roll(&rolled.storage).await });
         parts.spawn(async move { published.heartbeats.keep_published(&published.writer).await });
         parts.spawn(async move { renewed.credentials.keep_current(&renewed.gate).await });
+        let (swept, gc_after) = (api.storage.clone(), config.gc_after);
+        parts.spawn(async move { collect_credentials(&swept, gc_after).await });
         let (stopping, on_drained) = (api.stopping.clone(), drained.clone());
         parts.spawn(async move {
             crate::listen::serve(listener, tls, router(served, None), stopping).await;

@@ -231,6 +231,11 @@ impl Storage {
         Ok(self.in_time(self.commit(format!("{PRIVATE}/{name}"), before, Some(json), None, None)).await?.is_some())
     }
 
+    /// Removes one of the server's own records, if it is still at this version.
+    pub async fn remove_private(&self, name: &str, version: Version) -> Result<(), ApiError> {
+        self.in_time(self.commit(format!("{PRIVATE}/{name}"), Some(version), None, None, None)).await.map(drop)
+    }
+
     async fn commit(
         &self,
         key: String,

@@ -72,6 +72,7 @@ impl ControlPlane {
             etcd: etcd.into(),
             key_file,
             node_timeout: node_timeout.into(),
+            gc_after,
             node_label_prefixes: node_label_prefixes.clone(),
             forecaster: drover_controllers::forecast,
             more_metrics: drover_controllers::add_metrics,

@@ -114,7 +114,10 @@ impl Agenda {
                 _ => None,
             };
             match rest {
-                Some(end) => self.resting.postpone(key, end),
+                Some(end) => {
+                    self.due.keep_place(&key, &self.view);
+                    self.resting.postpone(key, end);
+                }
                 None => self.due.push(key, &self.view),
             }
         }
@@ -209,6 +212,10 @@ impl Agenda {
             let refusal = own.iter().find(|result| (400..500).contains(&result.code) && !result.is_outdated());
             if let Some(refusal) = refusal {
                 tracing::warn!("a write of the controllers was refused: {}", refusal.message);
+                // What the job has reserved is free for as long as that lasts.
+                if matches!(&key, Key::Job(job) if !self.view.refusals.contains_key(job)) {
+                    self.offer_room();
+                }
             }
             self.view.note_refusal(&key, refusal.map(|refusal| refusal.message.clone()));
             let failures = self.failures.entry(key.clone()).or_default();

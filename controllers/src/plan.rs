@@ -1,5 +1,6 @@
 //! What planners take and return, and the round in which they run.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::time::Instant;
 
@@ -7,7 +8,7 @@ use drover_schemas::protocol::Write;
 use drover_schemas::{Duration, Time};
 
 use crate::events::Note;
-use crate::view::{Interest, JobKey, Named, Uid, Usages};
+use crate::view::{Interest, JobKey, JobReservations, Named, Reservations, Uid, Usages};
 use crate::{Config, View, collector, hold, job, node, pace, quota, service, volume};
 
 /// How much one plan may write, so that a large job takes turns with the others. Its own writes bring it back.
@@ -32,7 +33,7 @@ const AGENTS_RETURN_WITHIN: std::time::Duration = std::time::Duration::from_secs
 pub enum Key {
     /// A job, with all that carries its name: also what is left of an earlier job of that name.
     Job(JobKey),
-    /// The health of the nodes, and the hold that waits for them after a restore.
+    /// The health of the nodes and the servers, and the hold that waits for them after a restore.
     Nodes,
     /// One node's drain, conditions and end.
     Node(String),
@@ -69,6 +70,8 @@ pub struct Plan {
     pub(crate) notes: Vec<(usize, Note)>,
     /// It has slots to place once the agents have caught up, which no change of its own tells.
     pub(crate) is_put_off: bool,
+    /// What the job's status reserves, if this plan writes that.
+    pub(crate) reservations: Option<JobReservations>,
     weight: usize,
     tidying: usize,
     /// Beyond the usual limits of both.
@@ -164,6 +167,8 @@ pub struct Round<'a> {
     config: &'a Config,
     now: Now,
     booked: Usages,
+    /// Those of the view, as the plans of this round have changed them.
+    reservations: Cow<'a, Reservations>,
     /// The priorities of the jobs that have more slots to place than one plan takes.
     backlogs: HashMap<JobKey, u32>,
     weight: usize,
@@ -173,7 +178,8 @@ pub struct Round<'a> {
 impl<'a> Round<'a> {
     pub fn new(view: &'a View, config: &'a Config, now: Now) -> Self {
         let backlogs = view.interests.backlogs().clone();
-        Self { view, config, now, booked: Usages::default(), backlogs, weight: 0, effort: 0 }
+        let reservations = Cow::Borrowed(&view.reservations);
+        Self { view, config, now, booked: Usages::default(), reservations, backlogs, weight: 0, effort: 0 }
     }
 
     pub fn is_full(&self) -> bool {
@@ -186,6 +192,7 @@ impl<'a> Round<'a> {
         let plan = match (key, &view.hold) {
             (Key::Nodes, hold) => {
                 let mut plan = node::silence::plan(view, now);
+                node::servers::collect(view, self.config, now, &mut plan);
                 hold.iter().for_each(|hold| hold::keep(view, hold, now, &mut plan));
                 plan
             }
@@ -211,7 +218,11 @@ impl<'a> Round<'a> {
     fn plan_job(&mut self, key: &JobKey) -> Plan {
         self.backlogs.remove(key);
         let is_outranked = self.backlogs.values().any(|other| *other > self.view.priority(key));
-        let mut plan = job::plan(self.view, key, &mut self.booked, is_outranked, self.config, self.now);
+        let mut plan =
+            job::plan(self.view, key, &mut self.booked, &self.reservations, is_outranked, self.config, self.now);
+        if let Some(own) = plan.reservations.take().filter(|own| !self.reservations.has(key, own)) {
+            self.reservations.to_mut().replace(key, own);
+        }
         // A job whose writes are refused would hold the others back for ever.
         plan.interest.backlog.take_if(|_| self.view.refusals.contains_key(key));
         self.backlogs.extend(plan.interest.backlog.map(|priority| (key.clone(), priority)));

@@ -8,8 +8,23 @@ use crate::{Plan, View};
 
 /// Why the namespace cannot have one more allocation that needs this much, if it cannot.
 pub(crate) fn refusal(view: &View, booked: &Usages, namespace: &str, needs: Resources) -> Option<String> {
-    let mut quotas = view.quotas.get(namespace)?.values();
-    let Spent { millicores, bytes, count } = view.usages.spent(namespace).plus(booked.spent(namespace));
+    refusal_beside(view, namespace, view.usages.spent(namespace).plus(booked.spent(namespace)), needs)
+}
+
+/// Whether there would be no room for one that needs `first`, beside this one.
+pub(crate) fn crowds_out(view: &View, booked: &Usages, namespace: &str, needs: Resources, first: Resources) -> bool {
+    let spent = view.usages.spent(namespace).plus(booked.spent(namespace)).plus(Spent::by_one(needs));
+    refusal_beside(view, namespace, spent, first).is_some()
+}
+
+/// Whether there is room for it once the namespace's batch work has ended.
+pub(crate) fn allows_in_time(view: &View, booked: &Usages, namespace: &str, needs: Resources) -> bool {
+    let lasting = view.usages.spent_lastingly(namespace).plus(booked.spent_lastingly(namespace));
+    refusal_beside(view, namespace, lasting, needs).is_none()
+}
+
+fn refusal_beside(view: &View, namespace: &str, spent: Spent, needs: Resources) -> Option<String> {
+    let (mut quotas, Spent { millicores, bytes, count }) = (view.quotas.get(namespace)?.values(), spent);
     quotas.find_map(|QuotaRecord { handle, hard, .. }| {
         let cpu = hard.cpu.filter(|it| millicores.saturating_add(needs.cpu.0) > it.0);
         let memory = hard.memory.filter(|it| bytes.saturating_add(needs.memory.0) > it.0);

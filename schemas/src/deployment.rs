@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::{Rules, constructor, is_default, resource};
-use crate::{FieldPath, Problem, Time};
+use crate::{FieldPath, JobSpec, Problem, Time};
 
 resource! {
     /// The rollout of one version of a service or system job. The controllers create it.
@@ -119,6 +119,15 @@ pub struct GroupProgress {
     /// When the rollout fails unless it makes progress.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress_deadline: Option<Time>,
+}
+
+/// A version that a job still keeps, with the verdict of its Deployment.
+#[derive(Clone, Copy)]
+pub struct KeptVersion<'a> {
+    pub number: u32,
+    pub spec: &'a JobSpec,
+    /// Whether every slot has been healthy at it.
+    pub is_stable: bool,
 }
 
 impl Deployment {

@@ -48,28 +48,35 @@ export function differ(a, b) {
 }
 
 /**
- * The last good version, or where none has been good the one before.
+ * The last good version of another release. Where there is none, a restart that has not succeeded is taken back. Where
+ * no version has been good, any counts.
  * @param {Api.Job} job
  * @param {Version[]} versions
  */
-export function fallbackOf(job, versions) {
-  const earlier = versions.filter((version) => version.spec.version < job.status.version);
-  return (earlier.some(isStable) ? earlier.filter(isStable) : earlier).find((it) => differ(it.spec.job, job.spec));
+export function fallbackOf({spec, status}, versions) {
+  const earlier = versions.filter((version) => version.spec.version < status.version);
+  const good = earlier.filter(isStable);
+  /** @param {Version} version */
+  const isOtherRelease = (version) => differ({...version.spec.job, restartedAt: spec.restartedAt}, spec);
+  const isProven = versions.some((version) => version.spec.version === status.version && isStable(version));
+  const beforeRestart = good.slice(0, 1).find((last) => !isProven && differ(last.spec.job, spec));
+  return (good.length > 0 ? good : earlier).find(isOtherRelease) ?? beforeRestart;
 }
 
 /**
- * Counts stay, and a group that comes back gets the one that it had.
- * @param {Api.JobSpec} present
+ * A count that a later version brought goes back too, and any other stays. A group that comes back gets the one that it
+ * had.
+ * @param {Api.Job} job
  * @param {Version} version
  */
-function revertedSpec(present, {spec: {job: earlier}, rollout}) {
+function revertedSpec({spec: present, status}, {spec: {job: earlier, version}, rollout}) {
   /** @param {Api.Group} group */
-  const counted = (group) => ({
-    ...group,
-    count:
-      present.groups.find((it) => it.name === group.name)?.count ??
-      rollout?.status.groups?.find((it) => it.name === group.name)?.desired,
-  });
+  const counted = (group) => {
+    const count = present.groups.find((it) => it.name === group.name)?.count;
+    const rescale = status.groups?.find((it) => it.name === group.name && it.desired === count)?.rescale;
+    const own = rescale && rescale.version > version ? rescale.from : count;
+    return {...group, count: own ?? rollout?.status.groups?.find((it) => it.name === group.name)?.desired};
+  };
   const groups = isPerNode(present.type) ? earlier.groups : earlier.groups.map(counted);
   // Omitted, it would stay as it is.
   const restartedAt = earlier.restartedAt ?? (present.restartedAt && "1970-01-01T00:00:00Z");
@@ -84,12 +91,13 @@ export async function revert(job, version) {
   const why = `an operator has taken it from version ${job.status.version} back to version ${version.spec.version}`;
   for (let attempt = 0; attempt < ATTEMPTS; attempt++) {
     /** @type {Api.Job} */
-    const {metadata, spec} = await get(pathTo("jobs", job));
+    const latest = await get(pathTo("jobs", job));
+    const {metadata, spec} = latest;
     if (differ(spec, job.spec)) break;
     try {
       return await call("PATCH", pathTo("jobs", job), {
         metadata: {resourceVersion: metadata.resourceVersion, annotations: {"drover.dev/reverted": why}},
-        spec: replacing(spec, revertedSpec(spec, version)),
+        spec: replacing(spec, revertedSpec(latest, version)),
       });
     } catch (error) {
       if (ApiError.of(error).code !== 409) throw error;

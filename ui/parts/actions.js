@@ -92,7 +92,7 @@ export function undo(job, version) {
   confirm({
     title: `Take ${name} back to version ${number}?`,
     body: [
-      h("p", "That makes a new version, with the counts as they are."),
+      h("p", "That makes a new version. A count that a later version brought goes back too, and any other stays."),
       diff(changes(present, version.spec.job, "spec")),
     ],
     verb: "Undo",

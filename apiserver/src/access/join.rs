@@ -5,23 +5,26 @@ use drover_schemas::{Kind, Node, names, secret_hash};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::removal::Removal;
 use crate::error::ApiError;
 use crate::storage::Storage;
 
 pub(super) const NODE_ID: &str = "node";
 const SHORTEST_SECRET: usize = 32;
 
-#[derive(Serialize, Deserialize)]
-struct Credential {
-    identity: Value,
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Credential {
+    pub identity: Value,
     /// Empty after a reset.
-    hash: String,
+    pub hash: String,
     /// The hash that the last reset took away. That secret may have leaked, so it cannot join again.
     #[serde(default, skip_serializing_if = "String::is_empty")]
-    revoked: String,
+    pub revoked: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub removal: Option<Removal>,
 }
 
-fn record(node: &str) -> String {
+pub(super) fn record(node: &str) -> String {
     format!("credentials/{NODE_ID}.{node}")
 }
 
@@ -45,7 +48,7 @@ pub(crate) async fn join(storage: &Storage, Join { name, secret }: &Join) -> Res
         } else if known.revoked == hash {
             Err(ApiError::secret_revoked())
         } else {
-            Ok(Some(Credential { hash: hash.clone(), ..known }))
+            Ok(Some(Credential { hash: hash.clone(), removal: None, ..known }))
         }
     })
     .await
@@ -61,13 +64,13 @@ pub(crate) async fn reset(storage: &Storage, name: &str) -> Result<(), ApiError>
     .await
 }
 
-async fn update(
+pub(super) async fn update(
     storage: &Storage,
     node: &str,
     decide: impl Fn(Credential) -> Result<Option<Credential>, ApiError>,
 ) -> Result<(), ApiError> {
     let record = record(node);
-    let unknown = || Credential { identity: json!({"node": node}), hash: String::new(), revoked: String::new() };
+    let unknown = || Credential { identity: json!({"node": node}), ..Credential::default() };
     let attempts = async {
         loop {
             storage.catch_up().await?;

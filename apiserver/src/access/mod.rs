@@ -4,6 +4,7 @@ mod identity;
 mod join;
 mod node;
 mod policy;
+mod removal;
 mod signed;
 mod vet;
 
@@ -18,6 +19,7 @@ pub(crate) use self::identity::{Identity, User};
 pub(crate) use self::join::{join, reset};
 pub(crate) use self::node::{check_write as check_node_write, is_on_node, reads as node_reads};
 pub(crate) use self::policy::{Ask, Policy};
+pub(crate) use self::removal::{collect_credentials, note_deletion};
 use self::signed::SessionClaims;
 pub(crate) use self::signed::{Claims, Signer};
 pub(crate) use self::vet::{Vetting, check_levels};

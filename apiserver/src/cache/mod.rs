@@ -156,6 +156,11 @@ impl Cache {
         self.state.read().private.get(name).cloned()
     }
 
+    /// Of the private records whose names begin with `prefix`, the rest of each name.
+    pub fn private_names(&self, prefix: &str) -> Vec<String> {
+        self.state.read().private.keys().filter_map(|name| name.strip_prefix(prefix)).map(String::from).collect()
+    }
+
     /// The shared values that no object has, each with the version at which that was so.
     pub fn unused_shared(&self) -> Vec<(String, Version)> {
         let state = self.state.read();

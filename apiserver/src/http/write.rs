@@ -6,7 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use drover_schemas::protocol::TERM_HEADER;
-use drover_schemas::{FieldPath, Kind, Namespace};
+use drover_schemas::{FieldPath, Kind, Namespace, Node};
 use futures::{StreamExt, TryStreamExt};
 use http::header::{USER_AGENT, WARNING};
 use http::request::Parts;
@@ -176,6 +176,10 @@ pub(super) async fn perform(request: &Request, intent: &Intent, options: Options
     if let Some(mut entry) = entry.or_else(|| is_refused.then(audit)) {
         entry.entry.resource_version = outcome.as_ref().ok().and_then(|written| Some(written.version?.to_string()));
         entry.end(outcome.as_ref().map(|written| if written.is_new { 201 } else { 200 }));
+    }
+    let deletes_node = intent.kind == Kind::of::<Node>() && matches!(intent.action, Action::Delete(_));
+    if deletes_node && outcome.is_ok() && !options.dry_run {
+        crate::access::note_deletion(&api.storage, &intent.name).await;
     }
     outcome
 }

@@ -31,7 +31,7 @@ pub(crate) enum RolloutCommand {
     Resume(FollowedJob),
     /// End the rollout where it is, and stop its canaries
     Cancel(JobArg),
-    /// Take the job back to its last good version
+    /// Take the job back to the last good version that differs by more than a restart
     Undo {
         #[command(flatten)]
         followed: FollowedJob,

@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, bail};
 use drover_client::Client;
 use drover_schemas::apply::differences;
 use drover_schemas::table::age;
-use drover_schemas::{Deployment, DeploymentStatus, Job, JobVersion, Kind, ObjectMeta, Time};
+use drover_schemas::{Deployment, DeploymentStatus, Job, JobVersion, KeptVersion, Kind, ObjectMeta, Time};
 use http::Method;
 use serde_json::json;
 
@@ -29,6 +29,10 @@ impl Entry {
 
     fn is_stable(&self) -> bool {
         self.rollout.as_ref().is_some_and(DeploymentStatus::is_stable)
+    }
+
+    fn kept(&self) -> KeptVersion<'_> {
+        KeptVersion { number: self.number(), spec: &self.version.spec.job, is_stable: self.is_stable() }
     }
 }
 
@@ -88,7 +92,7 @@ pub(super) async fn undo(client: &Client, scope: &Scope, to_version: Option<u32>
         if latest.spec.versioned() != job.spec.versioned() {
             break;
         }
-        let mut patch = latest.spec.reverting_to(&chosen.version.spec.job, counts, &why);
+        let mut patch = latest.spec.reverting_to(&latest.status, chosen.kept(), counts, &why);
         patch["metadata"]["resourceVersion"] = json!(latest.metadata.resource_version);
         match client.call::<Job>(Method::PATCH, &scope.path(), &patch).await {
             Err(error) if error.code() == Some(409) => {}
@@ -102,7 +106,6 @@ pub(super) async fn undo(client: &Client, scope: &Scope, to_version: Option<u32>
     bail!("{} was changed meanwhile, and is left as it is", scope.title())
 }
 
-/// By default the last good version, or where none has been good the one before.
 fn choose<'a>(job: &Job, entries: &'a [Entry], number: Option<u32>) -> Result<&'a Entry, String> {
     let differs = |entry: &&Entry| entry.version.spec.job != job.spec.versioned();
     if let Some(number) = number {
@@ -111,11 +114,17 @@ fn choose<'a>(job: &Job, entries: &'a [Entry], number: Option<u32>) -> Result<&'
         let named = named.ok_or_else(|| format!("version {number} is not among those that are kept: {}", kept()))?;
         return Some(named).filter(differs).ok_or_else(|| format!("it is the same as version {number} already"));
     }
-    let earlier = || entries.iter().rev().filter(|entry| entry.number() < job.status.version);
-    match earlier().find(|entry| entry.is_stable()) {
-        Some(last) => earlier().filter(|entry| entry.is_stable()).find(differs).ok_or_else(|| {
-            format!("it is the same as its last good version, {}; name another with --to-version", last.number())
-        }),
-        None => earlier().find(differs).ok_or_else(|| "it has no earlier version".into()),
-    }
+    let target = job.spec.undo_target(job.status.version, &Vec::from_iter(entries.iter().map(Entry::kept)));
+    let mut earlier = entries.iter().rev().filter(|entry| entry.number() < job.status.version);
+    entries.iter().find(|entry| target.is_some_and(|it| it.number == entry.number())).ok_or_else(|| {
+        match earlier.clone().find(|entry| entry.is_stable()) {
+            Some(last) => {
+                format!("it is the same as its last good version, {}; name another with --to-version", last.number())
+            }
+            None if earlier.next().is_some() => {
+                "its earlier versions differ only by restarts; name one with --to-version".into()
+            }
+            None => "it has no earlier version".into(),
+        }
+    })
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use self::rehearsal::Rehearsal;
 use crate::View;
-use crate::view::{JobKey, Uid};
+use crate::view::{AllocationRecord, JobKey, Uid};
 
 /// A client waits for the answer meanwhile.
 const THINK_FOR: Duration = Duration::from_secs(20);
@@ -35,9 +35,10 @@ pub fn forecast(stored: &dyn Stored, changed: &[Value], forecast: &mut Forecast)
 
 fn holders(view: &View, job: &JobKey) -> Holders {
     let all = view.families.get(job).into_iter().flat_map(|family| family.allocations.values());
-    let mut running: Vec<_> = all.filter(|it| it.should_run()).collect();
-    // One that is only on trial counts where its slot has no other.
-    running.sort_by_key(|it| !(it.spec.canary || it.spec.surge));
+    let is_back = |it: &AllocationRecord| view.nodes.get(&it.spec.node_name).is_some_and(|node| node.is_ready);
+    let mut running: Vec<_> = all.filter(|it| it.should_run() || (it.may_return() && is_back(it))).collect();
+    // One that is lost or only on trial counts where its slot has no other.
+    running.sort_by_key(|it| (it.is_live(), !(it.spec.canary || it.spec.surge)));
     let entries = running.into_iter().map(|it| {
         let ((index, slot_node), node) = (it.spec.slot(), it.spec.node_name.clone());
         let holder = Holder { uid: it.handle.uid.clone(), node, version: it.spec.job_version };

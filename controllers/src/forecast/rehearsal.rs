@@ -69,6 +69,7 @@ impl<'a> Rehearsal<'a> {
                 json!({"uid": format!("new-{}", self.serial), "creationTimestamp": self.now.time, "generation": 1});
             json_patch::merge(&mut object["metadata"], &first);
         }
+        object["metadata"]["resourceVersion"] = json!((self.view.version() + 1).to_string());
         let metadata = &object["metadata"];
         let exists = metadata["deletionTimestamp"].is_null() || !metadata["finalizers"][0].is_null();
         let json = object.to_string();
@@ -132,7 +133,7 @@ impl<'a> Rehearsal<'a> {
         status
     }
 
-    /// Returns whether there were any.
+    /// Returns whether any changed something.
     fn perform_all(&mut self, writes: Vec<Write>) -> bool {
         writes.iter().filter_map(|write| self.perform(write)).count() > 0
     }
@@ -153,14 +154,18 @@ impl<'a> Rehearsal<'a> {
             Some(written) => serde_json::from_str(written.as_ref()?).ok()?,
             None => serde_json::from_slice(&self.stored.get(kind, namespace, name)?).ok()?,
         };
+        let before = object.clone();
         match verb {
             Verb::Create | Verb::Patch => json_patch::merge(&mut object, &body),
             Verb::SetStatus => object["status"] = body,
             Verb::PatchStatus => json_patch::merge(&mut object["status"], &body),
             Verb::Delete => object["metadata"]["deletionTimestamp"] = json!(self.now.time),
         }
-        self.apply(object);
-        Some(())
+        // Admission is what takes a lost allocation back, and keeps a late report from undoing an ending.
+        if kind.name == "Allocation" && before["status"]["phase"] == json!(AllocationPhase::Lost) {
+            object = kind.admit(object, Some(&before), self.now.time).ok()?;
+        }
+        (object != before).then(|| self.apply(object))
     }
 }
 
@@ -168,10 +173,15 @@ impl<'a> Rehearsal<'a> {
 fn obedience(allocation: &AllocationRecord) -> Option<AllocationStatus> {
     let AllocationRecord { spec, status, .. } = allocation;
     let known = AllocationStatus { acknowledged: true, refreshes: spec.refreshes, ..AllocationStatus::default() };
-    if !allocation.is_live() || (allocation.should_run() && allocation.is_healthy() && !status.outdated) {
+    let is_settled = match allocation.may_return() {
+        true => status.late_phase.is_some(),
+        false if allocation.should_run() => allocation.is_healthy() && !status.outdated,
+        false => !allocation.is_live() && !allocation.is_missing(),
+    };
+    if is_settled {
         return None;
     }
-    let next = match allocation.should_run() {
+    let next = match allocation.should_run() || allocation.may_return() {
         true => {
             let checks_hash = allocation.template().checks_hash.clone();
             AllocationStatus { phase: AllocationPhase::Running, healthy: Some(true), checks_hash, ..known }

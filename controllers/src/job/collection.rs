@@ -1,5 +1,6 @@
 //! Removes what a job no longer needs: finished allocations, and old versions with their Deployments.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
@@ -8,7 +9,7 @@ use drover_schemas::{AllocationPhase, Duration};
 
 use super::{Context, rollout};
 use crate::Plan;
-use crate::view::{AllocationRecord, Handle};
+use crate::view::{AllocationRecord, Handle, VersionRecord};
 
 /// How many finished allocations one slot and one group keep, however young they are.
 const KEPT_PER_SLOT: usize = 5;
@@ -63,17 +64,23 @@ fn collect_allocations(
 /// Those stay that the job could still go back to: to fill a slot, to revert, or for `drover rollout undo`.
 fn collect_versions(context: &Context<'_>, plan: &mut Plan) {
     let Context { family, version: current, .. } = *context;
-    let previous = || family.versions.values().filter(|kept| kept.version < current).max_by_key(|kept| kept.version);
-    let needed = [rollout::last_stable(context).or_else(previous), rollout::last_promoted(context)];
+    let (stable, promoted) = (rollout::last_stable(context), rollout::last_promoted(context));
+    // These compare whole specs, which most plans can do without.
+    let undo_targets = LazyCell::new(|| {
+        let after_revert = stable.filter(|_| context.job.status.stable_version != Some(current));
+        let specs = [Some(context.job.spec()), after_revert.map(|good| &good.blueprint.spec)];
+        specs.map(|spec| rollout::undo_target(context, spec?))
+    });
     let mut collect = |object: &Handle, version: u32| {
-        if version >= current || object.deleting || needed.iter().flatten().any(|needed| needed.version == version) {
+        let is_among = |needed: [Option<&VersionRecord>; 2]| needed.iter().flatten().any(|it| it.version == version);
+        if version >= current || object.deleting || is_among([stable, promoted]) {
             return;
         }
         let superseded_at =
             family.versions.values().filter(|it| it.version > version).map(|it| it.handle.created).min();
-        if current - version >= KEPT_VERSIONS
-            || superseded_at.is_some_and(|time| plan.has_passed(time + context.config.gc_after, context.now))
-        {
+        let is_old = current - version >= KEPT_VERSIONS
+            || superseded_at.is_some_and(|time| plan.has_passed(time + context.config.gc_after, context.now));
+        if is_old && !is_among(*undo_targets) {
             plan.tidy(|| object.write(Verb::Delete, ()));
         }
     };

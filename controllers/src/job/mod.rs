@@ -7,6 +7,7 @@ mod group;
 mod launcher;
 mod placement;
 mod rollout;
+mod size;
 mod status;
 mod versions;
 
@@ -17,7 +18,7 @@ use drover_schemas::names::{self, JOB_LABEL};
 
 use self::group::GroupReport;
 use self::rollout::Course;
-use crate::view::{AllocationRecord, Family, JobKey, JobRecord, Usages};
+use crate::view::{AllocationRecord, Family, JobKey, JobRecord, Reservations, Usages};
 use crate::{Config, Now, Plan, View};
 
 /// What every part of a job's plan is made from.
@@ -33,6 +34,7 @@ struct Context<'a> {
     version: u32,
     /// The highest serial that the job has used.
     serial: u64,
+    reservations: &'a Reservations,
     /// A job of higher priority has slots to place.
     is_outranked: bool,
     now: Now,
@@ -45,6 +47,7 @@ pub(crate) fn plan(
     view: &View,
     key: &JobKey,
     booked: &mut Usages,
+    reservations: &Reservations,
     is_outranked: bool,
     config: &Config,
     now: Now,
@@ -72,7 +75,8 @@ pub(crate) fn plan(
     }
     let serial = allocations.values().flatten().map(|it| it.spec.serial).fold(job.status.serial, u64::max);
     let version = versions::current(family, job);
-    let context = Context { view, config, key, family, job, allocations, version, serial, is_outranked, now };
+    let context =
+        Context { view, config, key, family, job, allocations, version, serial, reservations, is_outranked, now };
     versions::record(&context, &mut plan);
     let has_news = if job.spec().is_launcher() {
         launcher::plan(&context, &mut plan);

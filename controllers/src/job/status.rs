@@ -5,9 +5,10 @@ use drover_schemas::{Condition, DeploymentPhase, DeploymentStatus, GroupStatus, 
 
 use super::after::{self, Gate};
 use super::group::GroupReport;
-use super::{Cause, Context, rollout};
+use super::{Cause, Context, rollout, size};
 use crate::Plan;
 use crate::events::{ALLOCATION_FAILED, Note};
+use crate::view::JobReservations;
 
 /// What every job's status has.
 pub(super) fn bare(context: &Context<'_>) -> JobStatus {
@@ -88,15 +89,23 @@ pub(super) fn summarize(
     }
     let own = deployment.filter(DeploymentStatus::is_stable).map(|_| context.version);
     let stable_version = own.or(rollout::last_stable(context).map(|stable| stable.version));
-    JobStatus { phase, groups, stable_version, released_run: gate.released_run, ..status }
+    let mut queue_order = context.job.queue_place().order;
+    // Such a server would refuse every change to a job whose status has a field that it does not know.
+    if context.view.has_earlier_server() {
+        queue_order = 0;
+        groups.iter_mut().for_each(|group| (group.reservation, group.rescale) = (None, None));
+    }
+    JobStatus { phase, groups, stable_version, released_run: gate.released_run, queue_order, ..status }
 }
 
 /// Returns whether it differs from the stored one.
-pub(super) fn store(context: &Context<'_>, status: JobStatus, plan: &mut Plan) -> bool {
+pub(super) fn store(context: &Context<'_>, mut status: JobStatus, plan: &mut Plan) -> bool {
     let job = context.job;
+    size::fit(context, &mut status);
     if status == job.status {
         return false;
     }
+    plan.reservations = Some(JobReservations::of(context.key, job, &status));
     plan.push(job.handle.write(Verb::SetStatus, &status));
     let failure = || status.conditions.get(Condition::FAILED).map(|it| it.message.clone()).unwrap_or_default();
     match status.phase {

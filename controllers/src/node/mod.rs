@@ -1,4 +1,5 @@
 //! The planners of nodes.
 
+pub(crate) mod servers;
 pub(crate) mod silence;
 pub(crate) mod upkeep;

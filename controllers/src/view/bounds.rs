@@ -37,11 +37,11 @@ impl View {
         Ok(())
     }
 
-    /// For a change in what a namespace has in use.
-    pub(super) fn wake_quotas(&mut self, namespace: &str, has_shrunk: bool, due: &mut impl FnMut(Key)) {
+    /// For a change in what a namespace has in use. With `wakes_waiting` it concerns the jobs that wait for room.
+    pub(super) fn wake_quotas(&mut self, namespace: &str, wakes_waiting: bool, due: &mut impl FnMut(Key)) {
         let Some(quotas) = self.quotas.get(namespace) else { return };
         quotas.values().for_each(|quota| due(Key::Object(quota.handle.uid.clone())));
-        if has_shrunk {
+        if wakes_waiting {
             self.interests.room_was_freed(due);
         }
     }

@@ -61,6 +61,8 @@ pub(crate) struct JobRecord {
     pub generation: i64,
     pub blueprint: Arc<Blueprint>,
     pub status: JobStatus,
+    /// The bytes that it takes without its status.
+    pub size: usize,
     /// The job that launched it.
     pub parent: Option<JobKey>,
 }
@@ -84,6 +86,7 @@ impl JobRecord {
             generation,
             blueprint,
             status: object.status()?,
+            size: object.size_without_status(),
             parent: parent.map(|name| key.neighbour(name)),
         })
     }
@@ -224,6 +227,7 @@ impl AllocationRecord {
             grants,
             is_system: *job_type == JobType::System || group.group.plugins().next().is_some(),
             is_live: self.is_live(),
+            is_finite: job_type.is_finite(),
             promised_to: preemption.as_ref().map(|preemption| preemption.priority),
         })
     }

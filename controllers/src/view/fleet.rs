@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use drover_schemas::names::{AWAITED_ANNOTATION, FIRST_LABELS_ANNOTATION};
-use drover_schemas::protocol::SILENT_NODES_ANNOTATION;
 use drover_schemas::{
-    AGENT_STOPPED, CLEAN_EXIT_GRACE, Condition, Grant, Grants, LeaseSpec, NodeSpec, NodeStatus, Resources, Time,
+    AGENT_STOPPED, CLEAN_EXIT_GRACE, Condition, Grant, Grants, NodeSpec, NodeStatus, Resources, Time,
 };
 
 use super::{Handle, JobKey, Observed};
@@ -95,26 +93,6 @@ impl NodeRecord {
     }
 }
 
-/// What one server last said about the nodes that it does not hear.
-pub(crate) struct ServerRecord {
-    /// The session of each, by its name.
-    pub silent: BTreeMap<String, u64>,
-    /// By our own clock, since the server's may differ.
-    pub expires: Instant,
-}
-
-impl ServerRecord {
-    /// `None` for any other Lease.
-    pub(super) fn of(lease: &Observed, now: Instant) -> Option<Self> {
-        let listed = lease.metadata.annotations.as_ref()?.get(SILENT_NODES_ANNOTATION)?;
-        let entry =
-            |text: &str| text.split_once(':').and_then(|(name, session)| Some((name.into(), session.parse().ok()?)));
-        let seconds = lease.spec::<LeaseSpec>().ok()?.lease_duration_seconds?;
-        let expires = now + Duration::from_secs(seconds.unsigned_abs().into());
-        Some(Self { silent: listed.split(',').filter_map(entry).collect(), expires })
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Usage {
     pub millicores: u64,
@@ -127,9 +105,15 @@ pub(crate) struct Usage {
     promises: HashMap<u32, u32>,
     /// The names of its allocations.
     tenants: BTreeMap<JobKey, BTreeSet<String>>,
+    lasting: Option<Box<Usage>>,
 }
 
 impl Usage {
+    /// The part that stays once all batch work has ended, without the names of its allocations.
+    pub fn lasting(&self) -> Option<&Self> {
+        self.lasting.as_deref()
+    }
+
     pub fn has_port(&self, port: u16) -> bool {
         self.ports.contains_key(&port)
     }
@@ -149,6 +133,20 @@ impl Usage {
     pub(super) fn tenants(&self) -> impl Iterator<Item = (&JobKey, &BTreeSet<String>)> {
         self.tenants.iter()
     }
+
+    fn change(&mut self, claim: Claim<'_>, sign: i32) {
+        self.millicores = stepped(self.millicores, claim.resources.cpu.0, sign);
+        self.bytes = stepped(self.bytes, claim.resources.memory.0, sign);
+        self.workloads = self.workloads.saturating_add_signed(if claim.is_system { 0 } else { sign });
+        claim.ports.values().for_each(|port| _ = count(&mut self.ports, *port, sign));
+        for grant in claim.grants.values() {
+            match self.grants.iter().position(|held| held == grant) {
+                _ if sign > 0 => self.grants.push(grant.clone()),
+                found => drop(found.map(|at| self.grants.swap_remove(at))),
+            }
+        }
+        claim.promised_to.into_iter().for_each(|priority| _ = count(&mut self.promises, priority, sign));
+    }
 }
 
 /// What a namespace's live allocations reserve. One that is lost does not count, so that it can be replaced.
@@ -160,6 +158,10 @@ pub(crate) struct Spent {
 }
 
 impl Spent {
+    pub fn by_one(Resources { cpu, memory }: Resources) -> Self {
+        Self { millicores: cpu.0, bytes: memory.0, count: 1 }
+    }
+
     pub fn plus(self, other: Self) -> Self {
         self.with(other, u64::saturating_add)
     }
@@ -178,6 +180,8 @@ pub(crate) struct Usages {
     /// A node need not exist to have allocations.
     by_node: HashMap<String, Usage>,
     by_namespace: HashMap<String, Spent>,
+    /// The same without batch work.
+    lasting: HashMap<String, Spent>,
 }
 
 /// What one allocation reserves.
@@ -191,6 +195,8 @@ pub(crate) struct Claim<'a> {
     pub grants: &'a Grants,
     pub is_system: bool,
     pub is_live: bool,
+    /// Whether it ends by itself.
+    pub is_finite: bool,
     /// The priority of the job that has preempted it.
     pub promised_to: Option<u32>,
 }
@@ -202,6 +208,10 @@ impl Usages {
 
     pub fn spent(&self, namespace: &str) -> Spent {
         self.by_namespace.get(namespace).copied().unwrap_or_default()
+    }
+
+    pub fn spent_lastingly(&self, namespace: &str) -> Spent {
+        self.lasting.get(namespace).copied().unwrap_or_default()
     }
 
     pub fn reserve(&mut self, claim: Claim<'_>) {
@@ -225,30 +235,27 @@ impl Usages {
     }
 
     fn change(&mut self, claim: Claim<'_>, sign: i32) -> &mut Usage {
-        let step = |total: u64, amount: u64| {
-            if sign > 0 { total.saturating_add(amount) } else { total.saturating_sub(amount) }
-        };
-        if claim.is_live {
-            let (namespace, Resources { cpu, memory }) = (&*claim.job.namespace, claim.resources);
-            match self.spent(namespace).with(Spent { millicores: cpu.0, bytes: memory.0, count: 1 }, step) {
-                Spent { count: 0, .. } => self.by_namespace.remove(namespace),
-                spent => self.by_namespace.insert(namespace.into(), spent),
+        let (namespace, own) = (&*claim.job.namespace, Spent::by_one(claim.resources));
+        let counts_in =
+            [(&mut self.by_namespace, claim.is_live), (&mut self.lasting, claim.is_live && !claim.is_finite)];
+        for (totals, _) in counts_in.into_iter().filter(|(_, counts)| *counts) {
+            let before = totals.get(namespace).copied().unwrap_or_default();
+            match before.with(own, |total, amount| stepped(total, amount, sign)) {
+                Spent { count: 0, .. } => totals.remove(namespace),
+                spent => totals.insert(namespace.into(), spent),
             };
         }
         let usage = self.by_node.entry(claim.node.to_owned()).or_default();
-        usage.millicores = step(usage.millicores, claim.resources.cpu.0);
-        usage.bytes = step(usage.bytes, claim.resources.memory.0);
-        usage.workloads = usage.workloads.saturating_add_signed(if claim.is_system { 0 } else { sign });
-        claim.ports.values().for_each(|port| _ = count(&mut usage.ports, *port, sign));
-        for grant in claim.grants.values() {
-            match usage.grants.iter().position(|held| held == grant) {
-                _ if sign > 0 => usage.grants.push(grant.clone()),
-                found => drop(found.map(|at| usage.grants.swap_remove(at))),
-            }
+        usage.change(claim, sign);
+        if !claim.is_finite {
+            usage.lasting.get_or_insert_default().change(claim, sign);
         }
-        claim.promised_to.into_iter().for_each(|priority| _ = count(&mut usage.promises, priority, sign));
         usage
     }
+}
+
+fn stepped(total: u64, amount: u64, sign: i32) -> u64 {
+    if sign > 0 { total.saturating_add(amount) } else { total.saturating_sub(amount) }
 }
 
 /// Returns whether the key has come or gone.

@@ -10,6 +10,8 @@ mod nodes;
 mod observed;
 mod offers;
 mod ownership;
+mod queue;
+mod servers;
 mod storage;
 mod template;
 
@@ -24,7 +26,7 @@ use drover_schemas::{JobSpec, JobVersionSpec, Kind, Time, TokenSpec};
 pub(crate) use self::bounds::{Hold, QuotaRecord};
 pub(crate) use self::family::{AllocationRecord, DeploymentRecord, Family, JobRecord, VersionRecord};
 pub use self::family::{JobKey, Named};
-pub(crate) use self::fleet::{Claim, NodeRecord, ServerRecord, Spent, Usage, Usages};
+pub(crate) use self::fleet::{Claim, NodeRecord, Spent, Usage, Usages};
 pub(crate) use self::interest::Interest;
 use self::interest::Interests;
 use self::nodes::Nodes;
@@ -32,6 +34,8 @@ pub use self::observed::Observed;
 use self::offers::ServiceRecord;
 pub use self::ownership::Uid;
 pub(crate) use self::ownership::{Handle, Ownership};
+pub(crate) use self::queue::{JobReservations, QueuePlace, Rank, Reservations, Waiter};
+pub(crate) use self::servers::ServerRecord;
 pub(crate) use self::storage::VolumeRecord;
 use self::template::Templates;
 pub(crate) use self::template::{Blueprint, Template};
@@ -45,7 +49,11 @@ pub struct View {
     pub(crate) families: HashMap<JobKey, Family>,
     pub(crate) nodes: Nodes,
     pub(crate) usages: Usages,
+    pub(crate) reservations: Reservations,
+    /// The servers that no leader has found dead, by the names of their Leases.
     pub(crate) servers: BTreeMap<String, ServerRecord>,
+    /// The Leases of the others, each with its last renewal.
+    pub(crate) dead_servers: BTreeMap<String, (Arc<Handle>, Time)>,
     pub(crate) events: HashMap<EventId, EventRecord>,
     pub(crate) ownership: Ownership,
     /// By namespace and name.
@@ -117,11 +125,7 @@ impl View {
             "Lease" if (object.namespace(), object.name()) == (SYSTEM_NAMESPACE, RESTORE_LEASE) => {
                 self.apply_hold(change, due)
             }
-            "Lease" if object.namespace() == SYSTEM_NAMESPACE => {
-                set(&mut self.servers, object.name(), ServerRecord::of(object, now).filter(|_| exists));
-                due(Key::Nodes);
-                Ok(())
-            }
+            "Lease" if object.namespace() == SYSTEM_NAMESPACE => self.apply_server(change, due),
             _ => Ok(()),
         };
         // Its last readable state stays, since forgetting it would free its slot and its reservation.
@@ -215,6 +219,12 @@ impl View {
         if before.is_some_and(|before| before.spec().priority() > after.spec().priority()) {
             self.interests.room_was_freed(due);
         }
+        let reserved = if exists { JobReservations::of(key, &after, &after.status) } else { Default::default() };
+        if !self.reservations.has(key, &reserved)
+            && (self.reservations.replace(key, reserved) || self.quotas.contains_key(&*key.namespace))
+        {
+            self.interests.room_was_freed(due);
+        }
         self.family(key).job = exists.then_some(after);
         self.interests.job_has_changed(key, due);
         if let Some(parent) = parent {
@@ -248,7 +258,12 @@ impl View {
         if old != new {
             old.into_iter().for_each(|claim| self.usages.free(claim));
             new.into_iter().for_each(|claim| self.usages.reserve(claim));
-            self.wake_quotas(&key.namespace, old.is_some_and(|claim| claim.is_live), due);
+            // What is added can end the hopes of a job that waits, or change what it can spare.
+            let is_lasting = new.is_some_and(|it| !it.is_finite) && self.reservations.is_in_namespace(&key.namespace);
+            self.wake_quotas(&key.namespace, is_lasting || old.is_some_and(|claim| claim.is_live), due);
+            if self.reservations.is_on_node(node) {
+                self.interests.room_was_freed(due);
+            }
         }
         let record = self.nodes.get(node);
         if old.is_some() && new.is_none() {

@@ -44,6 +44,12 @@ impl Observed {
         (self.namespace(), self.job_name()) == (&*job.namespace, &*job.name)
     }
 
+    /// In bytes, as it is stored.
+    pub(super) fn size_without_status(&self) -> usize {
+        serde_json::to_vec(&self.metadata).map_or(0, |json| json.len())
+            + self.spec.as_ref().map_or(0, |it| it.get().len())
+    }
+
     pub(super) fn spec<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
         serde_json::from_str(self.spec.as_deref().map_or("{}", RawValue::get))
     }

@@ -33,3 +33,23 @@ fn a_large_rollout_is_foreseen_to_its_end_and_one_without_room_to_its_first_step
     assert_eq!(foresee(tasks("new", "100m")), (false, [300, 0, 0, 0]));
     assert_eq!(foresee(tasks("new", "2")), (false, [0, 1, 1, 299]));
 }
+
+#[test]
+fn a_forecast_ends_when_a_lost_allocation_has_returned() {
+    for has_reported in [true, false] {
+        let mut world = World::with_nodes(&["a"]);
+        world.apply(version("v", 1, json!({})));
+        let original = world.converge().pass("5s").live().remove(0);
+        world.set_ready("a", false);
+        world.settle().set_ready("a", true);
+        if has_reported {
+            world.obey(&original);
+        }
+        let mut job = with(world.get("Job", "j").unwrap().clone(), json!({"metadata": {"generation": 2}}));
+        job["spec"]["groups"][0]["count"] = json!(2);
+        let mut forecast = Forecast::default();
+        drover_controllers::forecast(&world, &[job], &mut forecast);
+        let group = &forecast.jobs[0].groups[0];
+        assert_eq!((forecast.is_partial, group.create, group.unchanged), (false, 1, 1));
+    }
+}

@@ -155,3 +155,19 @@ fn one_that_is_taken_back_between_two_runs_has_a_reason_and_a_deadline() {
     let status = world.report(&original, json!({"phase": "Pending"})).settle().live().remove(0).status;
     assert_eq!((&*status.reason, status.deadline > Some(world.time())), ("AwaitingAgent", true));
 }
+
+#[test]
+fn a_dead_servers_lease_delays_no_later_leaders_verdict_and_is_collected() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.publish("server-dead", "");
+    world.settle().pass("10s").publish("server-live", "");
+    world.settle().change_leader();
+    world.publish("server-live", "a:0");
+    assert!(!world.settle().node("a").status.is_ready());
+
+    world.publish("server-dead", "");
+    world.publish("server-live", "b:0");
+    assert!(world.settle().node("b").status.is_ready(), "a server that returns has its say again");
+    world.pass("1h").publish("server-live", "");
+    assert_eq!(world.settle().names("Lease"), ["server-live"]);
+}

@@ -148,14 +148,14 @@ fn a_canary_that_never_gets_healthy_is_reverted_by_a_new_leader_with_no_event() 
 }
 
 #[test]
-fn a_revert_goes_to_the_last_good_version_keeps_the_count_and_happens_once() {
+fn a_revert_goes_to_the_last_good_version_and_its_count_and_happens_once() {
     let update = json!({"autoRevert": true});
     let mut world = updating(update.clone());
     let mut restarted = version("c", 2, update);
     restarted["spec"]["restartedAt"] = json!(world.time());
     world.apply(restarted);
     break_version(&mut world, "c");
-    assert_eq!((world.picture(), world.job("j").status.version), ("0a 1a".into(), 4), "b was never good");
+    assert_eq!((world.picture(), world.job("j").status.version), ("0a 1a 2a".into(), 4), "b was never good");
     assert_eq!(world.job("j").spec.restarted_at, None);
 
     world.apply(version("d", 2, json!({"autoRevert": true})));

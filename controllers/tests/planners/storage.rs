@@ -141,3 +141,17 @@ fn restarts_for_a_changed_template_share_the_budget_and_stop_at_one_that_stays_u
     world.report(&live[0], json!({"outdated": true}));
     assert_eq!(turns(&mut world), "2110");
 }
+
+#[test]
+fn a_sticky_disk_outlasts_a_failure_and_an_event_says_when_it_starts_empty() {
+    let mut world = World::with_nodes(&["a", "b"]);
+    world.apply(job("j", "service", json!({"ephemeralDisk": {"sticky": true}})));
+    for node in ["a", "a", "b"] {
+        assert!(world.events("StickyDiskEmpty").is_empty());
+        let failing = world.converge().live().remove(0);
+        world.report(&failing, json!({"phase": "Failed"})).settle();
+        assert_eq!(world.pass("20s").converge().nodes(), [node]);
+    }
+    let [(_, message)] = world.events("StickyDiskEmpty").try_into().unwrap();
+    assert!(message.ends_with("an empty disk on node b; slot 0 had its data on node a"), "{message}");
+}

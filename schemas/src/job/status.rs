@@ -28,6 +28,10 @@ pub struct JobStatus {
     /// Identifies the run for which the jobs of `spec.after` have been waited for.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub released_run: String,
+    /// Orders the jobs of one priority that wait for room, the lowest first. It is the `resourceVersion` at which the
+    /// job last asked for more.
+    #[serde(skip_serializing_if = "is_default")]
+    pub queue_order: u64,
     /// Where a periodic job stands in its schedule.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schedule: Option<ScheduleStatus>,
@@ -91,6 +95,12 @@ pub struct GroupStatus {
     /// While slots find no node: the one that comes nearest, and what it lacks.
     #[serde(skip_serializing_if = "is_default")]
     pub nearest_miss: String,
+    /// While slots wait for room that batch work will free: what later jobs must leave to them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<Reservation>,
+    /// Set while the count is one that came with a version. Going back to an earlier version takes it back too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rescale: Option<Rescale>,
     /// The slots of a service, where scaling down has left gaps between them.
     #[serde(skip_serializing_if = "IndexSet::is_empty")]
     pub slots: IndexSet,
@@ -99,6 +109,27 @@ pub struct GroupStatus {
     /// The failures of canaries.
     #[serde(skip_serializing_if = "is_default")]
     pub canary_history: SlotHistory,
+}
+
+/// Room for one allocation, on each of some nodes and in the quota of its namespace.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Reservation {
+    /// When the group began to wait.
+    pub since: Time,
+    /// The nodes on which room is kept as it becomes free.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<String>,
+}
+
+/// A change of a group's count that was part of a new version.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Rescale {
+    /// The version that changed the count.
+    pub version: u32,
+    /// The count before that version.
+    pub from: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

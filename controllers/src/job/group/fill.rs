@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use drover_schemas::names::{PARENT_LABEL, of_allocation};
 use drover_schemas::protocol::{Verb, Write};
 use drover_schemas::{
-    ACKNOWLEDGE_WITHIN, Allocation, AllocationSpec, Duration, IndexSet, Preemption, Time, short_hash,
+    ACKNOWLEDGE_WITHIN, Allocation, AllocationSpec, Duration, IndexSet, Preemption, Reservation, Time, short_hash,
 };
 use serde_json::json;
 
@@ -28,6 +28,8 @@ const MOMENT: Duration = Duration::seconds(3);
 const FEW_SLOTS: u32 = 8;
 /// How long a preempted allocation may wait for its group's disruption budget.
 const YIELD_WITHIN: Duration = Duration::seconds(30);
+/// A slot keeps its sticky disk through this many failures in a row. After that the node may be what makes it fail.
+const STICKY_ATTEMPTS: u32 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -43,6 +45,7 @@ pub(super) struct Vacancies {
     pub cause: Option<Cause>,
     pub ruled_out: BTreeMap<String, u32>,
     pub nearest_miss: String,
+    pub reservation: Option<Reservation>,
     pub next_retry: Option<Time>,
 }
 
@@ -85,11 +88,13 @@ impl<'a> GroupPlanner<'a> {
         if count == 0 {
             return Vacancies::default();
         }
+        // A group that does not get to look for room keeps what it has reserved.
+        let mut put_off = Vacancies { reservation: self.stored.reservation.clone(), ..Vacancies::default() };
         if self.context.is_outranked {
             self.plan.interest.room = true;
             return Vacancies {
                 cause: Some(("Outranked", "jobs of higher priority are being placed".into())),
-                ..Vacancies::default()
+                ..put_off
             };
         }
         let waited_a_moment =
@@ -98,7 +103,7 @@ impl<'a> GroupPlanner<'a> {
             self.plan.interest.backlog = Some(self.context.job.spec().priority());
             self.plan.is_put_off = true;
             let cause = ("AwaitingAgents", "the agents have yet to acknowledge what was placed before".into());
-            return Vacancies { cause: Some(cause), ..Vacancies::default() };
+            return Vacancies { cause: Some(cause), ..put_off };
         }
         let unacknowledged = self.allocations.iter().filter(|it| it.is_live() && !it.status.acknowledged).count();
         let most = MOST_UNACKNOWLEDGED as usize + self.allocations.len() / ALLOCATIONS_PER_EXTRA_WRITE;
@@ -124,7 +129,8 @@ impl<'a> GroupPlanner<'a> {
                 break;
             }
         }
-        if unplaced == 0 { Vacancies::default() } else { self.without_room(placer, unplaced.min(count), role) }
+        put_off.reservation.take_if(|_| placed == count);
+        if unplaced == 0 { put_off } else { self.without_room(placer, unplaced.min(count), role) }
     }
 
     fn without_room(&mut self, mut placer: Placer<'_>, unplaced: u32, role: Role) -> Vacancies {
@@ -148,12 +154,17 @@ impl<'a> GroupPlanner<'a> {
         }
         let cause = match promised == unplaced {
             true => ("Preempting", "allocations that are to go are making room".into()),
+            false if placer.ruled_out.behind.is_some() => ("Queued", placer.ruled_out.message(template)),
             false if is_over_quota => ("QuotaExceeded", placer.ruled_out.message(template)),
             false => ("Unplaced", placer.ruled_out.message(template)),
         };
         let (ruled_out, nearest_miss) =
             (placer.ruled_out.counts(template), placer.ruled_out.nearest_miss(self.context.view, template));
-        Vacancies { unplaced, cause: Some(cause), ruled_out, nearest_miss, next_retry: None }
+        // Other jobs judge a reservation by what the newest version needs.
+        let reservation = (promised < unplaced && template.resources == self.course.newest.template.resources)
+            .then(|| placer.reserve(unplaced - promised, self.stored.reservation.as_ref(), self.plan))
+            .flatten();
+        Vacancies { unplaced, cause: Some(cause), ruled_out, nearest_miss, reservation, next_retry: None }
     }
 
     fn edition(&self, role: Role) -> Edition<'a> {
@@ -180,7 +191,8 @@ impl<'a> GroupPlanner<'a> {
             let Siblings { staying, all } = siblings.entry(node).or_default();
             (*staying, *all) = (*staying + u32::from(stays), *all + 1);
         }
-        let mut placer = Placer::new(self.context, template, siblings, booked);
+        let replaces = role == Role::Successor || (role == Role::Holder && !self.displaced().is_empty());
+        let mut placer = Placer::new(self.context, template, siblings, replaces, booked);
         self.context
             .view
             .nodes
@@ -188,6 +200,13 @@ impl<'a> GroupPlanner<'a> {
             .take_while(|_| !self.job_type.is_per_node())
             .for_each(|node| placer.consider(node));
         placer
+    }
+
+    /// The node that has the slot's sticky disk. A canary that was never promoted has had none.
+    fn home_of_disk(&self, index: u32) -> Option<&'a str> {
+        let earlier =
+            self.allocations.iter().rfind(|it| it.spec.index == index && it.status.acknowledged && !it.spec.canary);
+        earlier.map(|it| &*it.spec.node_name)
     }
 
     /// Returns whether there was room.
@@ -200,13 +219,14 @@ impl<'a> GroupPlanner<'a> {
         let hash = short_hash(&(&job.uid, &group.name, &slot, serial, role == Role::Canary));
         let name = format!("{}-{}-{slot}-{hash:.8}", job.name, group.name);
         let retry = if role == Role::Canary { &self.canary_ledger } else { &self.ledger }.retry_of(index);
-        let leaning = match retry {
-            Some(retry) => Leaning::AwayFrom(&retry.node),
-            None if group.ephemeral_disk.sticky && own_node.is_none() => {
-                let earlier = self.allocations.iter().rfind(|it| it.spec.index == index && it.status.acknowledged);
-                earlier.map_or(Leaning::None, |earlier| Leaning::Toward(&earlier.spec.node_name))
+        let disk = (group.ephemeral_disk.sticky && own_node.is_none()).then(|| self.home_of_disk(index)).flatten();
+        let leaning = match (retry, disk) {
+            (Some(retry), Some(node)) if retry.attempts.saturating_add(retry.setbacks) <= STICKY_ATTEMPTS => {
+                Leaning::Toward(node)
             }
-            None => Leaning::None,
+            (Some(retry), _) => Leaning::AwayFrom(&retry.node),
+            (None, Some(node)) => Leaning::Toward(node),
+            (None, None) => Leaning::None,
         };
         let Some(Placement { node, ports, grants }) = placer.place(&name, index, leaning) else { return false };
 
@@ -230,7 +250,16 @@ impl<'a> GroupPlanner<'a> {
             group: group.clone(),
             ..AllocationSpec::default()
         };
+        let emptied = disk.filter(|node| spec.canary || *node != spec.node_name).map(|node| {
+            let (name, host) = (metadata.name.as_deref().unwrap_or_default(), &spec.node_name);
+            let why = if spec.canary { ", as a canary does" } else { "" };
+            let message = format!(
+                "{name} starts with an empty disk on node {host}{why}; slot {index} had its data on node {node}"
+            );
+            Note::warning(job, "StickyDiskEmpty", message).on(&format!("{}/{index}", group.name))
+        });
         self.plan.push(Write::create(&Allocation::new(metadata, spec)));
+        emptied.into_iter().for_each(|note| self.plan.tell(note));
         true
     }
 }

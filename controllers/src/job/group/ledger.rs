@@ -7,11 +7,8 @@ use std::collections::BTreeSet;
 
 use drover_schemas::{AllocationPhase, Duration, IndexSet, SlotHistory, SlotRetry, reason};
 
-use crate::job::Context;
+use crate::job::{Context, size};
 use crate::view::{AllocationRecord, Template};
-
-/// Keeps a job's status within the size of an object. Further slots that fail wait for their turn to be tried again.
-const MOST_RETRIES: usize = 4000;
 
 /// The history of the allocations of one template.
 pub(super) struct Ledger<'a> {
@@ -25,6 +22,7 @@ pub(super) struct Ledger<'a> {
     /// The slots that are asked for, and how many entries others have. Those take no turn away.
     desired: IndexSet,
     dormant: usize,
+    most_retries: usize,
 }
 
 impl<'a> Ledger<'a> {
@@ -42,6 +40,7 @@ impl<'a> Ledger<'a> {
             news: BTreeSet::new(),
             desired: IndexSet::below(u32::MAX),
             dormant: 0,
+            most_retries: size::most_retries(context, &template.group),
         }
     }
 
@@ -61,11 +60,7 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.is_too_many(self.history.retries.len().saturating_sub(self.dormant))
-    }
-
-    fn is_too_many(&self, entries: usize) -> bool {
-        entries * self.context.job.spec().groups.len() >= MOST_RETRIES
+        self.history.retries.len().saturating_sub(self.dormant) >= self.most_retries
     }
 
     pub fn set_aside_all_but(&mut self, desired: &IndexSet) {
@@ -87,8 +82,11 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn record(&mut self, index: u32, allocation: &AllocationRecord) {
-        let is_full =
-            if self.desired.contains(index) { self.is_crowded() } else { self.is_too_many(self.history.retries.len()) };
+        let is_full = if self.desired.contains(index) {
+            self.is_crowded()
+        } else {
+            self.history.retries.len() >= self.most_retries
+        };
         let needs_entry = allocation.status.phase == AllocationPhase::Failed || !allocation.done_tasks.is_empty();
         let has_no_room = is_full && self.retry_of(index).is_none() && !self.is_settled(index);
         let is_news = if allocation.status.succeeded {

@@ -5,6 +5,7 @@ mod ledger;
 mod replace;
 mod report;
 mod roster;
+mod scaling;
 mod slots;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};

@@ -2,10 +2,10 @@
 
 use drover_schemas::{AllocationPhase, GroupStatus, IndexSet, SlotHistory, reason};
 
-use super::GroupPlanner;
 use super::fill::Vacancies;
 use super::ledger::Ledger;
 use super::slots::Slot;
+use super::{GroupPlanner, scaling};
 use crate::job::Cause;
 use crate::view::AllocationRecord;
 
@@ -132,6 +132,8 @@ impl<'a> GroupPlanner<'a> {
                 message,
                 ruled_out,
                 nearest_miss,
+                reservation: vacancies.reservation.or(trial.reservation),
+                rescale: scaling::rescale(self.context, self.group, self.stored),
                 slots: self.roster.uneven_slots(),
                 history: SlotHistory::default(),
                 canary_history: if self.course.canaries > 0 {

@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use drover_schemas::{Group, GroupStatus, IndexSet, JobPhase, SlotHistory};
 
+use super::scaling;
 use crate::Plan;
 use crate::job::Context;
 use crate::job::placement::{RuledOut, lacking_host_volume, suitability};
@@ -33,7 +34,7 @@ impl<'a> Roster<'a> {
         // The indexes of a batch job are its work, and none stands for another.
         let desired = match spec.job_type.is_finite() || spec.stop {
             true => IndexSet::below(count),
-            false => resized(context, context.allocations_of(&group.name), course, stored, count),
+            false => scaling::resized(context, group, course.target.template, stored),
         };
         Self { desired, ..Self::default() }
     }
@@ -146,29 +147,4 @@ impl<'a> Roster<'a> {
         }
         history
     }
-}
-
-/// Scaling down takes the slots on nodes that no longer match or are being drained, and then the highest. Scaling up
-/// fills the gaps that this leaves first.
-fn resized(
-    context: &Context<'_>,
-    allocations: &[&AllocationRecord],
-    course: GroupCourse<'_>,
-    stored: &GroupStatus,
-    count: u32,
-) -> IndexSet {
-    let mut slots = if stored.slots.is_empty() { IndexSet::below(stored.desired) } else { stored.slots.clone() };
-    if slots.len() > count {
-        let holders = allocations.iter().filter(|it| it.should_run() && !it.spec.canary && !it.spec.surge);
-        let unwelcome = holders.filter(|it| slots.contains(it.spec.index)).filter_map(|it| {
-            let node = context.view.nodes.get(&it.spec.node_name)?;
-            let is_misplaced = !course.target.template.admits(&node.labels);
-            (is_misplaced || node.spec.drain.is_some()).then_some((is_misplaced, it.spec.index))
-        });
-        let first: BTreeSet<(bool, u32)> = unwelcome.collect();
-        first.into_iter().rev().take((slots.len() - count) as usize).for_each(|(_, index)| slots.remove(index));
-        slots = slots.iter().take(count as usize).collect();
-    }
-    let gaps = IndexSet::below(count).without(&slots);
-    slots.union(&gaps.iter().take(count.saturating_sub(slots.len()) as usize).collect())
 }

@@ -99,7 +99,10 @@ impl<'a> GroupPlanner<'a> {
             let is_rival = |group: &str| context.job.spec().distinct_hosts || group == self.group.name;
             let rivals = context.allocations.iter().filter(|(group, _)| is_rival(group)).flat_map(|(_, all)| all);
             let mut first_on: HashMap<&str, &str> = HashMap::new();
-            for rival in rivals.filter(|rival| rival.should_run()) {
+            // One that has the rule already stays, and of the others a healthy one.
+            let mut rivals = Vec::from_iter(rivals.filter(|rival| rival.should_run()));
+            rivals.sort_by_key(|it| (!it.template().group.distinct_hosts, !it.is_healthy()));
+            for rival in rivals {
                 if *first_on.entry(&rival.spec.node_name).or_insert(&rival.handle.name) != rival.handle.name {
                     self.misplaced.insert(&rival.handle.name);
                 }
@@ -115,7 +118,7 @@ impl<'a> GroupPlanner<'a> {
             return;
         }
         let mut rivals = Vec::from_iter(context.allocations.values().flatten().filter(|it| it.should_run()));
-        rivals.sort_by_key(|it| !is_settled(it));
+        rivals.sort_by_key(|it| (!is_settled(it), !self.is_serving(it)));
         let mut tally = Tally::new(properties);
         for (rival, node) in rivals.into_iter().filter_map(|it| Some((it, context.view.nodes.get(&it.spec.node_name)?)))
         {
@@ -151,6 +154,8 @@ impl<'a> GroupPlanner<'a> {
                 contenders.push(allocation);
             }
         }
+        // Of several holders, as a restore can leave them, the newest that serves stays.
+        contenders.sort_by_key(|it| !it.spec.canary && !it.spec.surge && self.is_serving(it));
         let mut take = |is_meant: &dyn Fn(&AllocationRecord) -> bool| {
             contenders.iter().rposition(|contender| is_meant(contender)).map(|at| contenders.remove(at))
         };

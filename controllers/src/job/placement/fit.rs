@@ -1,7 +1,7 @@
 //! Whether a node can take one allocation of a group, and what rules it out if not.
 
 use drover_schemas::names::DEFAULT_POOL;
-use drover_schemas::{Driver, Grants};
+use drover_schemas::{Driver, Grants, Resources};
 
 use super::grant::{self, Taken};
 use super::volumes::Lack;
@@ -39,6 +39,8 @@ pub(in crate::job) enum Obstacle {
     Device(usize, usize),
     Port(u16),
     DynamicPorts,
+    /// It has the room, but a job that is ahead in the queue waits for that.
+    Reserved,
 }
 
 impl Obstacle {
@@ -87,6 +89,7 @@ impl Obstacle {
             Self::Memory => format!("memory (needs {})", resources.memory),
             Self::Port(port) => format!("port {port} (in use)"),
             Self::DynamicPorts => "a lack of free ports".into(),
+            Self::Reserved => "a reservation".into(),
         }
     }
 }
@@ -148,6 +151,32 @@ pub(super) fn room_left(node: &NodeRecord, reserved: Reserved<'_>, template: &Te
         Some(port) => Err(Obstacle::Port(port)),
         None => Ok(cpu + memory),
     }
+}
+
+/// The millicores and bytes that are free. They are negative on a node that has shrunk.
+pub(super) fn unreserved(node: &NodeRecord, reserved: Reserved<'_>) -> [i128; 2] {
+    reserved.into_iter().flatten().fold(capacity(node), |[cpu, memory], usage| {
+        [cpu - i128::from(usage.millicores), memory - i128::from(usage.bytes)]
+    })
+}
+
+fn capacity(node: &NodeRecord) -> [i128; 2] {
+    [node.status.capacity.cpu.0.into(), node.status.capacity.memory.0.into()]
+}
+
+pub(super) fn amounts(resources: Resources) -> [i128; 2] {
+    [resources.cpu.0.into(), resources.memory.0.into()]
+}
+
+pub(super) fn shifted([cpu, memory]: [i128; 2], by: Resources, sign: i128) -> [i128; 2] {
+    let [more_cpu, more_memory] = amounts(by);
+    [cpu + sign * more_cpu, memory + sign * more_memory]
+}
+
+/// Millicores and bytes, each as thousandths of what the node has.
+pub(super) fn shares(node: &NodeRecord, [cpu, memory]: [i128; 2]) -> [i128; 2] {
+    let [all_cpu, all_memory] = capacity(node);
+    [cpu * 1000 / all_cpu.max(1), memory * 1000 / all_memory.max(1)]
 }
 
 /// How much the node has left of what it lacks.

@@ -9,8 +9,10 @@ mod distinct;
 mod fit;
 mod grant;
 mod preempt;
+mod reserve;
 mod ruled_out;
 mod spread;
+mod surplus;
 mod volumes;
 
 use std::cmp::Reverse;
@@ -25,11 +27,12 @@ pub(super) use self::fit::{Obstacle, suitability};
 use self::preempt::Prospect;
 pub(super) use self::ruled_out::RuledOut;
 use self::spread::{Class, Distribution, SCALE};
+pub(super) use self::surplus::{Occupant, surplus};
 use self::volumes::Needs;
 pub(super) use self::volumes::lacking_host_volume;
 use super::Context;
 use crate::quota;
-use crate::view::{AllocationRecord, Claim, NodeRecord, Template, Usages};
+use crate::view::{AllocationRecord, Claim, NodeRecord, QueuePlace, Template, Usages};
 
 /// Below Linux's ephemeral range, from which outgoing connections take their ports.
 const DYNAMIC_PORTS: Range<u16> = 20_000..32_000;
@@ -85,15 +88,18 @@ pub(super) struct Placer<'a> {
     cramped: Vec<&'a NodeRecord>,
     needs: Needs<'a>,
     tally: Tally<'a>,
+    /// The job's, unless what is placed passes all reservations.
+    queue_place: Option<QueuePlace>,
     pub ruled_out: RuledOut,
 }
 
 impl<'a> Placer<'a> {
-    /// It knows no node until it is told to `consider` one.
+    /// It knows no node until it is told to `consider` one. What `replaces` a running allocation waits in no queue.
     pub fn new(
         context: &'a Context<'a>,
         template: &'a Template,
         siblings: HashMap<&'a str, Siblings>,
+        replaces: bool,
         booked: &'a mut Usages,
     ) -> Self {
         let mut distribution = Distribution::new(&template.group.spreads);
@@ -117,13 +123,26 @@ impl<'a> Placer<'a> {
                 |property| if context.job.spec().distinct_properties.contains(property) { of_job } else { of_group },
             );
         }
-        Self { context, template, booked, siblings, distribution, classes, cramped, needs, tally, ruled_out }
+        let queue_place = (!replaces).then(|| context.job.queue_place());
+        Self {
+            context,
+            template,
+            booked,
+            siblings,
+            distribution,
+            classes,
+            cramped,
+            needs,
+            tally,
+            queue_place,
+            ruled_out,
+        }
     }
 
     pub fn consider(&mut self, node: &'a NodeRecord) {
         let name = &*node.handle.name;
         let siblings = self.siblings.get(name).copied().unwrap_or_default();
-        match self.room_left(node, siblings) {
+        match self.room_left(node, siblings).and_then(|room| self.respect_reservations(node).map(|()| room)) {
             Ok(room) => {
                 let is_packing = self.template.group.scheduler_algorithm == SchedulerAlgorithm::Binpack;
                 let score = Reverse(SCALE * self.template.affinity(&node.labels));
@@ -146,11 +165,15 @@ impl<'a> Placer<'a> {
     /// Books a node for the slot `index`.
     pub fn place(&mut self, allocation: &str, index: u32, leaning: Leaning<'_>) -> Option<Placement> {
         let (Context { view, key, job, .. }, resources) = (self.context, self.template.resources);
+        self.needs.turn_to(index);
         self.ruled_out.quota = quota::refusal(view, self.booked, &key.namespace, resources);
         if self.ruled_out.quota.is_some() {
+            self.ruled_out.behind = None;
             return None;
         }
-        self.needs.turn_to(index);
+        if self.is_quota_reserved() {
+            return None;
+        }
         loop {
             let (class, best) = self.take_best(leaning)?;
             let Some(ports) = self.choose_ports(best.name, allocation) else {
@@ -168,6 +191,7 @@ impl<'a> Placer<'a> {
                 grants: &grants,
                 is_system,
                 is_live: true,
+                is_finite: job.spec().job_type.is_finite(),
                 promised_to: None,
             });
             self.siblings.insert(node, Siblings { staying: best.siblings.staying + 1, all: best.siblings.all + 1 });

@@ -4,9 +4,7 @@
 
 use std::cmp::Reverse;
 
-use drover_schemas::Resources;
-
-use super::fit::Reserved;
+use super::fit::{Reserved, amounts, shifted, unreserved};
 use super::grant::{self, Taken};
 use crate::View;
 use crate::view::{AllocationRecord, NodeRecord, Template};
@@ -16,7 +14,7 @@ pub(super) struct Prospect<'a> {
     pub node: &'a NodeRecord,
     /// The millicores and bytes that are free, once all that is leaving has left.
     free: [i128; 2],
-    /// With their priorities: the lowest first, and of one priority the largest.
+    /// With their priorities: the lowest first. Of one priority the unhealthy, then the largest, then the youngest.
     candidates: Vec<(u32, &'a AllocationRecord)>,
     /// Each of the group's static ports that is taken, and stays so.
     taken_ports: Vec<u16>,
@@ -24,17 +22,8 @@ pub(super) struct Prospect<'a> {
     taken: Taken,
 }
 
-/// The highest priority that suffers, and then how many allocations do.
-pub(super) type Cost = (u32, usize);
-
-fn amounts(resources: Resources) -> [i128; 2] {
-    [resources.cpu.0.into(), resources.memory.0.into()]
-}
-
-fn shifted([cpu, memory]: [i128; 2], by: Resources, sign: i128) -> [i128; 2] {
-    let [more_cpu, more_memory] = amounts(by);
-    [cpu + sign * more_cpu, memory + sign * more_memory]
-}
+/// The highest priority that suffers, how many healthy allocations do, and how many in all.
+pub(super) type Cost = (u32, usize, usize);
 
 fn holds(allocation: &AllocationRecord, port: u16) -> bool {
     allocation.spec.ports.values().any(|held| *held == port)
@@ -48,10 +37,7 @@ impl<'a> Prospect<'a> {
         template: &Template,
         priority: u32,
     ) -> Self {
-        let mut free = [i128::from(node.status.capacity.cpu.0), i128::from(node.status.capacity.memory.0)];
-        for usage in reserved.into_iter().flatten() {
-            free = [free[0] - i128::from(usage.millicores), free[1] - i128::from(usage.bytes)];
-        }
+        let mut free = unreserved(node, reserved);
         let fixed = template.group.ports.iter().filter_map(|port| port.fixed);
         let mut taken_ports: Vec<u16> = fixed.filter(|port| super::fit::has_port(reserved, *port)).collect();
         let (mut candidates, mut taken) = (Vec::new(), super::fit::taken(reserved));
@@ -64,14 +50,18 @@ impl<'a> Prospect<'a> {
                 candidates.push((view.priority(job), tenant));
             }
         }
-        candidates.sort_by_key(|(priority, it)| (*priority, Reverse(amounts(it.template().resources))));
+        candidates.sort_by_key(|(priority, it)| {
+            (*priority, it.is_healthy(), Reverse((amounts(it.template().resources), it.handle.created)))
+        });
         Self { node, free, candidates, taken_ports, taken }
     }
 
     /// `None` if even all the candidates would not make the room.
     pub fn cost(&self, template: &Template) -> Option<Cost> {
         let chosen = self.choose(template)?;
-        Some((chosen.iter().map(|at| self.candidates[*at].0).max().unwrap_or(0), chosen.len()))
+        let victims = || chosen.iter().map(|at| self.candidates[*at]);
+        let highest = victims().map(|(priority, _)| priority).max().unwrap_or(0);
+        Some((highest, victims().filter(|(_, it)| it.is_healthy()).count(), chosen.len()))
     }
 
     /// Takes the room for one allocation, and returns whose it was.

@@ -17,6 +17,8 @@ pub(in crate::job) struct RuledOut {
     nearest: Option<(Obstacle, u64, Arc<Handle>)>,
     /// What rules them all out, if the namespace's quota does.
     pub quota: Option<String>,
+    /// Names a job that is ahead in the queue, if this one would have room but for what that has reserved.
+    pub behind: Option<String>,
 }
 
 impl RuledOut {
@@ -25,6 +27,10 @@ impl RuledOut {
         if self.nearest.as_ref().is_none_or(|(known, most, _)| (obstacle, free) > (*known, *most)) {
             self.nearest = Some((obstacle, free, node.handle.clone()));
         }
+    }
+
+    pub(super) fn has(&self, obstacle: Obstacle) -> bool {
+        self.nodes.contains_key(&obstacle)
     }
 
     pub(super) fn forget_passed_over(&mut self) {
@@ -68,11 +74,15 @@ impl RuledOut {
         let describe =
             |(obstacle, nodes): (&Obstacle, &u32)| format!("{} rules out {nodes}", obstacle.describe(template));
         let causes = self.nodes.iter().map(describe).collect::<Vec<_>>().join(", ");
-        match self.nodes.values().sum() {
+        let lack = match self.nodes.values().sum() {
             _ if let Some(refusal) = &self.quota => refusal.clone(),
             0 => "no node has joined the cluster".into(),
             1u32 => format!("the only node does not fit: {causes}"),
             total => format!("none of {total} nodes fits: {causes}"),
+        };
+        match &self.behind {
+            Some(job) => format!("it waits behind {job}, which is ahead in the queue; {lack}"),
+            None => lack,
         }
     }
 

@@ -53,8 +53,20 @@ impl<'a> Distribution<'a> {
         }
     }
 
+    pub fn remove_one(&mut self, class: &Class<'a>) {
+        self.total -= 1;
+        for (counts, bucket) in self.counts.iter_mut().zip(class) {
+            *counts.entry(*bucket).or_default() -= 1;
+        }
+    }
+
     /// The weight for each allocation that the class is short of its share, counting the next one.
     pub fn score(&self, class: &Class<'a>) -> i64 {
+        self.score_without(class, 0)
+    }
+
+    /// The score that the class would have with this many allocations less.
+    pub fn score_without(&self, class: &Class<'a>, fewer: i64) -> i64 {
         let of_spread = |((spread, counts), bucket): ((&Spread, &HashMap<Bucket<'a>, i64>), &Bucket<'a>)| {
             let percent = match bucket {
                 Bucket::Unlabelled => return UNLABELLED,
@@ -63,7 +75,8 @@ impl<'a> Distribution<'a> {
                 }
                 Bucket::Rest => 100u32.saturating_sub(spread.targeted_percent()),
             };
-            let short = i64::from(percent) * (self.total + 1) - SCALE * counts.get(bucket).unwrap_or(&0);
+            let short =
+                i64::from(percent) * (self.total + 1 - fewer) - SCALE * (counts.get(bucket).unwrap_or(&0) - fewer);
             i64::from(spread.weight()) * short
         };
         self.spreads.iter().zip(&self.counts).zip(class).map(of_spread).sum()

@@ -1,6 +1,6 @@
 //! Which version each group of a job is to run at present, as its Deployments have it.
 
-use drover_schemas::{DeploymentPhase, Group};
+use drover_schemas::{DeploymentPhase, Group, JobSpec, KeptVersion};
 
 use super::{STOPPED, own};
 use crate::job::{Context, versions};
@@ -105,6 +105,19 @@ fn latest<'a>(context: &Context<'a>, test: impl Fn(&DeploymentRecord) -> bool) -
 
 pub(in crate::job) fn last_stable<'a>(context: &Context<'a>) -> Option<&'a VersionRecord> {
     latest(context, |it| it.status.is_stable())
+}
+
+/// Where `drover rollout undo` would take the job, if its current version had this spec.
+pub(in crate::job) fn undo_target<'a>(context: &Context<'a>, from: &JobSpec) -> Option<&'a VersionRecord> {
+    let mut versions = context.family.versions.values().filter(|kept| kept.handle.is_owned_by(&context.job.handle));
+    let kept: Vec<KeptVersion<'a>> = versions.clone().map(|record| as_kept(context, record)).collect();
+    let target = from.undo_target(context.version, &kept)?;
+    versions.find(|record| record.version == target.number)
+}
+
+pub(super) fn as_kept<'a>(context: &Context<'a>, record: &'a VersionRecord) -> KeptVersion<'a> {
+    let is_stable = own(context).any(|it| it.spec.version == record.version && it.status.is_stable());
+    KeptVersion { number: record.version, spec: &record.blueprint.spec, is_stable }
 }
 
 /// A promotion counts unless the version was rejected afterwards.

@@ -6,7 +6,7 @@ mod progress;
 use drover_schemas::protocol::{Verb, Write};
 use drover_schemas::{Deployment, DeploymentPhase, DeploymentSpec, DeploymentStatus};
 
-pub(super) use self::course::{Course, Edition, GroupCourse, Stage, last_promoted, last_stable};
+pub(super) use self::course::{Course, Edition, GroupCourse, Stage, last_promoted, last_stable, undo_target};
 use super::group::GroupReport;
 use super::{Cause, Context, versions};
 use crate::Plan;
@@ -15,6 +15,8 @@ use crate::view::{DeploymentRecord, VersionRecord};
 
 const UNHEALTHY: &str = "Unhealthy";
 const STOPPED: &str = "Stopped";
+/// In characters. The cause of a failure quotes an agent, and a revert copies it into the job.
+const LONGEST_MESSAGE: usize = 1000;
 
 fn own<'a>(context: &Context<'a>) -> impl Iterator<Item = &'a DeploymentRecord> + use<'a> {
     let job = context.job;
@@ -64,7 +66,7 @@ pub(super) fn plan(
         }
     }
     if let Some(failed) = current.as_mut().filter(|status| status.phase == DeploymentPhase::Failed && !status.stable)
-        && let Some(good) = way_back(context)
+        && let Some(good) = way_back(context, failed)
     {
         failed.message += &format!("; the job goes back to version {}", good.version);
     }
@@ -86,27 +88,33 @@ fn has_proved_itself(status: &DeploymentStatus, reports: &[GroupReport]) -> bool
 }
 
 /// The version to which a failure of the current one takes the job.
-fn way_back<'a>(context: &Context<'a>) -> Option<&'a VersionRecord> {
+fn way_back<'a>(context: &Context<'a>, failed: &DeploymentStatus) -> Option<&'a VersionRecord> {
     let (job, spec) = (context.job, context.job.spec());
     let is_wanted = !spec.stop && spec.groups.iter().any(|group| group.update.auto_revert);
-    last_stable(context).filter(|good| is_wanted && good.blueprint.version_hash != job.blueprint.version_hash)
+    // A job that fails as its last good version stays there, or else it could go back and forth for ever.
+    let last =
+        last_stable(context).filter(|good| is_wanted && good.blueprint.version_hash != job.blueprint.version_hash)?;
+    // A restart that was only late is nothing to hold against its release.
+    if failed.is_only_late() { Some(last) } else { undo_target(context, spec) }
 }
 
 /// It comes before the job's status in the plan, since it holds only for the job as it was seen.
 pub(super) fn revert(context: &Context<'_>, course: &Course<'_>, plan: &mut Plan) {
     let failed = course.deployment.filter(|it| it.status.phase == DeploymentPhase::Failed && !it.status.stable);
-    let Some((failed, good)) = failed.zip(way_back(context)) else { return };
+    let Some((failed, good)) = failed.and_then(|it| Some((it, way_back(context, &it.status)?))) else { return };
     let why = format!(
         "version {} has failed, and the job is back at version {}: {}",
         context.version, good.version, failed.status.message
     );
     let rollout = own(context).find(|it| it.spec.version == good.version).map(|it| &it.status.groups[..]);
-    let patch = context.job.spec().reverting_to(&good.blueprint.spec, rollout.unwrap_or_default(), &why);
+    let (job, earlier) = (context.job, course::as_kept(context, good));
+    let patch = job.spec().reverting_to(&job.status, earlier, rollout.unwrap_or_default(), &why);
     plan.push(context.job.handle.swap(Verb::Patch, patch));
     plan.tell(Note::warning(&context.job.handle, "Reverted", why));
 }
 
 fn ended(mut status: DeploymentStatus, phase: DeploymentPhase, (reason, message): Cause) -> DeploymentStatus {
+    let message = format!("{message:.LONGEST_MESSAGE$}");
     status.groups.iter_mut().for_each(|group| group.progress_deadline = None);
     DeploymentStatus { phase, reason: reason.into(), message, ..status }
 }

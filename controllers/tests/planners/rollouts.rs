@@ -257,6 +257,9 @@ fn scaling_away_its_failures_does_not_clear_a_rejected_version() {
             true => world.steer("j", json!({"cancelled": true})).unwrap(),
             false => _ = world.report(&second, json!({"phase": "Running", "healthy": false})),
         }
+        // Or else scaling down would keep this one.
+        let good = world.settle().live().remove(2);
+        world.report(&good, json!({"healthy": false}));
         [1, 3]
             .into_iter()
             .for_each(|count| _ = (world.settle().apply(version("b", count, json!({}))), world.converge()));

@@ -10,7 +10,8 @@ fn sized(count: u32, group: &Value) -> Value {
 
 fn sicken(world: &mut World, position: usize) {
     let allocation = world.converge().live().remove(position);
-    world.report(&allocation, json!({"healthy": null, "reason": "CheckFailing"})).settle();
+    world.merge("Allocation", name(&allocation), json!({"status": {"healthy": null, "reason": "CheckFailing"}}));
+    world.settle();
 }
 
 #[test]
@@ -19,7 +20,8 @@ fn scaling_down_takes_empty_slots_then_failing_then_unproven_allocations_before_
     world.apply(version("v", 5, json!({})));
     sicken(&mut world, 2);
     let live = world.live();
-    world.report(&live[0], json!({"phase": "Failed"})).report(&live[1], json!({"healthy": null})).settle();
+    world.merge("Allocation", name(&live[1]), json!({"status": {"healthy": null}}));
+    world.report(&live[0], json!({"phase": "Failed"})).settle();
     for (count, picture) in [(4, "1v 2v 3v 4v"), (3, "1v 2v- 3v 4v"), (2, "1v- 2v- 3v 4v"), (1, "1v- 2v- 3v 4v-")] {
         world.apply(version("v", count, json!({})));
         assert_eq!(world.settle().picture(), picture);

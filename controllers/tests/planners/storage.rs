@@ -144,7 +144,7 @@ fn restarts_for_a_changed_template_share_the_budget_and_stop_at_one_that_stays_u
 
 #[test]
 fn a_sticky_disk_outlasts_a_failure_and_an_event_says_when_it_starts_empty() {
-    let mut world = World::with_nodes(&["a", "b"]);
+    let mut world = world(&["a", "b"]);
     world.apply(job("j", "service", json!({"ephemeralDisk": {"sticky": true}})));
     for node in ["a", "a", "b"] {
         assert!(world.events("StickyDiskEmpty").is_empty());

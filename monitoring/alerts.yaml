@@ -21,7 +21,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.node }} does not take up its work; see drover debug {{ $labels.node }}"}
       - alert: DroverNodesUnwell
-        expr: max by (condition) (drover_nodes{condition=~"NotReady|DiskPressure"}) > 0
+        expr: max by (condition) (drover_nodes{condition=~"NotReady|DiskPressure|Exhausted"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $value }} nodes have {{ $labels.condition }}; see drover get nodes"}

@@ -27,7 +27,7 @@ const TICK: Duration = Duration::from_millis(250);
 const SHORTEST_LEASE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Heartbeats {
-    timeout: Duration,
+    pub timeout: Duration,
     pub lease_name: String,
     /// For the other servers, separated by commas.
     urls: String,

@@ -83,7 +83,11 @@ fn add_nodes(page: &mut Page, cache: &Cache) {
         let conditions = status.conditions.0.iter().filter(|it| it.holds()).map(|it| &*it.kind);
         conditions.chain((!status.is_ready()).then_some("NotReady"))
     });
-    page.gauges("drover_nodes", "Nodes", tally("condition", "Ready NotReady Degraded DiskPressure Lagging", holding));
+    page.gauges(
+        "drover_nodes",
+        "Nodes",
+        tally("condition", "Ready NotReady Degraded DiskPressure Exhausted Lagging", holding),
+    );
 }
 
 fn add_allocations(page: &mut Page, cache: &Cache) {

@@ -25,7 +25,7 @@ use crate::housekeeping::{self, Retention};
 use crate::identity::{self, Identity};
 use crate::network::{NetworkSettings, Networks};
 use crate::reporter::Reporter;
-use crate::runner::{Host, Mode, Published};
+use crate::runner::{Host, Mode, Pressure, Published};
 use crate::session::Session;
 use crate::state::DataDir;
 use crate::sync::Allocations;
@@ -117,7 +117,6 @@ impl Agent {
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));
         found.profile.status.host_volumes = present(config.host_volumes, &mut found.profile.complaints).await;
         found.profile.status.devices = present_devices(config.devices, &mut found.profile.complaints).await;
-        let heard_at = None.into();
         let host = Arc::new(Host {
             credential,
             dir,
@@ -135,7 +134,8 @@ impl Agent {
             cores: Default::default(),
             devices: found.profile.status.devices.values().flatten().cloned().collect(),
             complaints: Default::default(),
-            heard_at,
+            contact: Default::default(),
+            pressure: Pressure::new(found.gauge),
         });
 
         found.profile.complaints.append(&mut restored.complaints);

@@ -1,4 +1,5 @@
-//! What can change about a node while its agent runs: its drivers and plugins, its free disk, and damaged state.
+//! What can change about a node while its agent runs: its drivers and plugins, what it is running out of, and
+//! damaged state.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,6 +20,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// Drivers are probed at every so many looks.
 const LOOKS_PER_PROBE: u32 = 5;
 const PROBE_WITHIN: Duration = Duration::from_secs(3);
+/// A file system is under pressure once less than a twentieth of its inodes is free, and fewer than these.
+const MOST_INODES_KEPT_FREE: u64 = 50_000;
 
 pub(crate) struct Health {
     host: Arc<Host>,
@@ -41,15 +44,23 @@ impl Health {
     }
 
     pub async fn keep(self) {
+        let mut shortages = self.host.pressure.subscribe();
         for look in (1..=LOOKS_PER_PROBE).cycle() {
-            let _ = timeout(LOOK_EVERY, self.host.volumes.plugins.changed()).await;
+            tokio::select! {
+                _ = timeout(LOOK_EVERY, self.host.volumes.plugins.changed()) => {}
+                Ok(()) = shortages.changed() => {}
+            }
             self.look(look == LOOKS_PER_PROBE).await;
         }
     }
 
     async fn look(&self, with_drivers: bool) {
         let (mut profile, dir) = (self.profile.borrow().clone(), self.host.dir.clone());
-        if with_drivers {
+        self.host.measure(false).await;
+        profile.shortage = self.host.pressure.shortage();
+        // A probe that the agent has no means to run says nothing about its driver.
+        let can_probe = !profile.shortage.as_ref().is_some_and(|it| it.resource.fails_checks());
+        if with_drivers && (can_probe || profile.status.drivers.is_empty()) {
             profile.status.drivers = self.probe_drivers().await;
             // A driver that fails for a moment keeps its label, or else what is constrained to it would be moved.
             profile.facts.extend(fingerprint::facts_of_drivers(&profile.status, self.host.drivers.docker.permissions));
@@ -67,10 +78,14 @@ impl Health {
         let was_pressed = profile.disk_pressure.take().is_some();
         for path in self.host.drivers.docker.root.get().into_iter().chain([&dir.0]) {
             let Ok((size, free)) = fingerprint::disk(path.clone()).await else { continue };
-            let least = self.retention.least_free(size);
             // It ends a little later than it begins, so that it does not flicker.
-            if free < if was_pressed { least.saturating_add(least / 10) } else { least } {
+            let is_low = |free, least: u64| free < if was_pressed { least.saturating_add(least / 10) } else { least };
+            let (inodes, free_inodes) = fingerprint::inodes(path.clone()).await.unwrap_or_default();
+            let (least, fewest) = (self.retention.least_free(size), (inodes / 20).min(MOST_INODES_KEPT_FREE));
+            if is_low(free, least) {
                 profile.disk_pressure = Some(format!("less than {} is free in {}", Memory(least), path.display()));
+            } else if is_low(free_inodes, fewest) {
+                profile.disk_pressure = Some(format!("fewer than {fewest} inodes are free in {}", path.display()));
             }
         }
         let damage = fingerprint::probe(move || Ok(dir.damage()))

@@ -127,7 +127,7 @@ pub(crate) fn state(session: &Session) -> Value {
     json!({
         "node": session.host.credential.node,
         "isReady": *session.ready.borrow(),
-        "serverHeardSecondsAgo": session.host.heard_at.lock().map(|at| at.elapsed().as_secs_f64()),
+        "serverHeardSecondsAgo": session.host.contact.lock().heard_at().map(|at| at.elapsed().as_secs_f64()),
         "complaints": session.profile.borrow().complaints,
         "allocations": snapshot(session).into_iter().filter(|it| !it.is_settled() || !it.is_reported).map(describe).collect::<Value>(),
     })

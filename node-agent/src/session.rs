@@ -14,6 +14,7 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use crate::runner::Host;
+use crate::steward::{Moment, Shortage};
 use crate::sync::Allocations;
 
 const NODES: &str = "/apis/drover.dev/v1/nodes";
@@ -26,6 +27,7 @@ pub(crate) struct Profile {
     pub status: NodeStatus,
     pub complaints: Vec<String>,
     pub disk_pressure: Option<String>,
+    pub shortage: Option<Shortage>,
 }
 
 pub(crate) struct Session {
@@ -56,10 +58,11 @@ impl Session {
         let mut profile = self.profile.clone();
         loop {
             is_declared &= !profile.borrow_and_update().has_changed();
+            let sent = Moment::now();
             let outcome = if is_declared { self.beat().await } else { self.declare().await.map(|()| true) };
             match outcome {
                 Ok(is_ready) => {
-                    *self.host.heard_at.lock() = Some(std::time::Instant::now());
+                    self.host.contact.lock().hear(sent, Moment::now(), is_ready);
                     if complaint.take().is_some() {
                         tracing::info!("node {} is in touch with the server", self.host.credential.node);
                     }
@@ -94,7 +97,8 @@ impl Session {
         let mut request =
             Client::request(Method::POST, &self.path(&format!("/heartbeat?authority={trusted}")), None::<&()>)?;
         request.extensions_mut().insert(Deadlines::PACED);
-        let HeartbeatReply { ready, calls, authority } = self.client.fetch(request).await?;
+        let HeartbeatReply { ready, calls, authority, node_timeout } = self.client.fetch(request).await?;
+        self.host.contact.lock().node_timeout = node_timeout.map(Into::into);
         for call in calls {
             let session = self.clone();
             tokio::spawn(async move {
@@ -111,7 +115,7 @@ impl Session {
 
     /// Joins and creates the Node where that is needed, brings it up to date, and starts a new session.
     async fn declare(&self) -> Result<(), Error> {
-        let Profile { facts, status, complaints, disk_pressure } = &self.profile.borrow().clone();
+        let Profile { facts, status, complaints, disk_pressure, shortage } = &self.profile.borrow().clone();
         let mut found = self.client.get::<Node>(&self.path("")).await;
         if found.as_ref().is_err_and(|error| error.code() == Some(401)) {
             self.host.credential.join().await?;
@@ -150,6 +154,10 @@ impl Session {
             disk_pressure.as_deref().unwrap_or_default(),
             now,
         );
+        match shortage {
+            Some(it) => conditions.set(Condition::EXHAUSTED, true, it.resource.name(), &it.message, now),
+            None => conditions.remove(Condition::EXHAUSTED),
+        }
         node.status = NodeStatus { conditions, session: node.status.session.wrapping_add(1), ..status.clone() };
         self.put_status(node).await
     }

@@ -85,7 +85,8 @@ impl Node {
             cores: Default::default(),
             devices: Vec::new(),
             complaints: Default::default(),
-            heard_at: None.into(),
+            contact: Default::default(),
+            pressure: Default::default(),
         });
         let status = NodeStatus {
             capacity,
@@ -98,7 +99,14 @@ impl Node {
         let session = Arc::new(Session {
             client,
             first_labels: labels,
-            profile: watch::channel(Profile { facts, status, complaints: Vec::new(), disk_pressure: None }).1,
+            profile: watch::channel(Profile {
+                facts,
+                status,
+                complaints: Vec::new(),
+                disk_pressure: None,
+                shortage: None,
+            })
+            .1,
             allocations: Allocations::restore(host.clone(), Restored::default()),
             host,
             ready: watch::Sender::new(false),

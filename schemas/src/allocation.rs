@@ -27,6 +27,13 @@ pub mod reason {
     pub const PORT_IN_USE: &str = "PortInUse";
     pub const STOPPED: &str = "Stopped";
     pub const CHECK_FAILING: &str = "CheckFailing";
+    pub const RESTARTING: &str = "Restarting";
+    /// Its templates or its checks restart its tasks again and again.
+    pub const RESTART_LOOP: &str = "RestartLoop";
+    /// Its agent may have been declared lost, and launches no batch task until a server says otherwise.
+    pub const AWAITING_SERVER: &str = "AwaitingServer";
+    /// Its node has run out of something that a start takes. As a failure, this costs no attempt.
+    pub const NODE_EXHAUSTED: &str = "NodeExhausted";
 }
 
 resource! {
@@ -179,6 +186,9 @@ pub struct AllocationStatus {
     /// A task waits for its turn to restart, since its templates or its environment have changed.
     #[serde(skip_serializing_if = "is_default")]
     pub outdated: bool,
+    /// While `outdated` tasks back off from a loop of restarts: when they may have their turn, by the node's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart_after: Option<Time>,
     /// How many of `spec.refreshes` its agent has acted on.
     #[serde(skip_serializing_if = "is_default")]
     pub refreshes: u32,

@@ -35,6 +35,7 @@ impl Condition {
     pub const COMPLETE: &str = "Complete";
     pub const FAILED: &str = "Failed";
     pub const DISK_PRESSURE: &str = "DiskPressure";
+    pub const EXHAUSTED: &str = "Exhausted";
     pub const DEGRADED: &str = "Degraded";
     pub const LAGGING: &str = "Lagging";
     pub const HELD: &str = "Held";

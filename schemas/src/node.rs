@@ -87,7 +87,7 @@ pub struct NodeStatus {
     /// The CSI plugins that run on it, by id.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub csi_plugins: BTreeMap<String, PluginStatus>,
-    /// `Ready`, `Degraded` and `DiskPressure`; while they apply, `Lagging` and `Drained`.
+    /// `Ready`, `Degraded` and `DiskPressure`; while they apply, `Exhausted`, `Lagging` and `Drained`.
     #[serde(skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// Rises each time the agent declares the node ready, so that an earlier silence cannot be held against it.

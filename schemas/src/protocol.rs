@@ -223,6 +223,9 @@ pub struct HeartbeatReply {
     /// The hash of the cluster's authority, if the agent has named one that this has replaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub authority: Option<String>,
+    /// For how long the node may be silent. The agent knows by this when it may have been declared lost.
+    #[serde(rename = "nodeTimeout", skip_serializing_if = "Option::is_none")]
+    pub node_timeout: Option<Duration>,
 }
 
 /// A client's request that only a node can serve. The agent answers by posting to `nodes/NAME/calls/ID`.

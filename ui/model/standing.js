@@ -111,7 +111,7 @@ export function ofNode({spec, status}) {
   if (holds(status, "Drained")) return {tone: "idle", label: "Drained"};
   if (!holds(status, "Ready")) return {tone: "bad", label: "Not ready", detail: condition(status, "Ready")?.message};
   if (spec.drain) return {tone: "busy", label: "Draining"};
-  const trouble = ["Lagging", "DiskPressure", "Degraded"].find((type) => holds(status, type));
+  const trouble = ["Exhausted", "Lagging", "DiskPressure", "Degraded"].find((type) => holds(status, type));
   if (trouble) return {tone: "warn", label: words(trouble), detail: condition(status, trouble)?.message};
   return spec.unschedulable ? {tone: "idle", label: "Cordoned"} : {tone: "good", label: "Ready"};
 }

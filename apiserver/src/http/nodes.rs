@@ -52,7 +52,8 @@ pub(super) async fn heartbeat(api: &Api, node: &str, uri: &Uri) -> Result<Respon
     let cluster = api.gate.cluster()?;
     let is_outdated = cluster.earlier_hashes.iter().any(|hash| hex::encode(hash) == trusted);
     let authority = is_outdated.then(|| hex::encode(cluster.authority_hash));
-    Ok(Json(HeartbeatReply { ready, calls, authority }).into_response())
+    let node_timeout = api.heartbeats.timeout.as_millis().try_into().ok().map(drover_schemas::Duration::millis);
+    Ok(Json(HeartbeatReply { ready, calls, authority, node_timeout }).into_response())
 }
 
 /// Answers the agent with the client's input, or else once the client has read all of its body, or has left.

@@ -3,7 +3,7 @@
 use super::command;
 
 /// By the words in which the controllers name what rules a node out.
-const FOR_NODES: [(&str, &str); 20] = [
+const FOR_NODES: [(&str, &str); 21] = [
     ("cpu", "Lower resources.cpu, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("memory", "Lower resources.memory, stop other work, or add a node. To see what is reserved: drover top nodes"),
     ("the constraint", "Mend the constraint, or label a node: drover node label NODE KEY=VALUE"),
@@ -24,6 +24,7 @@ const FOR_NODES: [(&str, &str); 20] = [
     ("a drain", "Open a node again: drover node uncordon NODE"),
     ("not being ready", "See what is wrong with those nodes: drover why node/NODE"),
     ("a nearly full disk", "Free some disk on those nodes."),
+    ("exhausted resources", "See what those nodes have run out of: drover why node/NODE"),
     ("a lagging agent", "See what those agents are waiting for: drover debug NODE"),
     ("an agent of too old", "Upgrade the agents."),
     ("a lack of free ports", "Add a node."),
@@ -81,6 +82,13 @@ pub(super) fn for_allocation(reason: &str, namespace: &str, allocation: &str, no
             vec![format!("See what keeps the volume: {}", command(namespace, "describe volumes"))]
         }
         "AwaitingToken" => vec![said("Create the ServiceAccount that the task's identity names.")],
+        "RestartLoop" => vec![
+            said(
+                "Find what keeps changing its templates or failing its check. A template can take changeMode: signal.",
+            ),
+            logs,
+        ],
+        "NodeExhausted" => vec![format!("It costs no attempt. See what the node lacks: drover why node/{node}")],
         "Prestart" => vec![said("See why the prestart task does not finish."), logs],
         "PortInUse" => vec![format!("End the program that has the port on {node}, or use a dynamic port.")],
         "StartDeadline" => vec![said("Mend the step that it names, or raise the group's startDeadline."), debug],

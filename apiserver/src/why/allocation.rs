@@ -118,6 +118,9 @@ impl Inquiry<'_> {
 
     fn wait_of(&self, allocation: &Allocation, about: &str) -> Option<Lead> {
         let Allocation { spec, status, .. } = allocation;
+        if [reason::RESTART_LOOP, reason::AWAITING_SERVER].contains(&&*status.reason) {
+            return Some(Lead::new(Troubled, &status.reason, about, &status.message));
+        }
         if status.phase == AllocationPhase::Pending || status.deadline.is_some() {
             let end = status.deadline.map(|time| format!("; it fails {} unless that ends", self.when(time)));
             let verdict = if USUAL_STEPS.contains(&&*status.reason) { Waiting } else { Troubled };

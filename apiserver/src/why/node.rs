@@ -16,6 +16,7 @@ impl Inquiry<'_> {
         let name = name_of(metadata);
         let (about, mut leads) = (format!("node/{name}"), Vec::from_iter(self.absence_of(name)));
         for (kind, advice) in [
+            (Condition::EXHAUSTED, "Raise that limit, or end what uses it up. It then takes work by itself.".into()),
             (Condition::LAGGING, format!("See what its agent is waiting for: drover debug {name}")),
             (Condition::DISK_PRESSURE, "Free some disk, or lower its agent's --min-free-disk.".into()),
             (Condition::DEGRADED, "It takes work all the same. Mend that on its host, and restart its agent.".into()),
@@ -45,7 +46,9 @@ impl Inquiry<'_> {
         }
         let is_closed = spec.unschedulable
             || spec.drain.is_some()
-            || [Condition::LAGGING, Condition::DISK_PRESSURE].iter().any(|it| status.conditions.holds(it));
+            || [Condition::EXHAUSTED, Condition::LAGGING, Condition::DISK_PRESSURE]
+                .iter()
+                .any(|it| status.conditions.holds(it));
         let state = match status.is_ready() {
             false => "is not ready",
             true if is_closed => "is ready, but takes no new work",

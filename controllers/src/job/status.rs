@@ -128,7 +128,8 @@ fn group_news(context: &Context<'_>, before: Option<&GroupStatus>, after: &Group
     }
     let is_worth_telling =
         ["Unplaced", "QuotaExceeded", "NoEligibleNode", "NoRoomToReplace", "DependencyCycle", "DependencyFailed"]
-            .contains(&&*after.reason);
+            .contains(&&*after.reason)
+            || after.reason == drover_schemas::reason::RESTART_LOOP;
     if is_worth_telling && before.is_none_or(|before| before.reason != after.reason) {
         notes.push(Note::warning(job, &after.reason, format!("group {name}: {}", after.message)));
     }

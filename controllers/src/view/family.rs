@@ -199,9 +199,10 @@ impl AllocationRecord {
         self.spec.refreshes > self.status.refreshes
     }
 
-    /// Whether it has tasks to restart for a changed template, and has not been given its turn.
+    /// Whether it has tasks to restart for a changed template, and has not been given its turn. One that backs off
+    /// from a loop of restarts asks for none, so that it does not use up the disruption budget.
     pub fn awaits_refresh(&self) -> bool {
-        self.status.outdated && !self.is_refreshing()
+        self.status.outdated && self.status.restart_after.is_none() && !self.is_refreshing()
     }
 
     pub(super) fn offers(&self, job: &JobKey) -> impl Iterator<Item = Named> {

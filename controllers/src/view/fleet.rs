@@ -20,9 +20,10 @@ pub(crate) struct NodeRecord {
     pub first_labels: BTreeMap<String, String>,
     /// Its agent has not reported since a restore.
     pub is_awaited: bool,
-    /// These two are what its conditions say, which plans ask too often to search for.
+    /// These three are what its conditions say, which plans ask too often to search for.
     pub is_ready: bool,
     pub is_short_of_disk: bool,
+    pub is_exhausted: bool,
     pub spec: NodeSpec,
     pub status: NodeStatus,
 }
@@ -35,6 +36,7 @@ impl NodeRecord {
             handle,
             is_ready: status.is_ready(),
             is_short_of_disk: status.conditions.holds(Condition::DISK_PRESSURE),
+            is_exhausted: status.conditions.holds(Condition::EXHAUSTED),
             labels: object.metadata.labels.clone().unwrap_or_default(),
             first_labels: first.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
             is_awaited: object.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(AWAITED_ANNOTATION)),
@@ -91,7 +93,7 @@ impl NodeRecord {
             ..
         } = &self.status;
         let means = (capacity, drivers, &host.networks, host_volumes, csi_plugins, cores, devices, network_modes);
-        (self.is_ready, self.handle.deleting, &self.spec, means, self.is_short_of_disk, spec_level)
+        (self.is_ready, self.handle.deleting, &self.spec, means, self.is_short_of_disk, self.is_exhausted, spec_level)
     }
 }
 

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-use drover_node_agent::steward::{Assignment, Input, Mode, Record, Situation, Steward};
+use drover_node_agent::steward::{Assignment, Contact, Input, Mode, Moment, Record, Situation, Steward};
 use drover_schemas::protocol::{Verb, Write, WriteResult};
 use drover_schemas::{Allocation, Condition, Kind};
 use serde_json::json;
@@ -37,7 +36,7 @@ pub(super) struct Agent {
     cursor: Option<usize>,
     is_notified: bool,
     is_declared: bool,
-    heard_at: Option<Instant>,
+    contact: Contact,
 }
 
 struct Ward {
@@ -137,12 +136,16 @@ impl Simulation {
             return self.tell_agent(node, 1000, AgentEvent::Heartbeat);
         }
         self.tell_agent(node, HEARTBEAT, AgentEvent::Heartbeat);
-        let (name, instant) = (self.nodes[node].name.clone(), self.instant());
+        let now = Moment { time: self.time(self.nodes[node].host.clock_offset), instant: self.instant() };
+        let name = self.nodes[node].name.clone();
         let Some(agent) = &mut self.nodes[node].agent else { return };
-        agent.heard_at = Some(instant);
-        if std::mem::replace(&mut agent.is_declared, true) && self.store.roll.hear(&name) {
+        let is_ready = std::mem::replace(&mut agent.is_declared, true) && self.store.roll.hear(&name);
+        agent.contact.hear(now, now, is_ready);
+        if is_ready {
             return;
         }
+        // The declaration that follows is stored at once.
+        agent.contact.hear(now, now, true);
         let nodes = Kind::of::<drover_schemas::Node>();
         self.write(&Write::new(
             nodes,
@@ -247,12 +250,13 @@ impl Simulation {
     /// `None` if the ward is gone, with the agent or alone. Otherwise, when its next turn is due.
     fn turn_of(&mut self, node: usize, uid: &str, ward: &mut Ward) -> Option<Option<u64>> {
         let Node { host, agent, .. } = &self.nodes[node];
-        let (boot, heard_at, time) = (host.boot(), agent.as_ref()?.heard_at, self.time(host.clock_offset));
+        let (boot, contact, time) = (host.boot(), agent.as_ref()?.contact, self.time(host.clock_offset));
         let at = Situation {
             assigned: ward.assigned.clone(),
             mode: Mode::Working,
             boot: &boot,
-            heard_at,
+            contact,
+            shortage: None,
             time,
             instant: self.instant(),
         };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_node_agent::steward::{Exit, ExitStatus, Input, Order, Outcome, Progress, Record, SetupStep};
+use drover_node_agent::steward::{Exit, ExitStatus, Input, LastRun, Order, Outcome, Progress, Record, SetupStep};
 use drover_schemas::Task;
 
 use super::{Event, Simulation};
@@ -46,9 +46,12 @@ impl Host {
         self.boots.to_string()
     }
 
-    pub fn latest_runs(&self, uid: &str) -> Option<BTreeMap<String, u32>> {
-        let own = self.traces.keys().filter(|(own, ..)| own == uid);
-        self.prepared.contains(uid).then(|| own.map(|(_, task, number)| (task.clone(), *number)).collect())
+    pub fn latest_runs(&self, uid: &str) -> Option<BTreeMap<String, LastRun>> {
+        let own = self.traces.iter().filter(|((own, ..), _)| own == uid).map(|((_, task, number), trace)| {
+            let is_of_this_boot = matches!(trace, Trace::SettingUp | Trace::Supervised { .. });
+            (task.clone(), LastRun { number: *number, is_of_this_boot })
+        });
+        self.prepared.contains(uid).then(|| own.collect())
     }
 
     pub fn remove_files(&mut self, uid: &str) {

@@ -25,6 +25,7 @@ pub use self::docker::Permissions;
 pub(crate) use self::docker::{Docker, label as container_label};
 pub(crate) use self::process::Processes;
 pub(crate) use self::spawner::Spawner;
+use crate::lifecycle::Resource;
 use crate::network::Joined;
 use crate::supervisor::protocol::RunFiles;
 
@@ -192,6 +193,8 @@ pub enum Outcome {
     Exited(Exit),
     /// None of the task's own code ran.
     NotStarted(String),
+    /// As `NotStarted`, because the node has run out of this.
+    Starved(Resource, String),
     /// It may have run, and may even have succeeded.
     Unknown(String),
 }
@@ -199,6 +202,15 @@ pub enum Outcome {
 impl Outcome {
     pub fn cancelled() -> Self {
         Self::NotStarted("stopped before it started".into())
+    }
+
+    /// For an error that has kept the agent or a supervisor from doing `what`, on the way to a launch.
+    pub(crate) fn cannot(what: &str, error: &std::io::Error) -> Self {
+        let cause = format!("cannot {what}: {error}");
+        match Resource::lacking_in(error) {
+            Some(resource) => Self::Starved(resource, cause),
+            None => Self::NotStarted(cause),
+        }
     }
 }
 
@@ -245,7 +257,7 @@ impl fmt::Display for Outcome {
                     Err(_) => write!(out, "ended by signal {number}"),
                 }
             }
-            Self::NotStarted(cause) => out.write_str(cause),
+            Self::NotStarted(cause) | Self::Starved(_, cause) => out.write_str(cause),
             Self::Unknown(cause) => write!(out, "its outcome is unknown: {cause}"),
         }
     }

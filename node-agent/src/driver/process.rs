@@ -20,7 +20,8 @@ use super::{
     Bind, Driver, NOT_RUNNING, Order, Outcome, Report, RunId, RunSpec, Spawner, Terminal, enter, layers, strays, usage,
 };
 use crate::cgroups::Cgroups;
-use crate::state::{self, blocking};
+use crate::lifecycle::Resource;
+use crate::state::{blocking, file};
 use crate::supervisor::protocol::{
     Command, End, Isolation, Launch, MARKER_VARIABLE, Message, NODE_VARIABLE, ProcessId, RunFiles, line,
 };
@@ -81,15 +82,13 @@ impl Driver for Processes {
                         return Outcome::cancelled();
                     }
                     if spawns == SPAWN_ATTEMPTS {
-                        return Outcome::NotStarted(
-                            "its supervisor keeps dying; is the node out of memory or processes?".into(),
-                        );
+                        return Outcome::Starved(Resource::Processes, "its supervisor keeps dying".into());
                     }
                     spawns += 1;
                     tokio::select! {
                         spawned = self.spawn(files.clone()) => match spawned {
                             Ok(connection) => (connection, Some(&launch[..])),
-                            Err(error) => return Outcome::NotStarted(format!("cannot start its supervisor: {error}")),
+                            Err(error) => return Outcome::cannot("start its supervisor", &error),
                         },
                         // No supervisor launches without the command, which has not been sent.
                         _ = orders.wait_for(|order| *order != Order::Run) => return Outcome::cancelled(),
@@ -233,7 +232,8 @@ fn look(files: &RunFiles) -> io::Result<Result<std::os::unix::net::UnixStream, T
         Err(error) if matches!(error.kind(), ConnectionRefused | NotFound | NotADirectory) => {}
         Err(error) => return Err(error),
     }
-    Ok(Err(match (state::file::read(&files.ended()), state::file::read(&files.launched())) {
+    let ended = file::unless_starved(file::read(&files.ended()))?;
+    Ok(Err(match (ended, file::unless_starved(file::read(&files.launched()))?) {
         (Ok(Some(end)), _) => Trace::Ended(end),
         (Ok(None), Ok(None)) => Trace::Nothing,
         (_, launched) => Trace::Launched(launched.ok().flatten()),

@@ -1,6 +1,7 @@
 //! What the host has. Each probe has a deadline and may fail alone; what it would have said is then a complaint.
 
 mod facts;
+mod headroom;
 mod network;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use drover_schemas::{Capacity, Cpu, Host, IndexSet, Memory, NodeStatus};
 
 pub(crate) use self::facts::of_drivers as facts_of_drivers;
+pub(crate) use self::headroom::{Gauge, Headroom};
 pub use self::network::Network;
 use self::tree::Tree;
 use crate::cgroups::Cgroups;
@@ -54,6 +56,7 @@ pub(crate) struct Found {
     pub cgroups: Result<Cgroups, String>,
     /// Differs after every boot.
     pub boot: String,
+    pub gauge: Option<Gauge>,
 }
 
 /// Runs blocking work where it can be abandoned.
@@ -75,11 +78,18 @@ pub(crate) async fn disk(path: PathBuf) -> Result<(u64, u64), String> {
     ))
 }
 
+/// How many inodes the file system at `path` has, and how many are free. Some file systems count none.
+pub(crate) async fn inodes(path: PathBuf) -> Result<(u64, u64), String> {
+    let stats = probe(move || nix::sys::statvfs::statvfs(&path).map_err(|error| error.to_string())).await?;
+    Ok((stats.files(), stats.files_available()))
+}
+
 pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> Found {
     let Overrides { cpu, memory, advertise, networks, cores, cgroup_parent, host_root, boot_id, .. } =
         overrides.clone();
     let tree = Tree(host_root.unwrap_or_else(|| "/".into()));
     let [of_cpu, of_numa, of_memory, of_cgroups, of_kernel, of_boot, of_release] = [(); 7].map(|()| tree.clone());
+    let (of_gauge, task_parent) = (tree.clone(), cgroup_parent.clone());
     let file = |tree: Tree, path: &str| {
         tree.read(path).filter(|text| !text.is_empty()).ok_or_else(|| format!("/{path} cannot be read"))
     };
@@ -103,7 +113,11 @@ pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> 
         probe(move || file(of_release, "etc/os-release")),
     );
 
+    // After the cgroups, since the agent may have moved to another.
+    let gauge = probe(move || Ok(Gauge::new(of_gauge, task_parent.as_deref()))).await;
+
     let mut complaints = Complaints::default();
+    let gauge = complaints.note("how much it has left to start work with", gauge);
     let (cpus, quota) = complaints.note("its CPUs, and offers one; give --cpu", cpus).unzip();
     let millicores = cpus.as_ref().map(|cpus| (cpus.len() as u64 * 1000).min(quota.flatten().unwrap_or(u64::MAX)));
     let bytes =
@@ -148,7 +162,8 @@ pub(crate) async fn take(overrides: &Overrides, name: &str, data_dir: &Path) -> 
     };
     let extras = facts::Extras { name, os_release: &release.unwrap_or_default(), bytes, free_disk };
     let facts = facts::of(&status, overrides, extras);
-    Found { profile: Profile { facts, status, complaints: complaints.0, disk_pressure: None }, cgroups, boot }
+    let profile = Profile { facts, status, complaints: complaints.0, disk_pressure: None, shortage: None };
+    Found { profile, cgroups, boot, gauge }
 }
 
 #[derive(Default)]

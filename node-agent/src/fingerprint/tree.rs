@@ -33,7 +33,7 @@ impl Tree {
     }
 
     /// The value of a line `NAME: VALUE`.
-    fn entry(&self, path: &str, name: &str) -> Option<String> {
+    pub fn entry(&self, path: &str, name: &str) -> Option<String> {
         self.read(path)?.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
     }
 
@@ -95,6 +95,15 @@ impl Tree {
     fn tightest(&self, controller: &str, limit: impl Fn(&Path) -> Option<u64>) -> Option<u64> {
         let Hierarchy { mount, own } = self.hierarchy(Some(controller)).or_else(|| self.hierarchy(None))?;
         own.ancestors().filter_map(|dir| limit(&mount.join(dir))).map(|limit| limit.max(1)).min()
+    }
+
+    /// The cgroups whose limits bind the agent or its tasks: its own, `parent`, and the ancestors of both.
+    pub fn binding_cgroups(&self, controller: &str, parent: Option<&Path>) -> BTreeSet<PathBuf> {
+        let Some(Hierarchy { mount, own }) = self.hierarchy(Some(controller)).or_else(|| self.hierarchy(None)) else {
+            return BTreeSet::new();
+        };
+        let parent = parent.map(|parent| parent.strip_prefix("/").unwrap_or(parent));
+        [&*own].into_iter().chain(parent).flat_map(Path::ancestors).map(|dir| mount.join(dir)).collect()
     }
 
     /// The v1 hierarchy of a controller, or without one the v2 hierarchy. Its paths are relative to the tree.

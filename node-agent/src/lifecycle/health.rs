@@ -56,7 +56,8 @@ impl Machine {
         self.checks.results.iter().find(|known| Some(&known.name) == check.name.as_ref()).map(|known| known.passing)
     }
 
-    pub(super) fn take_finding(&mut self, Finding { epoch, check, verdict }: Finding, now: Time) {
+    pub(super) fn take_finding(&mut self, Finding { epoch, check, verdict }: Finding, world: World<'_>) {
+        let now = world.now;
         if self.checks.epoch != Some(epoch) {
             return;
         }
@@ -64,8 +65,9 @@ impl Machine {
         let mut failure = None;
         if let Verdict::Failing { message, restarts } = verdict {
             self.checks.steady.remove(&check);
-            if let Some(task) = self.tasks.iter_mut().find(|task| Some(&task.name) == restarts.as_ref()) {
-                task.fail("CheckFailed", format!("check {check}: {message}"), now);
+            // A test that the agent had no means to run says nothing about the task.
+            if let Some(task) = restarts.filter(|_| !world.shortage.is_some_and(|it| it.resource.fails_checks())) {
+                self.restart_for_check(&task, format!("check {check}: {message}"), now);
             }
             failure = Some(message);
         }

@@ -4,22 +4,29 @@
 //! and the runner saves that state before it acts on it. So after a crash the saved state says what is owed.
 
 mod health;
+mod loops;
+mod order;
+mod outcome;
 mod parting;
+mod recovery;
+mod shortage;
 mod status;
 mod task;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-
-use drover_schemas::{AllocationSpec, AllocationStatus, Duration, Hook, Task, TaskState, Time, reason};
+use drover_schemas::{AllocationSpec, Duration, Task, TaskState, Time, reason};
 use serde::{Deserialize, Serialize};
 
 use self::health::Checks;
 pub(crate) use self::health::{Epoch, Finding, Verdict};
+use self::loops::Streak;
+use self::order::is_init;
 use self::parting::Parting;
+pub use self::recovery::LastRun;
+pub use self::shortage::{Resource, Shortage};
 use self::task::{Phase, StopCause, TaskMachine};
-use crate::driver::{Order, Outcome, Progress};
+use crate::driver::{Order, Outcome, Progress, SetupStep};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
@@ -28,6 +35,8 @@ pub enum Input {
     /// Why its preparation takes longer.
     Hindered(Failure),
     Prepared(Result<(), Failure>),
+    /// The allocation cannot go on. Its tasks are stopped as they are for any other cause.
+    Failed(Failure),
     /// The allocation is no longer wanted.
     Stop(String),
     /// As `Stop`, without delays, grace or poststop tasks.
@@ -110,7 +119,14 @@ pub struct Machine {
     healthy: Option<bool>,
     checks: Checks,
     ending: Option<Ending>,
+    /// It has been told to stop, which may come after another ending.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_unwanted: bool,
     killing: bool,
+    /// The boot in which its hooks and sidecars were last given their turn.
+    boot: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    streak: Option<Streak>,
     /// How many of the spec's requests for a restart have been acted on.
     restart_requests: u32,
     /// The same of its `refreshes`.
@@ -135,6 +151,8 @@ pub struct World<'a> {
     pub spec: &'a AllocationSpec,
     pub boot: &'a str,
     pub now: Time,
+    /// What the node has run out of at present.
+    pub shortage: Option<&'a Shortage>,
 }
 
 fn is_main(task: &Task) -> bool {
@@ -156,44 +174,32 @@ impl Machine {
             healthy_by: Some(now + spec.group.update.healthy_deadline()),
             restart_requests: spec.restart_requests,
             refreshes: spec.refreshes,
+            boot: Some(world.boot.into()),
             tasks: spec.group.tasks.iter().map(task).collect(),
             ..Self::default()
         }
-    }
-
-    /// For an acknowledged allocation whose record is gone. `last_run` has the number of each task's latest run that
-    /// left files, and is `None` if those are gone too. Nothing that may have run is launched on that account.
-    pub fn recovered(world: World<'_>, reported: &AllocationStatus, last_run: Option<&BTreeMap<String, u32>>) -> Self {
-        let mut machine = Self { acknowledged: true, prepared: true, ..Self::new(world) };
-        let known = |name: &str| reported.tasks.iter().find(|known| known.name == name);
-        for task in machine.tasks.iter_mut().filter(|task| !task.is_over()) {
-            let number = last_run.map_or(Some(1), |last_run| last_run.get(&task.name).copied());
-            task.recover(known(&task.name), number, world);
-        }
-        // The files of a launch are not synced, so work whose turn had come may have run without leaving any.
-        let may_have_run = |task: &&Task| world.spec.job_type.is_finite() && machine.may_start(task, world.spec);
-        let due: Vec<&str> = world.spec.group.tasks.iter().filter(may_have_run).map(|task| &*task.name).collect();
-        for task in machine.tasks.iter_mut().filter(|it| due.contains(&&*it.name) && it.phase == Phase::Waiting) {
-            task.recover(known(&task.name), Some(1), world);
-        }
-        machine.prepared = last_run.is_some_and(|last_run| !last_run.is_empty());
-        machine
     }
 
     pub fn step(&mut self, input: Input, world: World<'_>) {
         let now = world.now;
         // Before a finding is taken, since the spec may have brought other checks.
         self.follow_checks(world);
+        self.forget_calm_streak(now);
         match input {
             Input::Acknowledged => self.acknowledged = true,
             Input::Hindered(cause) => self.hindrance = Some(cause),
             Input::Prepared(Ok(())) => (self.prepared, self.hindrance) = (true, None),
-            Input::Prepared(Err(failure)) => self.end(Ending::Failed(failure)),
-            Input::Stop(why) => self.end(Ending::Stopped { since: now, why }),
+            Input::Prepared(Err(failure)) => self.end(Ending::Failed(failure.or_shortage(world))),
+            Input::Failed(failure) => self.end(Ending::Failed(failure)),
+            Input::Stop(why) => {
+                self.is_unwanted |= !self.is_over();
+                self.end(Ending::Stopped { since: now, why });
+            }
             Input::CutOff => {
                 let why = "its agent reached no server within stopOnClientAfter".to_owned();
                 // Nobody would hear of its leaving.
                 self.parting = Parting::Free;
+                self.is_unwanted |= !self.is_over();
                 // What is merely stopped would be placed again.
                 let may_run_again = world.spec.group.disconnect.replace();
                 self.end(if may_run_again {
@@ -207,9 +213,10 @@ impl Machine {
                 self.end(Ending::Stopped { since: now, why: "it was killed".into() });
             }
             Input::Progress { task, run, progress } => {
-                self.running(&task, run).into_iter().for_each(|task| task.progress(progress.clone()));
+                self.running(&task, run).into_iter().for_each(|task| task.progress(progress.clone(), now));
             }
             Input::Ended { task, run, outcome } => {
+                self.start_over_after_boot(world);
                 let spec = world.spec.group.tasks.iter().find(|spec| spec.name == task);
                 let failure =
                     self.running(&task, run).zip(spec).and_then(|(task, spec)| task.ended(outcome, spec, world));
@@ -222,7 +229,7 @@ impl Machine {
                 self.ending.take_if(|ending| *ending != Ending::Finished && failure.as_ref().is_some_and(is_final));
                 failure.into_iter().for_each(|failure| self.end(Ending::Failed(failure)));
             }
-            Input::Checked(finding) => self.take_finding(finding, now),
+            Input::Checked(finding) => self.take_finding(finding, world),
             Input::Parted if self.is_leaving() => self.parting = Parting::Left { at: now },
             Input::Seized(failure) => {
                 self.killing = true;
@@ -234,15 +241,19 @@ impl Machine {
             Input::Launching { task, run, revision } => {
                 self.running(&task, run).into_iter().for_each(|it| it.launch_with(revision.clone()));
             }
-            Input::Noted { task, kind, message, fails } => match self.named(&task) {
-                Some(task) if fails.is_some_and(|run| task.is_in_run(run)) => task.fail(&kind, message, now),
-                Some(task) => task.note(&kind, message, now),
-                None => {}
-            },
+            Input::Noted { task, kind, message, fails: Some(run) } if self.running(&task, run).is_some() => {
+                self.restart_for_script(&task, &kind, &message, world);
+            }
+            Input::Noted { task, kind, message, .. } => {
+                self.named(&task).into_iter().for_each(|task| task.note(&kind, message.clone(), now));
+            }
             Input::Parted | Input::Tick => {}
         }
         self.restart_if_asked(world);
         self.refresh_if_allowed(world);
+        if self.is_about_to_launch(world.spec) {
+            self.start_over_after_boot(world);
+        }
         // One task's end can be the next one's cue.
         while self.advance(world) {}
         self.follow_checks(world);
@@ -258,6 +269,30 @@ impl Machine {
         for task in &mut self.tasks {
             if let Phase::Starting { deadline, .. } = &mut task.phase {
                 *deadline = until.max(*deadline);
+            }
+        }
+    }
+
+    /// `tasks` are those that may not be launched until a server confirms the allocation. An outage is no fault of
+    /// theirs, so their deadlines are put off, in steps that are large enough to cost few writes.
+    pub fn await_server(&mut self, tasks: &[String], World { spec, now, .. }: World<'_>) {
+        let span = spec.group.start_deadline();
+        let put_off = |deadline: &mut Time| {
+            if deadline.since(now).as_millis() <= span.as_millis() / 2 {
+                *deadline = now + span;
+            }
+        };
+        self.start_by.iter_mut().filter(|_| !tasks.is_empty()).for_each(put_off);
+        for task in &mut self.tasks {
+            let Phase::Starting { deadline, step, .. } = &mut task.phase else { continue };
+            if tasks.contains(&task.name) {
+                put_off(deadline);
+                if *step == SetupStep::launching() {
+                    let message = "waiting for a server to confirm that the allocation was not given up as lost";
+                    *step = SetupStep::new(reason::AWAITING_SERVER, message);
+                }
+            } else if step.reason == reason::AWAITING_SERVER {
+                *step = SetupStep::launching();
             }
         }
     }
@@ -291,8 +326,14 @@ impl Machine {
     pub fn next_wake(&self, world: World<'_>) -> Option<Time> {
         let of_tasks = self
             .pairs(world.spec)
-            .flat_map(|(machine, task)| [machine.next_wake(task), self.stop_time(task), self.held_until(task)]);
-        let of_allocation = [self.start_by, self.healthy_by, self.healthy_from(world.spec)];
+            .flat_map(|(machine, task)| [machine.next_wake(task), self.held_until(machine, task)]);
+        let of_allocation = [
+            self.start_by,
+            self.healthy_by,
+            self.healthy_from(world.spec),
+            self.refresh_after(),
+            self.give_back_at(world.spec),
+        ];
         let all = of_tasks.chain(of_allocation.into_iter().filter(|_| self.ending.is_none()));
         all.flatten().filter(|time| *time > world.now && !self.is_over()).min()
     }
@@ -304,18 +345,10 @@ impl Machine {
             let lasts = |name: &str| {
                 spec.group.tasks.iter().any(|task| task.name == name && (is_main(task) || task.is_sidecar()))
             };
-            self.tasks.iter_mut().filter(|task| lasts(&task.name)).for_each(|task| task.restart(now));
-        }
-    }
-
-    /// The sidecars of a batch job have no disruption budget to wait for.
-    fn refresh_if_allowed(&mut self, World { spec, now, .. }: World<'_>) {
-        let has_turn = std::mem::replace(&mut self.refreshes, spec.refreshes) < spec.refreshes;
-        if (has_turn || spec.job_type.is_finite()) && self.ending.is_none() {
-            for task in self.tasks.iter_mut().filter(|task| task.is_outdated()) {
-                task.note("Outdated", "its templates or its environment have changed".into(), now);
-                task.restart(now);
-            }
+            self.tasks
+                .iter_mut()
+                .filter(|task| lasts(&task.name))
+                .for_each(|task| task.restart(StopCause::Restart, now));
         }
     }
 
@@ -353,71 +386,29 @@ impl Machine {
         if self.has_succeeded(spec) {
             self.end(Ending::Finished);
         }
-        if self.all(spec, is_main, TaskMachine::has_started) {
+        if self.all(spec, is_main, TaskMachine::has_started) && self.all(spec, is_init, TaskMachine::is_over) {
             self.start_by = None;
         }
         if self.ending.is_none() && self.start_by.is_some_and(|deadline| now >= deadline) {
             let (_, waiting_for, _) = self.waiting_for(spec);
             let message = format!("not running within {}: {waiting_for}", spec.group.start_deadline());
-            self.end(Ending::Failed(Failure::new("StartDeadline", message)));
+            self.end(Ending::Failed(Failure::new("StartDeadline", message).or_shortage(world)));
         }
+        self.give_back_if_starved(world);
+        self.end_if_cleaned_up(spec);
         let mut changed = false;
         for task in &spec.group.tasks {
-            let (must_stop, may_start) = (self.must_stop(task, world), self.may_start(task, spec));
+            let (must_stop, may_launch) = (self.must_stop(task, spec), self.prepared && self.is_in_turn(task, spec));
             let Some(machine) = self.tasks.iter_mut().find(|machine| machine.name == task.name) else { continue };
             let before = machine.phase.clone();
             if must_stop {
                 machine.stop(StopCause::Unwanted, now);
             } else {
-                machine.advance(task, may_start, self.prepared, world);
+                machine.advance(task, may_launch && self.acknowledged, world);
             }
             changed |= machine.phase != before;
         }
         changed
-    }
-
-    /// Whether it is the task's turn, if it has not run yet.
-    fn may_start(&self, task: &Task, spec: &AllocationSpec) -> bool {
-        let is_prestart = |task: &Task| task.hook() == Some(Hook::Prestart);
-        let in_turn = match task.hook() {
-            Some(Hook::Prestart) => true,
-            None => {
-                self.all(spec, |it| is_prestart(it) && it.is_sidecar(), TaskMachine::has_started)
-                    && self.all(spec, |it| is_prestart(it) && !it.is_sidecar(), TaskMachine::is_over)
-            }
-            Some(Hook::Poststart) => self.all(spec, is_main, TaskMachine::has_started),
-            Some(Hook::Poststop) => {
-                self.ending.is_some() && self.all(spec, |it| it.hook() != Some(Hook::Poststop), TaskMachine::is_over)
-            }
-        };
-        self.acknowledged && self.prepared && in_turn
-    }
-
-    /// The leader stops first, then the other tasks, then the sidecars. Poststop tasks follow if anything has run.
-    fn must_stop(&self, task: &Task, world: World<'_>) -> bool {
-        let (Some(ending), spec) = (&self.ending, world.spec) else { return false };
-        let own = self.tasks.iter().find(|machine| machine.name == task.name);
-        let is_due = match task.hook() {
-            _ if self.killing => return true,
-            Some(Hook::Poststop) => {
-                return own.is_some_and(|own| !own.has_run())
-                    && !(self.prepared && self.tasks.iter().any(TaskMachine::has_run));
-            }
-            // A main task that ends quickly does not cheat a poststart task of its run.
-            Some(Hook::Poststart)
-                if *ending == Ending::Finished && !task.is_sidecar() && self.may_start(task, spec) =>
-            {
-                return false;
-            }
-            _ if own.is_some_and(|machine| !matches!(machine.phase, Phase::Running { .. })) => return true,
-            _ if task.is_sidecar() => self.all(spec, is_main, TaskMachine::is_over),
-            _ => task.leader || self.all(spec, |it| it.leader, TaskMachine::is_over),
-        };
-        is_due && self.stop_time(task).is_none_or(|time| world.now >= time)
-    }
-
-    fn stop_time(&self, task: &Task) -> Option<Time> {
-        if let Some(Ending::Stopped { since, .. }) = &self.ending { Some(*since + task.shutdown_delay?) } else { None }
     }
 }
 

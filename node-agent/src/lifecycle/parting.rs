@@ -1,10 +1,12 @@
-//! Keeps a task from being signalled while others still count on it: the clients of its services, or the volumes of
-//! its plugin.
+//! The one path from the decision to end a run to its signal, whatever the cause.
+//!
+//! The allocation leaves its Services, and a plugin outlasts its volumes. Then the task's `shutdownDelay` passes, and
+//! the tasks that stop before it are seen gone. Only a kill skips these.
 
 use drover_schemas::{AllocationSpec, InstanceStatus, LEAVE_WITHIN, PLUGIN_LEAVES_WITHIN, Task, Time};
 use serde::{Deserialize, Serialize};
 
-use super::task::StopCause;
+use super::task::TaskMachine;
 use super::{Ending, Machine, World};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,7 +30,7 @@ impl Machine {
         matches!(self.parting, Parting::Leaving { .. })
     }
 
-    fn is_steady(&self, spec: &AllocationSpec) -> bool {
+    pub(super) fn is_steady(&self, spec: &AllocationSpec) -> bool {
         self.ending.is_none() && self.all(spec, |it| !it.is_finite(spec.job_type), |it| it.steady_run().is_some())
     }
 
@@ -46,7 +48,21 @@ impl Machine {
         instances.collect()
     }
 
-    pub(super) fn follow_parting(&mut self, World { spec, now, .. }: World<'_>) {
+    /// Releases the orders to stop that need be held no longer.
+    pub(super) fn follow_parting(&mut self, world: World<'_>) {
+        let World { spec, now, .. } = world;
+        self.follow_listing(world);
+        for task in &spec.group.tasks {
+            let Some(at) = self.tasks.iter().position(|it| it.name == task.name && it.is_held) else { continue };
+            let machine = &self.tasks[at];
+            let waits = self.held_until(machine, task).is_some_and(|until| now < until) || self.is_needed(task, spec);
+            if self.killing || !machine.may_be_at_work() || !waits {
+                self.tasks[at].release(now);
+            }
+        }
+    }
+
+    fn follow_listing(&mut self, World { spec, now, .. }: World<'_>) {
         let is_plugin = spec.group.plugins().next().is_some();
         if !is_plugin && spec.group.services.is_empty() && self.parting == Parting::Free {
             return;
@@ -62,19 +78,17 @@ impl Machine {
             Parting::Leaving { until } if now >= until => Parting::Left { at: now },
             same => same,
         };
-        for task in spec.group.tasks.iter().filter(|task| !task.is_finite(spec.job_type)) {
-            let is_held = self.held_until(task).is_some_and(|until| now < until);
-            self.tasks.iter_mut().filter(|it| it.name == task.name).for_each(|it| it.hold(is_held));
-        }
     }
 
-    pub(super) fn held_until(&self, task: &Task) -> Option<Time> {
-        let cause = self.tasks.iter().find(|it| it.name == task.name)?.stopping();
-        let is_orderly = cause == Some(StopCause::Restart) || matches!(self.ending, Some(Ending::Stopped { .. }));
-        match self.parting {
-            Parting::Leaving { until } => Some(until),
-            Parting::Left { at } if is_orderly => Some(at + task.shutdown_delay?),
-            _ => None,
-        }
+    /// When the task has left its Services and its `shutdownDelay` is over. `None` unless its order is held.
+    pub(super) fn held_until(&self, machine: &TaskMachine, task: &Task) -> Option<Time> {
+        let asked = machine.is_held.then_some(machine.stop_since.unwrap_or_default())?;
+        let asked = if let Some(Ending::Stopped { since, .. }) = self.ending { asked.min(since) } else { asked };
+        let delay = task.shutdown_delay.unwrap_or_default();
+        Some(match self.parting {
+            Parting::Leaving { until } => until,
+            Parting::Left { at } => asked.max(at) + delay,
+            Parting::Free | Parting::CountedOn => asked + delay,
+        })
     }
 }

@@ -1,7 +1,8 @@
 //! What the machine's state looks like from outside. Whatever neither runs nor has ended has a reason and a deadline.
 
-use drover_schemas::{AllocationPhase, AllocationSpec, AllocationStatus, Hook, Time, reason};
+use drover_schemas::{AllocationPhase, AllocationSpec, AllocationStatus, Time, reason};
 
+use super::order::is_init;
 use super::task::{Phase, TaskMachine};
 use super::{Ending, Machine};
 use crate::driver::SetupStep;
@@ -35,6 +36,7 @@ impl Machine {
             }
             _ => (AllocationPhase::Pending, self.waiting_for(spec)),
         };
+        let (reason, message) = self.loop_warning(&reason, &message, spec).unwrap_or((reason, message));
         AllocationStatus {
             phase,
             reason,
@@ -48,6 +50,7 @@ impl Machine {
             checks: self.checks.results.clone(),
             services: self.instances(spec),
             outdated: self.ending.is_none() && self.tasks.iter().any(TaskMachine::is_outdated),
+            restart_after: self.refresh_after(),
             refreshes: self.refreshes,
             succeeded,
             finished_at: None,
@@ -62,15 +65,32 @@ impl Machine {
             Phase::Starting { step, deadline, .. } => {
                 Some((step.reason.clone(), format!("task {}: {}", task.name, step.message), by(*deadline)))
             }
-            Phase::BackingOff { until } => {
-                Some(("Restarting".into(), format!("task {}: {}", task.name, machine.last_failure()), by(*until)))
+            Phase::BackingOff { until } if self.is_in_turn(task, spec) => {
+                let reason = if machine.starved_since.is_some() { reason::NODE_EXHAUSTED } else { reason::RESTARTING };
+                Some((reason.into(), format!("task {}: {}", task.name, machine.last_failure()), by(*until)))
             }
-            Phase::Running { .. } if task.hook() == Some(Hook::Prestart) && !task.is_sidecar() => {
+            Phase::Running { .. } if is_init(task) => {
                 Some(("Prestart".into(), format!("waiting for task {} to finish", task.name), self.start_by))
             }
             _ => None,
         });
+        // Of the tasks that stop before the others start again, the one that is due to be gone first.
+        let to_be_gone = self.pairs(spec).filter_map(|(machine, task)| {
+            let signalled = self.held_until(machine, task).or(machine.stop_since)?;
+            Some((machine.is_held && self.is_needed(task, spec), signalled + task.kill_timeout(), &task.name))
+        });
+        let of_stop = || {
+            let (_, gone_by, name) = to_be_gone.min()?;
+            Some((reason::RESTARTING.into(), format!("waiting for task {name} to stop"), by(gone_by)))
+        };
+        let or_given_back = |(reason, message, deadline): (String, String, Option<Time>)| {
+            let given_back =
+                self.give_back_at(spec).filter(|_| reason == reason::NODE_EXHAUSTED && self.ending.is_none());
+            (reason, message, deadline.into_iter().chain(given_back).min())
+        };
         of_task
+            .map(or_given_back)
+            .or_else(of_stop)
             .or_else(|| self.hindrance.clone().map(|it| (it.reason, it.message, self.start_by)))
             .unwrap_or_else(|| ("Preparing".into(), "making its folders and probing its ports".into(), self.start_by))
     }

@@ -1,14 +1,13 @@
-//! One task's part of the machine: its runs, its restart policy and its events.
+//! One task's part of the machine: its runs and its events.
 
-use drover_schemas::{Hook, RestartMode, Task, TaskEvent, TaskState, TaskStatus, Time};
+use drover_schemas::{Task, TaskEvent, TaskState, TaskStatus, Time, reason};
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, WantedRun, World, unknown_outcome};
-use crate::driver::{Order, Outcome, Progress, SetupStep};
+use super::{WantedRun, World};
+use crate::driver::{Order, Progress, SetupStep};
 
 const KEPT_EVENTS: usize = 10;
 const LONGEST_MESSAGE: usize = 500;
-const FAILURES: [&str; 2] = ["CheckFailed", "ScriptFailed"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
@@ -39,6 +38,15 @@ pub(super) enum StopCause {
     Timeout,
     Restart,
     Unhealthy,
+    /// The run is of an earlier boot, and so has ended, though its driver may not have said so yet.
+    Boot,
+}
+
+impl StopCause {
+    /// Whether the task runs again at no cost in attempts.
+    pub fn is_restart(self) -> bool {
+        matches!(self, Self::Restart | Self::Boot)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,17 +56,30 @@ pub(super) struct TaskMachine {
     pub phase: Phase,
     /// The number of its latest run, from 1.
     run: u32,
-    /// Why the latest run has been told to stop.
-    stopping: Option<StopCause>,
-    started: bool,
+    /// Why the latest run is to stop.
+    pub stopping: Option<StopCause>,
+    /// While its order to stop is held, when that was asked for. Then, when the order was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_since: Option<Time>,
+    /// Whether the tasks that start after it may count on it.
+    pub started: bool,
     restarts: u32,
     /// When the present interval of the restart policy began, and the restarts within it.
-    attempts: Option<(Time, u32)>,
-    exit_code: Option<i32>,
+    pub attempts: Option<(Time, u32)>,
+    pub exit_code: Option<i32>,
     events: Vec<TaskEvent>,
+    /// The event of its latest failure, which later events do not push out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mishap: Option<TaskEvent>,
+    /// Since when its node has lacked the means to start it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub starved_since: Option<Time>,
+    /// Its next run may have been launched under a record that is lost, so that run can only be adopted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_next_run_in_doubt: bool,
     /// Its order to stop is kept back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    is_held: bool,
+    pub is_held: bool,
     /// The revisions of its supplies: the newest, and that of its run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     supplied: Option<String>,
@@ -73,11 +94,15 @@ impl TaskMachine {
             phase: Phase::Waiting,
             run: 0,
             stopping: None,
+            stop_since: None,
             started: false,
             restarts: 0,
             attempts: None,
             exit_code: None,
             events: Vec::new(),
+            mishap: None,
+            starved_since: None,
+            is_next_run_in_doubt: false,
             is_held: false,
             supplied: None,
             launched_with: None,
@@ -110,7 +135,7 @@ impl TaskMachine {
     }
 
     pub fn has_started(&self) -> bool {
-        self.started || self.phase == Phase::Over(TaskState::Succeeded)
+        (self.started && self.stopping != Some(StopCause::Boot)) || self.phase == Phase::Over(TaskState::Succeeded)
     }
 
     pub fn is_in_run(&self, run: u32) -> bool {
@@ -130,8 +155,23 @@ impl TaskMachine {
         self.stopping
     }
 
-    pub fn hold(&mut self, is_held: bool) {
-        self.is_held = is_held && self.running_since().is_some();
+    /// Whether a process of it may be at work. That is so of a run that has yet to be adopted.
+    pub fn may_be_at_work(&self) -> bool {
+        match &self.phase {
+            Phase::Starting { launch_in, .. } => launch_in.is_none() && self.stopping != Some(StopCause::SlowStart),
+            phase => matches!(phase, Phase::Running { .. }),
+        }
+    }
+
+    /// Gives the order to stop that was held.
+    pub fn release(&mut self, now: Time) {
+        (self.is_held, self.stop_since) = (false, Some(now));
+    }
+
+    /// Returns why the run was to stop.
+    pub fn call_off_stop(&mut self) -> Option<StopCause> {
+        (self.is_held, self.stop_since) = (false, None);
+        self.stopping.take()
     }
 
     /// A run of which the record has been lost is taken to have what was last delivered.
@@ -153,9 +193,10 @@ impl TaskMachine {
             && self.launched_with != self.supplied
     }
 
-    pub fn fail(&mut self, kind: &str, why: String, now: Time) {
-        self.note(kind, why, now);
-        self.stop(StopCause::Unhealthy, now);
+    /// The run is stopped as unhealthy, `from` that time on.
+    pub fn fail(&mut self, kind: &str, why: String, now: Time, from: Time) {
+        self.note_mishap(kind, why, now);
+        self.stop(StopCause::Unhealthy, from);
     }
 
     pub fn wanted<'a>(&'a self, task: &'a Task, killing: bool) -> Option<WantedRun<'a>> {
@@ -181,12 +222,12 @@ impl TaskMachine {
         }
     }
 
-    pub fn advance(&mut self, task: &Task, may_start: bool, prepared: bool, world: World<'_>) {
+    pub fn advance(&mut self, task: &Task, may_launch: bool, world: World<'_>) {
         let is_due = self.next_wake(task).is_some_and(|time| world.now >= time);
         match self.phase {
-            Phase::Waiting if may_start => self.launch(world),
-            Phase::BackingOff { .. } if is_due && prepared => {
-                self.restarts = self.restarts.saturating_add(1);
+            Phase::Waiting if may_launch => self.launch(world),
+            Phase::BackingOff { .. } if is_due && may_launch => {
+                self.restarts = self.restarts.saturating_add(self.starved_since.is_none().into());
                 self.launch(world);
             }
             Phase::Starting { .. } if is_due => self.stop(StopCause::SlowStart, world.now),
@@ -198,134 +239,49 @@ impl TaskMachine {
     fn launch(&mut self, world: World<'_>) {
         self.run = self.run.wrapping_add(1).max(1);
         self.launched_with = None;
-        self.phase = starting(Some(world.boot.into()), world);
+        let is_in_doubt = std::mem::take(&mut self.is_next_run_in_doubt);
+        self.phase = starting((!is_in_doubt).then(|| world.boot.into()), world);
     }
 
+    /// Every way of ending a run comes through here. The order is held until `parting` releases it.
     pub fn stop(&mut self, cause: StopCause, now: Time) {
         match self.phase {
             Phase::Waiting => self.end(TaskState::Stopped, "Skipped", "the allocation ended before its turn", now),
             Phase::BackingOff { .. } => self.end(TaskState::Stopped, "Stopped", "it was waiting to restart", now),
-            Phase::Starting { .. } | Phase::Running { .. } => drop(self.stopping.get_or_insert(cause)),
             Phase::Over(_) => {}
+            _ if self.stopping.is_none() => {
+                (self.stopping, self.stop_since, self.is_held) = (Some(cause), Some(now), true)
+            }
+            _ => self.stop_since = Some(self.stop_since.map_or(now, |since| since.min(now))),
         }
     }
 
-    pub fn restart(&mut self, now: Time) {
+    pub fn restart(&mut self, cause: StopCause, now: Time) {
         match &mut self.phase {
             Phase::BackingOff { until } => *until = now,
-            Phase::Running { .. } => self.stop(StopCause::Restart, now),
+            Phase::Running { .. } => self.stop(cause, now),
+            Phase::Starting { .. } if cause == StopCause::Boot => self.stop(cause, now),
             _ => {}
         }
     }
 
-    pub fn progress(&mut self, progress: Progress) {
+    pub fn progress(&mut self, progress: Progress, now: Time) {
         match (&mut self.phase, progress) {
-            (Phase::Starting { step, .. }, Progress::Step(next)) => *step = next,
+            (Phase::Starting { step, .. }, Progress::Step(next)) => {
+                self.starved_since = self.starved_since.or((next.reason == reason::NODE_EXHAUSTED).then_some(now));
+                *step = next;
+            }
             (Phase::Starting { .. }, Progress::Started { pid, at }) => {
                 self.phase = Phase::Running { pid, since: at };
-                self.started = true;
+                (self.started, self.starved_since) = (true, None);
                 // A run that is adopted may have started long before its deadline.
-                self.stopping.take_if(|cause| *cause == StopCause::SlowStart);
+                if self.stopping == Some(StopCause::SlowStart) {
+                    self.call_off_stop();
+                }
                 self.note("Started", format!("pid {pid}"), at);
             }
             _ => {}
         }
-    }
-
-    /// Returns the failure of the whole allocation, if this is one.
-    pub fn ended(&mut self, outcome: Outcome, task: &Task, world: World<'_>) -> Option<Failure> {
-        let World { spec, now, .. } = world;
-        let (stopping, is_finite) = (self.stopping.take(), task.is_finite(spec.job_type));
-        let how = outcome.to_string();
-        if let Outcome::Exited(exit) = &outcome {
-            (self.exit_code, self.started) = (Some(exit.code()), true);
-        }
-        let (kind, how) = match (&outcome, stopping) {
-            // It ended by itself, even if it was about to be stopped.
-            (Outcome::Exited(exit), _) if is_finite && exit.code() == 0 && !exit.stopped => {
-                self.end(TaskState::Succeeded, "Exited", &how, exit.at);
-                return None;
-            }
-            // Only the controllers know whether the slot has been run elsewhere since.
-            (Outcome::Unknown(_), _)
-                if (is_finite && task.hook() != Some(Hook::Prestart)) || !spec.group.disconnect.replace() =>
-            {
-                self.end(TaskState::Failed, "OutcomeUnknown", &how, now);
-                return Some(unknown_outcome(format!("task {}: {how}", self.name)));
-            }
-            (_, Some(StopCause::Unwanted)) => {
-                self.end(TaskState::Stopped, "Stopped", &how, now);
-                return None;
-            }
-            (_, Some(StopCause::Restart)) => {
-                self.note("Stopped", how, now);
-                self.note("Restarting", "it was asked to".into(), now);
-                self.phase = Phase::BackingOff { until: now };
-                return None;
-            }
-            (Outcome::Unknown(_), _) => ("OutcomeUnknown", how),
-            (Outcome::Exited(exit), None) if exit.out_of_memory => {
-                ("OutOfMemory", format!("out of memory at its limit of {}, and {how}", task.memory_limit()))
-            }
-            (_, Some(StopCause::Timeout)) => {
-                ("TimedOut", format!("ran past its timeout of {}", task.timeout.unwrap_or_default()))
-            }
-            (_, Some(StopCause::Unhealthy)) => {
-                let check = self
-                    .events
-                    .iter()
-                    .rfind(|event| FAILURES.contains(&&*event.kind))
-                    .map_or("", |event| &event.message);
-                ("Unhealthy", format!("stopped as unhealthy; {check}"))
-            }
-            (_, Some(StopCause::SlowStart)) => {
-                let step = if let Phase::Starting { step, .. } = &self.phase { step.message.as_str() } else { "" };
-                let how = format!("not running within {}: {step}", spec.group.start_deadline());
-                // Further attempts would keep its allocation, and with that its slot and its volumes.
-                if task.hook() == Some(Hook::Poststop) {
-                    self.end(TaskState::Stopped, "Skipped", &how, now);
-                    return None;
-                }
-                ("StartDeadline", how)
-            }
-            (Outcome::Exited(exit), None) if exit.code() == 0 && !is_finite => {
-                ("Exited", format!("{how}, but should keep running"))
-            }
-            (Outcome::Exited(_), None) => ("Exited", how),
-            (Outcome::NotStarted(_), None) => ("StartFailed", how),
-        };
-        self.note(kind, how.clone(), now);
-        if self.back_off(task, world) {
-            return None;
-        }
-        self.end(TaskState::Failed, "NotRestarting", "the restart policy allows no further attempt", now);
-        let message = format!("task {}: {how}", self.name);
-        Some(if matches!(outcome, Outcome::Unknown(_)) {
-            unknown_outcome(message)
-        } else {
-            Failure::new("TaskFailed", message)
-        })
-    }
-
-    /// Returns whether the restart policy allows another run.
-    fn back_off(&mut self, task: &Task, World { spec, now, .. }: World<'_>) -> bool {
-        let policy = task.restart.as_ref().unwrap_or(&spec.group.restart);
-        let (since, used) = self.attempts.filter(|(since, _)| now < *since + policy.interval()).unwrap_or((now, 0));
-        if used >= policy.attempts() {
-            // A poststop task that never gave up would keep its allocation for good.
-            let is_patient = policy.mode == RestartMode::Delay && task.hook() != Some(Hook::Poststop);
-            if is_patient {
-                let until = since + policy.interval();
-                self.phase = Phase::BackingOff { until };
-                self.note("Restarting", format!("in {}, when its attempts start afresh", until.since(now)), now);
-            }
-            return is_patient;
-        }
-        let delay = policy.delay().backed_off(used, policy.max_delay());
-        self.attempts = Some((since, used + 1));
-        self.phase = Phase::BackingOff { until: now + delay };
-        self.note("Restarting", format!("in {delay}, attempt {} of {}", used + 1, policy.attempts()), now);
-        true
     }
 
     pub fn end(&mut self, state: TaskState, kind: &str, message: &str, now: Time) {
@@ -340,12 +296,19 @@ impl TaskMachine {
         if self.events.last() != Some(&event) {
             self.events.push(event);
         }
-        self.events.drain(..self.events.len().saturating_sub(KEPT_EVENTS));
+        while self.events.len() > KEPT_EVENTS {
+            self.events.remove((self.events.first() == self.mishap.as_ref()).into());
+        }
     }
 
-    /// What made it back off.
+    pub fn note_mishap(&mut self, kind: &str, message: String, time: Time) {
+        self.note(kind, message, time);
+        self.mishap = self.events.last().cloned();
+    }
+
+    /// What made it back off. Where that was no failure, it is the end of its last run.
     pub fn last_failure(&self) -> &str {
-        self.events.iter().rev().nth(1).map_or("", |event| &event.message)
+        self.mishap.as_ref().or(self.events.iter().rev().nth(1)).map_or("", |event| &event.message)
     }
 
     pub fn status(&self) -> TaskStatus {

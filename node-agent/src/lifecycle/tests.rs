@@ -1,18 +1,24 @@
+mod endings;
+mod loops;
+mod recovery;
+mod shortages;
+
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_schemas::{AllocationPhase, Group, JobType};
+use drover_schemas::{AllocationPhase, AllocationStatus, Group, Hook, JobType};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::driver::{Exit, ExitStatus, SetupStep};
+use crate::driver::{Exit, ExitStatus};
 
 struct Story {
     spec: AllocationSpec,
     machine: Machine,
     now: Time,
     boot: String,
+    shortage: Option<Shortage>,
 }
 
 /// Each task is a name and the fields that it has besides.
@@ -29,7 +35,13 @@ fn story(job_type: JobType, mut group: Value, tasks: &[(&str, Value)]) -> Story 
         ..AllocationSpec::default()
     };
     let (now, boot) = (Time::default(), "boot".to_owned());
-    Story { machine: Machine::new(World { spec: &spec, boot: &boot, now }), spec, now, boot }
+    Story {
+        machine: Machine::new(World { spec: &spec, boot: &boot, now, shortage: None }),
+        spec,
+        now,
+        boot,
+        shortage: None,
+    }
 }
 
 fn lone(job_type: JobType, group: Value, task: Value) -> Story {
@@ -44,7 +56,8 @@ fn hook(hook: &str, sidecar: bool) -> Value {
 
 impl Story {
     fn step(&mut self, input: Input) -> &mut Self {
-        self.machine.step(input, World { spec: &self.spec, boot: &self.boot, now: self.now });
+        self.machine
+            .step(input, World { spec: &self.spec, boot: &self.boot, now: self.now, shortage: self.shortage.as_ref() });
         self
     }
 
@@ -53,7 +66,12 @@ impl Story {
     }
 
     fn next_wake(&self) -> Option<Time> {
-        self.machine.next_wake(World { spec: &self.spec, boot: &self.boot, now: self.now })
+        self.machine.next_wake(World {
+            spec: &self.spec,
+            boot: &self.boot,
+            now: self.now,
+            shortage: self.shortage.as_ref(),
+        })
     }
 
     /// Ticks only when the machine has asked to be woken.
@@ -250,7 +268,9 @@ struct Node {
     /// The runs that have left files, with their outcome once they have one.
     runs: BTreeMap<(String, u32), Option<Outcome>>,
     ever_launched: BTreeSet<(String, u32)>,
-    succeeded: BTreeSet<String>,
+    /// Each task with the boot in which it has succeeded, if it is to run again in another.
+    succeeded: BTreeSet<(String, Option<String>)>,
+    this_boot: BTreeSet<(String, u32)>,
 }
 
 impl Node {
@@ -260,25 +280,28 @@ impl Node {
         let Some(run) = wanted.get(choice % wanted.len().max(1)) else { return };
         let (task, is_finite) = (run.task.name.clone(), run.task.is_finite(story.spec.job_type));
         let key = (task.clone(), run.number);
+        let is_per_boot = !story.spec.job_type.is_finite() && run.task.hook() != Some(Hook::Poststop);
+        let success = (task.clone(), is_per_boot.then(|| story.boot.clone()));
         let is_announced = story.status().tasks.iter().any(|it| it.name == task && it.pid.is_some());
         match self.runs.get(&key).cloned() {
             Some(Some(outcome)) => _ = story.end(&task, outcome),
             Some(None) if !is_announced => _ = story.start(&task),
             Some(None) => {
                 if is_finite && code == 0 && run.order == Order::Run {
-                    self.succeeded.insert(task.clone());
+                    self.succeeded.insert(success);
                 }
                 self.runs.insert(key, Some(story.exited(&task, code)));
             }
             None if run.launch_in != Some(&story.boot) => _ = story.end(&task, Outcome::Unknown("no files".into())),
             None if run.order != Order::Run => _ = story.end(&task, Outcome::cancelled()),
             None => {
-                assert!(!self.succeeded.contains(&task), "{task} is launched after its success");
+                assert!(!self.succeeded.contains(&success), "{task} is launched after its success");
                 assert!(self.ever_launched.insert(key.clone()), "{key:?} is launched twice");
                 assert!(
                     self.runs.iter().all(|((other, _), end)| *other != task || end.is_some()),
                     "{task} runs twice at once"
                 );
+                self.this_boot.insert(key.clone());
                 self.runs.insert(key, None);
             }
         }
@@ -314,15 +337,23 @@ proptest! {
                     story.machine = serde_json::from_value(saved.clone()).unwrap();
                     story.boot += "+";
                     node.runs.retain(|_, outcome| outcome.is_some());
+                    node.this_boot.clear();
                 }
                 // The record is lost.
                 7 => {
-                    let latest: BTreeMap<String, u32> = node.runs.keys().cloned().collect();
-                    if node.ever_launched.iter().all(|run| node.runs.contains_key(run)) {
-                        let world = World { spec: &story.spec, boot: &story.boot, now: story.now };
-                        story.machine = Machine::recovered(world, &reported, Some(&latest));
-                        saved = json!(story.begin().machine);
-                    }
+                    let describe = |run: &(String, u32)| {
+                        (run.0.clone(), LastRun { number: run.1, is_of_this_boot: node.this_boot.contains(run) })
+                    };
+                    let latest: BTreeMap<String, LastRun> = node.runs.keys().map(describe).collect();
+                    // Only what may run again can do so under a number that nobody remembers.
+                    let may_repeat = |name: &str| {
+                        let hook = story.spec.group.tasks.iter().find(|it| it.name == name).unwrap().lifecycle;
+                        hook.map_or(!is_batch, |it| it.sidecar || it.hook == Hook::Prestart || (it.hook == Hook::Poststart && !is_batch))
+                    };
+                    node.ever_launched.retain(|run| node.runs.contains_key(run) || !may_repeat(&run.0));
+                    let world = World { spec: &story.spec, boot: &story.boot, now: story.now, shortage: None };
+                    story.machine = Machine::recovered(world, &reported, Some(&latest));
+                    saved = json!(story.begin().machine);
                 }
                 _ => {
                     (saved, reported) = (json!(story.machine), story.status());
@@ -341,34 +372,6 @@ proptest! {
         prop_assert!(story.status().phase.is_final(), "{:?}", story.status());
         prop_assert!(node.runs.values().all(Option::is_some), "a process outlives its allocation");
     }
-}
-
-#[test]
-fn a_task_that_started_while_the_agent_was_away_is_not_late() {
-    let mut story = lone(JobType::Batch, json!({"startDeadline": "30s"}), json!({}));
-    story.now = story.now + Duration::minutes(1);
-    story.machine.excuse(story.now + Duration::seconds(10));
-    assert_eq!(story.step(Input::Tick).start("main").wait("1h").runs(), "main");
-}
-
-#[test]
-fn a_service_that_has_lost_all_its_files_gets_new_folders_before_it_runs_again() {
-    let mut story = story(JobType::Service, json!({}), &[("main", json!({}))]);
-    story.machine =
-        Machine::recovered(World { spec: &story.spec, boot: "", now: story.now }, &AllocationStatus::default(), None);
-    assert_eq!(story.end("main", Outcome::Unknown("no files".into())).wait("1s").runs(), "");
-    assert!(story.machine.needs_preparing());
-    assert_eq!(story.step(Input::Prepared(Ok(()))).runs(), "main");
-}
-
-#[test]
-fn batch_work_without_a_record_is_not_launched_because_it_has_left_no_files() {
-    let mut story = lone(JobType::Batch, json!({"disconnect": {"replace": false}}), json!({}));
-    let world = World { spec: &story.spec, boot: "", now: story.now };
-    story.machine = Machine::recovered(world, &AllocationStatus::default(), Some(&BTreeMap::new()));
-    story.step(Input::Prepared(Ok(())));
-    assert!(story.machine.runs(&story.spec).all(|run| run.launch_in.is_none()));
-    assert_eq!(story.end("main", Outcome::Unknown("no files".into())).status().reason, reason::OUTCOME_UNKNOWN);
 }
 
 fn checked(update: Value) -> Story {
@@ -417,39 +420,4 @@ fn work_that_is_stopped_for_being_cut_off_runs_again_only_if_its_group_allows() 
         let mut story = lone(JobType::Batch, json!({"disconnect": {"replace": replace}}), json!({}));
         assert_eq!(story.start("main").step(Input::CutOff).exit("main", 143).status().reason, expected);
     }
-}
-
-#[test]
-fn a_listed_task_is_signalled_only_once_it_has_left_or_waited_long_enough() {
-    let listed = || {
-        let mut story = lone(JobType::Service, json!({"services": [{"name": "s"}]}), json!({"shutdownDelay": "2s"}));
-        story.start("main");
-        story
-    };
-    let mut story = listed();
-    assert_eq!(story.machine.status(&story.spec).services.len(), 1);
-    assert_eq!(story.stop().wait("3s").step(Input::Parted).wait("1999ms").runs(), "main");
-    assert!(story.machine.status(&story.spec).services.is_empty());
-    assert_eq!(story.wait("1ms").runs(), "main!");
-
-    assert_eq!(listed().stop().wait("6999ms").runs(), "main");
-    assert_eq!(listed().stop().wait("7s").runs(), "main!");
-    assert_eq!(listed().stop().step(Input::Kill).runs(), "main!");
-}
-
-#[test]
-fn an_outdated_task_restarts_when_it_is_given_its_turn_and_is_not_healthy_meanwhile() {
-    let mut story = lone(JobType::Service, json!({}), json!({}));
-    let supplied = |revision: &str| Input::Supplied { task: "main".into(), revision: revision.into() };
-    let state = |story: &mut Story| {
-        let status = story.machine.status(&story.spec);
-        (story.runs(), status.outdated, status.healthy)
-    };
-    story.step(Input::Launching { task: "main".into(), run: 1, revision: "a".into() }).step(supplied("b"));
-    assert_eq!(state(story.start("main").wait("1m")), ("main".into(), true, Some(true)));
-    assert_eq!(state(story.step(supplied("a"))), ("main".into(), false, Some(true)));
-    story.step(supplied("c")).spec.refreshes = 1;
-    assert_eq!(state(story.step(Input::Tick)), ("main!".into(), false, None));
-    story.exit("main", 0).step(Input::Launching { task: "main".into(), run: 2, revision: "c".into() });
-    assert_eq!(state(story.start("main").wait("5s")), ("main".into(), false, Some(true)));
 }

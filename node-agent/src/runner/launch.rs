@@ -1,6 +1,9 @@
 //! Sees one run to its end. A launch first waits for the task's templates and volumes, as a step of its start.
+//! It is broken off if the confirmation lapses on which it depends, since it may take minutes, or span a freeze.
 
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use drover_schemas::{Allocation, Task, TaskState};
@@ -8,11 +11,13 @@ use futures::FutureExt;
 use futures::channel::mpsc;
 use futures::future::BoxFuture;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::{Host, Runner};
 use crate::driver::{Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep};
 use crate::lifecycle::{Failure, Input, WantedRun};
 use crate::network::Setback;
+use crate::steward::Moment;
 use crate::supply::{Supplies, Supply};
 use crate::{environment, network, tokens, volumes};
 
@@ -24,6 +29,9 @@ struct Launch {
     allocation: Arc<Allocation>,
     /// In a group that has a network: another of its tasks runs.
     has_company: bool,
+    /// Nothing of the allocation has run, so it is new work for the node.
+    is_first: bool,
+    started: CancellationToken,
     supplies: Option<watch::Receiver<Arc<Supplies>>>,
     inputs: mpsc::UnboundedSender<Input>,
 }
@@ -36,33 +44,58 @@ impl Runner {
         inputs: mpsc::UnboundedSender<Input>,
     ) -> BoxFuture<'static, Input> {
         let (host, id, driver) = (&self.host, self.id_of(run), self.host.drivers.get(run.task.driver));
+        let (started, confirmation) = (CancellationToken::new(), self.steward.confirmation_for(run, &host.boot));
         let launch = (run.launch_in == Some(&host.boot)).then(|| Launch {
             host: host.clone(),
             allocation: self.steward.record().allocation.clone(),
             has_company: self.steward.record().allocation.spec.group.network.is_some()
                 && self.steward.status().tasks.iter().any(|task| task.state == TaskState::Running),
+            is_first: run.number == 1 && !self.steward.record().machine.has_begun_work(),
+            started: started.clone(),
             supplies: self.preparation.supplies.as_ref().map(watch::Sender::subscribe),
             inputs: inputs.clone(),
         });
+        let host = host.clone();
         async move {
-            let (task, number) = (id.task.clone(), id.number);
-            let report =
-                |step| drop(inputs.unbounded_send(Input::Progress { task: task.clone(), run: number, progress: step }));
-            let spec = match launch {
-                // Boxed, so that the run does not carry its size for as long as it lasts.
-                Some(launch) => Box::pin(launch.spec(&id, orders.clone(), &report)).await.map(Some),
-                None => Ok(None),
-            };
-            let outcome = match spec {
-                Ok(spec) => driver.run(id, spec, orders, &report).await,
-                // An earlier agent may have launched it all the same.
-                Err(outcome) if id.files().launched().exists() => {
-                    tracing::debug!("adopting a run that could not be launched now: {outcome}");
-                    driver.run(id, None, orders, &report).await
+            let (task, number, ordered) = (id.task.clone(), id.number, orders.clone());
+            let _ends_its_start = started.clone().drop_guard();
+            let report = |progress| {
+                if matches!(progress, Progress::Started { .. }) {
+                    started.cancel();
                 }
-                Err(outcome) => outcome,
+                let _ = inputs.unbounded_send(Input::Progress { task: task.clone(), run: number, progress });
             };
-            Input::Ended { task, run: number, outcome }
+            let see_through = async {
+                let spec = match launch {
+                    // Boxed, so that the run does not carry its size for as long as it lasts.
+                    Some(launch) => Box::pin(launch.spec(&id, orders.clone(), &report)).await.map(Some),
+                    None => Ok(None),
+                };
+                match spec {
+                    Ok(spec) => driver.run(id, spec, orders, &report).await,
+                    // An earlier agent may have launched it all the same.
+                    Err(outcome) if id.files().launched().exists() => {
+                        tracing::debug!("adopting a run that could not be launched now: {outcome}");
+                        driver.run(id, None, orders, &report).await
+                    }
+                    Err(outcome) => outcome,
+                }
+            };
+            // It needs no waker: it is asked each time before the launch takes a step.
+            let lapse = poll_fn(|_| {
+                let needed = confirmation.filter(|_| !started.is_cancelled() && *ordered.borrow() == Order::Run);
+                let has_lapsed = needed.is_some_and(|it| !host.contact.lock().upholds(it, Moment::now()));
+                if has_lapsed { Poll::Ready(()) } else { Poll::Pending }
+            });
+            let outcome = tokio::select! {
+                biased;
+                () = lapse => None,
+                outcome = see_through => Some(outcome),
+            };
+            match outcome {
+                Some(outcome) => Input::Ended { task, run: number, outcome: host.pressure.take_blame(outcome) },
+                None => Input::Progress { task, run: number, progress: Progress::Step(SetupStep::launching()) },
+            }
         }
         .boxed()
     }
@@ -103,7 +136,7 @@ impl Launch {
             Err(Setback::Failed(cause)) => Err(format!("cannot set up its network: {cause}")),
             Err(Setback::Split) => {
                 let cause = "Docker has lost the network that the group's other tasks are in";
-                let _ = self.inputs.unbounded_send(Input::Seized(Failure::new("NetworkLost", cause)));
+                let _ = self.inputs.unbounded_send(Input::Failed(Failure::new("NetworkLost", cause)));
                 Err(cause.into())
             }
         }
@@ -123,6 +156,9 @@ impl Launch {
         let mut spec = environment::run_spec(&self.host, &self.allocation, task, &env)?;
         network::name_for(&self.host, &self.allocation, &mut spec).await?;
         volumes::mount_for(&self.host, &self.allocation, &mut spec, &say).await?;
+        if self.is_first {
+            self.host.admit(&self.started, say).await;
+        }
         Ok(spec)
     }
 }

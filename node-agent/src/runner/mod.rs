@@ -2,10 +2,11 @@
 
 mod launch;
 mod preparation;
+mod pressure;
 mod vigil;
 
 use std::collections::{BTreeMap, HashMap};
-
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,22 +18,23 @@ use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::{oneshot, watch};
-use tokio::time::{sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use self::preparation::{Preparation, uses_storage};
+pub(crate) use self::pressure::Pressure;
 use crate::addresses::Addresses;
 use crate::artifacts::Artifacts;
 use crate::checks::Checker;
 use crate::cores::Cores;
 use crate::credential::Credential;
 use crate::driver::{Drivers, Order, RunId};
-use crate::lifecycle::{Input, WantedRun};
+use crate::lifecycle::{Input, LastRun, Resource, WantedRun};
 use crate::network::Networks;
 use crate::reporter::Reporter;
 use crate::sources::Sources;
-use crate::state::{DataDir, Disk, Record, blocking};
+use crate::state::{DataDir, Disk, Record, blocking, last_runs};
 pub(crate) use crate::steward::{Assignment, Mode};
-use crate::steward::{Situation, Steward};
+use crate::steward::{Contact, Situation, Steward};
 use crate::supervisor::protocol::RunFiles;
 use crate::supply::Supplies;
 use crate::volumes::Volumes;
@@ -60,8 +62,8 @@ pub(crate) struct Host {
     pub devices: Vec<String>,
     /// What the Node is to show for the present, by topic.
     pub complaints: parking_lot::Mutex<BTreeMap<String, String>>,
-    /// When a server last answered a heartbeat.
-    pub heard_at: parking_lot::Mutex<Option<Instant>>,
+    pub contact: parking_lot::Mutex<Contact>,
+    pub pressure: Pressure,
 }
 
 /// What a runner shows to the rest of the agent.
@@ -106,10 +108,26 @@ pub(crate) struct Runner {
     wait: Option<(String, Wait)>,
 }
 
+/// `None` if the folder of runs is gone. That the agent lacks the means to read it says nothing about the runs.
+async fn find_runs(dir: PathBuf, boot: &str) -> Option<BTreeMap<String, LastRun>> {
+    loop {
+        let (dir, boot) = (dir.clone(), boot.to_owned());
+        match blocking(move || last_runs(&dir, &boot)).await.flatten() {
+            Err(error) if Resource::lacking_in(&error).is_some() => sleep(Duration::from_secs(1)).await,
+            found => return found.ok(),
+        }
+    }
+}
+
 impl Runner {
-    pub async fn restored(host: Arc<Host>, record: Record) -> Self {
+    pub async fn restored(host: Arc<Host>, mut record: Record) -> Self {
         let (dir, mut found) =
             (host.dir.runs(record.allocation.metadata.uid.as_deref().unwrap_or_default()), record.launches());
+        if record.machine.lacks_boot() {
+            let (dir, boot) = (dir.clone(), host.boot.clone());
+            let runs = timeout(SAVE_PATIENCE, blocking(move || last_runs(&dir, &boot))).await;
+            record.machine.infer_boot(runs.ok().and_then(|runs| runs.flatten().ok()).as_ref(), &host.boot);
+        }
         if !found.is_empty() {
             let look = blocking(move || {
                 found.retain(|(task, number)| RunFiles::new(&dir, task, *number).launched().exists());
@@ -122,10 +140,9 @@ impl Runner {
 
     /// For an allocation of which there is no record. `None` if it is over and has left nothing here.
     pub async fn assigned(host: Arc<Host>, allocation: &Allocation) -> Option<Self> {
-        let (dir, mut runs) = (host.dir.runs(allocation.metadata.uid.as_deref()?), None);
-        if allocation.status.acknowledged {
-            runs = blocking(move || RunFiles::latest_in(&dir)).await.flatten().ok();
-        }
+        let dir = host.dir.runs(allocation.metadata.uid.as_deref()?);
+        let runs =
+            OptionFuture::from(allocation.status.acknowledged.then(|| find_runs(dir, &host.boot))).await.flatten();
         let steward = Steward::assigned(allocation, runs.as_ref(), &host.boot, Time::now(), Instant::now())?;
         Some(Self::new(host, steward))
     }
@@ -143,11 +160,13 @@ impl Runner {
         let (mut mode, mut inputs) = (host.mode.subscribe(), Vec::new());
         self.take_up().await;
         loop {
+            host.look_into(&inputs).await;
             let at = Situation {
                 assigned: assignment.borrow_and_update().clone(),
                 mode: *mode.borrow_and_update(),
                 boot: &host.boot,
-                heard_at: *host.heard_at.lock(),
+                contact: *host.contact.lock(),
+                shortage: host.pressure.shortage(),
                 time: Time::now(),
                 instant: Instant::now(),
             };
@@ -200,6 +219,8 @@ impl Runner {
     fn act(&mut self, at: &Situation<'_>, progress: &mpsc::UnboundedSender<Input>) {
         let key = |run: &WantedRun<'_>| (run.task.name.clone(), run.number);
         let mut current = HashMap::new();
+        // A launch that has been broken off for want of a confirmation is begun anew.
+        self.orders.retain(|_, orders| !orders.is_closed());
         for run in self.steward.runs(at, |run| self.orders.contains_key(&key(run))) {
             let orders = self.orders.remove(&key(&run)).unwrap_or_else(|| {
                 let (orders, ordered) = watch::channel(run.order);

@@ -7,6 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
+use crate::lifecycle::Resource;
+
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +26,17 @@ pub(crate) enum Unreadable {
     Damaged(String),
     #[error("it has format {0}, and this release reads up to {FORMAT}")]
     Newer(u32),
+    /// The agent has run out of something, which says nothing about the file.
+    #[error("{0}")]
+    Starved(std::io::Error),
+}
+
+/// Sets apart the failure of a read that is worth another try.
+pub(crate) fn unless_starved<T>(read: Result<T, Unreadable>) -> std::io::Result<Result<T, Unreadable>> {
+    match read {
+        Err(Unreadable::Starved(cause)) => Err(cause),
+        other => Ok(other),
+    }
 }
 
 fn checksum(format: u32, content: &RawValue) -> u32 {
@@ -61,7 +74,10 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Unread
         format: u32,
     }
     let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
-    let bytes = files::read_if_present(path).map_err(|error| Unreadable::Damaged(error.cause.to_string()))?;
+    let bytes = files::read_if_present(path).map_err(|FileError { cause, .. }| match Resource::lacking_in(&cause) {
+        Some(_) => Unreadable::Starved(cause),
+        None => Unreadable::Damaged(cause.to_string()),
+    })?;
     let Some(bytes) = bytes else { return Ok(None) };
     let Format { format } = serde_json::from_slice(&bytes).map_err(damaged)?;
     match serde_json::from_slice::<Envelope>(&bytes) {

@@ -13,6 +13,7 @@ mod blocking;
 mod disk;
 mod dump;
 pub(crate) mod file;
+mod runs;
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::Permissions;
@@ -27,6 +28,7 @@ pub(crate) use self::blocking::blocking;
 pub(crate) use self::disk::Disk;
 pub use self::dump::dump;
 use self::file::Unreadable;
+pub(crate) use self::runs::last_runs;
 pub(crate) use crate::steward::Record;
 
 #[derive(Default)]
@@ -78,6 +80,8 @@ impl DataDir {
                     .records
                     .push(Record { is_outdated: record.is_outdated || file::is_marked(&path), ..record }),
                 Ok(Some(_)) => self.set_aside(&path, "it is of another allocation"),
+                // The server's copy and the files of its runs take its place.
+                Err(Unreadable::Starved(cause)) => tracing::warn!("cannot read {}: {cause}", path.display()),
                 Ok(None) => {}
                 Err(Unreadable::Damaged(cause)) => self.set_aside(&path, &cause),
                 Err(newer) => {

@@ -3,6 +3,7 @@
 //! Each turn goes [`Steward::take_in`], save, [`Steward::runs`], [`Steward::report`]. The agent's `runner` takes those
 //! turns with a real disk, drivers and server, and the simulation with its own.
 
+mod contact;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -13,14 +14,15 @@ use std::time::{Duration, Instant};
 
 use drover_schemas::protocol::{Write, WriteResult};
 use drover_schemas::{
-    Allocation, AllocationPhase, AllocationStatus, Desired, ObjectMeta, SHORTEST_CUT_OFF, Time, reason,
+    Allocation, AllocationPhase, AllocationStatus, Desired, Hook, ObjectMeta, SHORTEST_CUT_OFF, Time, reason,
 };
 use serde::{Deserialize, Serialize};
 
-use self::report::{Report, has_heard_end};
+pub use self::contact::{Confirmation, Contact, Moment};
+use self::report::{Purpose, Report, has_heard_end};
 pub use crate::driver::{Exit, ExitStatus, Order, Outcome, Progress, SetupStep};
 use crate::lifecycle::World;
-pub use crate::lifecycle::{Input, Machine, WantedRun};
+pub use crate::lifecycle::{Input, LastRun, Machine, Resource, Shortage, WantedRun};
 
 /// How long a restored allocation launches nothing, so that the server can say first whether it is still wanted.
 const CONFIRM_WITHIN: Duration = Duration::from_secs(5);
@@ -30,6 +32,8 @@ const QUIET_START: Duration = Duration::from_secs(1);
 /// A turn that comes later than this shows that the agent was frozen, or that its clock has jumped.
 const LATEST_TURN: drover_schemas::Duration = drover_schemas::Duration::seconds(1);
 const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// While a launch waits for a server. A heartbeat wakes no steward, since a node can have thousands.
+const LOOK_AT_CONTACT_EVERY: Duration = Duration::from_millis(500);
 
 /// What is saved.
 #[derive(Clone, Serialize, Deserialize)]
@@ -91,13 +95,18 @@ pub struct Situation<'a> {
     pub assigned: Assignment,
     pub mode: Mode,
     pub boot: &'a str,
-    /// When a server last answered a heartbeat.
-    pub heard_at: Option<Instant>,
+    pub contact: Contact,
+    /// What the node has run out of.
+    pub shortage: Option<Shortage>,
     pub time: Time,
     pub instant: Instant,
 }
 
 impl Situation<'_> {
+    fn moment(&self) -> Moment {
+        Moment { time: self.time, instant: self.instant }
+    }
+
     fn is_lost(&self) -> bool {
         matches!(&self.assigned, Assignment::Present(allocation) if allocation.status.phase == AllocationPhase::Lost)
     }
@@ -149,15 +158,15 @@ impl Steward {
 
     /// For an allocation of which there is no record. `None` if it is over and has left nothing here.
     ///
-    /// `runs` has the number of each task's latest run, if the allocation's folder of runs is there.
+    /// `runs` has each task's latest run, if the allocation's folder of runs is there.
     pub fn assigned(
         allocation: &Allocation,
-        runs: Option<&BTreeMap<String, u32>>,
+        runs: Option<&BTreeMap<String, LastRun>>,
         boot: &str,
         time: Time,
         instant: Instant,
     ) -> Option<Self> {
-        let (world, status) = (World { spec: &allocation.spec, boot, now: time }, &allocation.status);
+        let (world, status) = (World { spec: &allocation.spec, boot, now: time, shortage: None }, &allocation.status);
         let is_over = has_heard_end(status);
         let machine = match status.acknowledged {
             true => (!is_over || runs.is_some()).then(|| Machine::recovered(world, status, runs)),
@@ -206,9 +215,59 @@ impl Steward {
             Mode::Halting => inputs.push(Input::Stop("its node was shut down".into())),
             Mode::Killing => inputs.push(Input::Kill),
         }
-        let world = World { spec: &self.record.allocation.spec, boot: at.boot, now: at.time };
+        if at.is_lost() {
+            self.report.confirmed_at = None;
+        }
+        let allocation = self.record.allocation.clone();
+        let world = World { spec: &allocation.spec, boot: at.boot, now: at.time, shortage: at.shortage.as_ref() };
+        self.await_server(at, world);
         inputs.into_iter().chain(results).chain([Input::Tick]).for_each(|input| self.record.machine.step(input, world));
+        // A lost one that is ending is never taken back, so its poststart tasks would wait for good.
+        if at.is_lost() && self.record.machine.is_ending() && self.unconfirmed(at).next().is_some() {
+            self.record.machine.step(Input::Stop("it was given up as lost".into()), world);
+        }
+        self.await_server(at, world);
         self.due = self.record.machine.next_wake(world);
+    }
+
+    fn await_server(&mut self, at: &Situation<'_>, world: World<'_>) {
+        // The answer to an acknowledgement is a confirmation, and the watch is often a moment ahead of it.
+        let is_waiting = !self.report.is_acknowledging() && !self.report.was_refused();
+        let tasks: Vec<String> = self.unconfirmed(at).filter(|_| is_waiting).map(|run| run.task.name.clone()).collect();
+        self.record.machine.await_server(&tasks, world);
+    }
+
+    /// Batch work must not be launched once its slot may have gone to another node. A poststop task is exempt: it
+    /// follows this node's copy whatever the server would say.
+    fn needs_confirmation(&self, run: &WantedRun<'_>, boot: &str) -> bool {
+        self.record.allocation.spec.job_type.is_finite()
+            && run.task.hook() != Some(Hook::Poststop)
+            && (run.launch_in, run.order) == (Some(boot), Order::Run)
+    }
+
+    /// What has to hold until the run has started, if its launch depends on the allocation not being lost.
+    pub fn confirmation_for(&self, run: &WantedRun<'_>, boot: &str) -> Option<Confirmation> {
+        self.report.confirmed_at.filter(|_| self.needs_confirmation(run, boot)).map(|at| self.confirmation(at))
+    }
+
+    fn confirmation(&self, at: Instant) -> Confirmation {
+        let spec = &self.record.allocation.spec;
+        Confirmation { at, lost_after: spec.group.disconnect.lost_after(spec.job_type).into() }
+    }
+
+    fn lacks_confirmation(&self, run: &WantedRun<'_>, at: &Situation<'_>) -> bool {
+        self.needs_confirmation(run, at.boot)
+            && !self.confirmation_for(run, at.boot).is_some_and(|it| at.contact.upholds(it, at.moment()))
+    }
+
+    /// The runs whose launch waits for a server.
+    fn unconfirmed(&self, at: &Situation<'_>) -> impl Iterator<Item = WantedRun<'_>> {
+        let runs = self.record.machine.runs(&self.record.allocation.spec);
+        runs.filter(move |run| self.lacks_confirmation(run, at) && !self.was_found(run))
+    }
+
+    fn was_found(&self, run: &WantedRun<'_>) -> bool {
+        self.found.iter().any(|(task, number)| (task, *number) == (&run.task.name, run.number))
     }
 
     /// Whether the present state is on disk.
@@ -230,18 +289,14 @@ impl Steward {
     /// The runs that a driver is to see to, given those that one does already. Nothing is launched that is not on disk.
     pub fn runs(&self, at: &Situation<'_>, is_seen_to: impl Fn(&WantedRun<'_>) -> bool) -> Vec<WantedRun<'_>> {
         let Record { allocation, machine, is_outdated } = &self.record;
-        // After a restart it may have been lost for long, and its work done elsewhere.
-        let is_replaceable = allocation.spec.job_type.is_finite() && allocation.spec.group.disconnect.replace();
-        let may_be_done = matches!(at.assigned, Assignment::Unheard) && (is_replaceable || *is_outdated);
+        let may_be_done = matches!(at.assigned, Assignment::Unheard) && *is_outdated;
         // While its slot may be another's, only its poststop tasks are launched.
         let may_launch =
             self.is_saved() && self.confirm_by(at).is_none() && (!(at.is_lost() || may_be_done) || machine.is_ending());
         let is_launch = |run: &WantedRun<'_>| run.launch_in.is_some() && run.order == Order::Run && !is_seen_to(run);
-        let is_found = |run: &WantedRun<'_>| {
-            self.confirm_by(at).is_none()
-                && self.found.iter().any(|(task, number)| (task, *number) == (&run.task.name, run.number))
-        };
-        let allowed = machine.runs(&allocation.spec).filter_map(|run| match may_launch || !is_launch(&run) {
+        let is_allowed = |run: &WantedRun<'_>| !is_launch(run) || (may_launch && !self.lacks_confirmation(run, at));
+        let is_found = |run: &WantedRun<'_>| self.confirm_by(at).is_none() && self.was_found(run);
+        let allowed = machine.runs(&allocation.spec).filter_map(|run| match is_allowed(&run) {
             true => Some(run),
             // Or else it would be stopped at the deadline of its start, however long it has run.
             false => is_found(&run).then_some(WantedRun { launch_in: None, ..run }),
@@ -265,9 +320,18 @@ impl Steward {
         if is_acknowledgement {
             (status.acknowledged, status.reason, status.message) = (true, reason::STARTING.into(), String::new());
         }
+        let can_be_confirmed = || {
+            matches!(&at.assigned, Assignment::Present(seen) if seen.should_run())
+                && at.contact.upholds(self.confirmation(at.instant), at.moment())
+        };
+        let purpose = match self.unconfirmed(at).next() {
+            _ if is_acknowledgement => Purpose::Acknowledgement,
+            Some(_) if can_be_confirmed() => Purpose::Confirmation,
+            _ => Purpose::Status,
+        };
         // Most steps of a start take a moment, and each report is a durable write.
         let is_passing =
-            status.phase == AllocationPhase::Pending && !is_acknowledgement && self.quiet_until(at).is_some();
+            status.phase == AllocationPhase::Pending && purpose == Purpose::Status && self.quiet_until(at).is_some();
         self.is_starting = status.phase == AllocationPhase::Pending;
         // A lost one that is on its way out must not pass for one that the controllers could take back.
         let is_fading = at.is_lost() && machine.is_ending() && !machine.is_over();
@@ -276,7 +340,7 @@ impl Steward {
             // It is withdrawn as one that has had no answer, and goes to a node that can record it.
             status.deadline = seen.status.deadline;
         }
-        self.report.offer(seen, status, is_acknowledgement)
+        self.report.offer(seen, status, purpose, at.instant)
     }
 
     /// `None` if the outcome is unknown.
@@ -291,6 +355,7 @@ impl Steward {
             (!self.is_saved()).then(|| at.instant + SAVE_AGAIN_AFTER),
             self.cut_off_at(at).filter(|_| !self.record.machine.is_ending()),
             self.confirm_by(at),
+            self.unconfirmed(at).next().map(|_| at.instant + LOOK_AT_CONTACT_EVERY),
             self.quiet_until(at).filter(|_| self.is_starting),
         ];
         wakes.into_iter().flatten().min()
@@ -308,7 +373,7 @@ impl Steward {
     fn cut_off_at(&self, at: &Situation<'_>) -> Option<Instant> {
         let patience = self.record.allocation.spec.group.disconnect.stop_on_client_after?;
         // An agent that has just started cannot tell for how long it has been cut off.
-        let due = at.heard_at.map_or(self.began, |heard_at| heard_at + patience.into());
+        let due = at.contact.heard_at().map_or(self.began, |heard_at| heard_at + patience.into());
         Some(due.max(self.began + SHORTEST_CUT_OFF.into()))
     }
 }

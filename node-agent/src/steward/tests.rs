@@ -10,6 +10,7 @@ struct Story {
     origin: Instant,
     seconds: u64,
     is_disk_full: bool,
+    contact: Contact,
 }
 
 impl Story {
@@ -20,7 +21,7 @@ impl Story {
         let (mut seen, origin) = (Allocation::new(ObjectMeta::default(), spec), Instant::now());
         seen.status.deadline = Some(Time::default() + drover_schemas::ACKNOWLEDGE_WITHIN);
         let steward = Steward::assigned(&seen, None, "boot", Time::default(), origin).unwrap();
-        Self { seen, steward, origin, seconds: 0, is_disk_full: false }
+        Self { seen, steward, origin, seconds: 0, is_disk_full: false, contact: Contact::default() }
     }
 
     /// Its task is to be launched, and nothing has been heard of it.
@@ -36,7 +37,8 @@ impl Story {
             assigned: Assignment::Present(Arc::new(self.seen.clone())),
             mode: Mode::Working,
             boot: "boot",
-            heard_at: None,
+            contact: self.contact,
+            shortage: None,
             time: Time::default() + drover_schemas::Duration::seconds(self.seconds),
             instant: self.origin + Duration::from_secs(self.seconds),
         }
@@ -48,6 +50,23 @@ impl Story {
         let record = self.steward.record().clone();
         self.steward.note_save(if self.is_disk_full { Err("the disk is full".into()) } else { Ok(record) });
         self
+    }
+
+    /// Heartbeats are answered every 2 s, from and until those seconds.
+    fn beat(&mut self, from: u64, until: u64) -> &mut Self {
+        for seconds in (from..=until).step_by(2) {
+            self.seconds = seconds;
+            self.contact.hear(self.at().moment(), self.at().moment(), true);
+        }
+        self.turn(until, [])
+    }
+
+    /// Whether a write is sent that holds only for the version seen. The server answers with `code`.
+    fn asks_for_confirmation(&mut self, code: u16) -> bool {
+        let write = self.steward.report(&mut self.steward.status(), &self.at());
+        self.steward.answered(Some(&WriteResult { code, ..WriteResult::default() }));
+        self.turn(self.seconds, []);
+        write.is_some_and(|write| write.resource_version.is_some())
     }
 
     /// The status that is sent, which the server takes.
@@ -113,15 +132,61 @@ fn batch_work_of_unknown_outcome_does_not_pass_for_stopped() {
 }
 
 #[test]
-fn batch_work_that_may_have_been_done_elsewhere_waits_for_the_server_after_a_restart() {
+fn batch_work_waits_for_a_confirmation_after_its_agent_starts() {
     for (job_type, launches) in [(JobType::Batch, 0), (JobType::Service, 1)] {
         let mut story = Story::launching(job_type);
-        story.seen.spec.group.disconnect.replace = Some(true);
         let record = story.turn(1, []).steward.record().clone();
         story.steward = Steward::restored(record, Vec::new(), Time::default(), story.origin);
-        let unheard = Situation { assigned: Assignment::Unheard, ..story.turn(9, []).at() };
-        assert_eq!([story.steward.runs(&unheard, |_| false).len(), story.runs().len()], [launches, 1]);
+        assert_eq!(story.beat(1, 9).runs().len(), launches, "the list may be from before it was given up");
+        assert_eq!((story.asks_for_confirmation(200), story.runs().len()), (launches == 0, 1));
     }
+}
+
+/// Its task has failed at second 1, and is due again `delay` later.
+fn backing_off(delay: &str) -> Story {
+    let mut story = Story::launching(JobType::Batch);
+    story.seen.spec.group.restart.delay = Some(delay.parse().unwrap());
+    assert!(story.beat(0, 0).asks_for_confirmation(200));
+    let exit = Exit { status: ExitStatus::Code(1), stopped: false, at: Time::default(), out_of_memory: false };
+    story.turn(1, [started(), Input::Ended { task: "main".into(), run: 1, outcome: Outcome::Exited(exit) }]);
+    story
+}
+
+#[test]
+fn batch_work_needs_no_server_for_as_long_as_it_cannot_have_been_lost() {
+    assert_eq!(backing_off("1h").beat(2, 3602).runs(), [(true, true)]);
+    assert_eq!(backing_off("5m").turn(309, []).runs(), [(true, true)]);
+    assert_eq!(backing_off("5m").turn(310, []).runs(), []);
+}
+
+#[test]
+fn after_a_silence_batch_work_waits_with_its_reason_until_a_server_confirms_it() {
+    let mut story = backing_off("10m");
+    for seconds in (601..3600).step_by(7) {
+        let status = story.turn(seconds, []).steward.status();
+        assert!(status.reason == reason::AWAITING_SERVER && status.deadline > Some(story.at().time), "{status:?}");
+    }
+    assert!(!story.asks_for_confirmation(200), "a write proves nothing while the node may be marked as down");
+    assert_eq!(story.beat(3600, 3602).runs(), [], "heartbeats say nothing about the allocation");
+    assert!(story.asks_for_confirmation(409) && story.runs().is_empty());
+    assert!(!story.asks_for_confirmation(200), "the watch has news to bring first");
+
+    (story.seen.metadata.resource_version, story.seen.status.phase) = (Some("7".into()), AllocationPhase::Lost);
+    assert!(!story.turn(3603, []).asks_for_confirmation(200) && story.runs().is_empty());
+    (story.seen.metadata.resource_version, story.seen.status.phase) = (Some("9".into()), AllocationPhase::Pending);
+    assert!(story.turn(3604, []).asks_for_confirmation(200));
+    assert_eq!((story.runs(), &*story.steward.status().reason), (vec![(true, true)], "Launching"));
+}
+
+#[test]
+fn neither_an_answer_from_before_a_freeze_nor_a_suspended_clock_passes_for_contact() {
+    let mut story = backing_off("10m");
+    let (sent, thawed) = (story.at().moment(), story.turn(601, []).at().moment());
+    let confirmation = Confirmation { at: story.origin, lost_after: Duration::from_secs(300) };
+    assert!(story.contact.upholds(confirmation, sent));
+    assert!(!story.contact.upholds(confirmation, Moment { instant: sent.instant, ..thawed }));
+    story.contact.hear(sent, thawed, true);
+    assert!(!story.turn(601, []).asks_for_confirmation(200) && story.runs().is_empty());
 }
 
 #[test]

@@ -74,7 +74,7 @@ pub(super) fn run(process: &SingleThreaded, listener: UnixListener) -> io::Resul
             supervisor.cgroup.iter().for_each(Cgroup::destroy);
             outcome
         }
-        Err(error) => Outcome::NotStarted(format!("cannot start a process: {error}")),
+        Err(error) => Outcome::cannot("start a process", &error),
     };
     audience.record(outcome, &files);
     Ok(())

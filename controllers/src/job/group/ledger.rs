@@ -153,7 +153,7 @@ impl<'a> Ledger<'a> {
             return false;
         }
 
-        let is_withdrawn = status.reason == reason::NOT_ACKNOWLEDGED;
+        let is_withdrawn = [reason::NOT_ACKNOWLEDGED, reason::NODE_EXHAUSTED].contains(&&*status.reason);
         let blameless = unknown || is_withdrawn || status.reason == reason::PORT_IN_USE;
         let (policy, ended_at) = (&group.reschedule, status.finished_at.unwrap_or(self.context.now.time));
         let retry = self.entry(index);

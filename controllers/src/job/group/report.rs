@@ -165,7 +165,9 @@ impl<'a> GroupPlanner<'a> {
         let own = causes.into_iter().flatten().next().map(|(reason, message)| (reason.to_owned(), message));
         // One that waits its turn is held by another.
         own.or_else(|| {
-            self.wanted_slots().filter_map(|(_, slot)| wait_of(slot)).min_by_key(|(why, _)| why == "Outdated")
+            self.wanted_slots()
+                .filter_map(|(_, slot)| wait_of(slot))
+                .min_by_key(|(why, _)| (why != reason::RESTART_LOOP, why == "Outdated"))
         })
     }
 }
@@ -174,7 +176,7 @@ fn wait_of(slot: &Slot<'_>) -> Option<(String, String)> {
     // Every allocation waits for a moment as it starts, which is not worth a write of the job.
     let is_held = |AllocationRecord { status, .. }: &&AllocationRecord| match status.phase {
         AllocationPhase::Pending => !["", reason::AWAITING_AGENT, reason::STARTING].contains(&&*status.reason),
-        _ => status.reason == reason::CHECK_FAILING,
+        _ => [reason::CHECK_FAILING, reason::RESTART_LOOP, reason::NODE_EXHAUSTED].contains(&&*status.reason),
     };
     let of_node = |reason: &str, it: &AllocationRecord, what: &str| {
         (reason.to_owned(), format!("waiting for node {} to {what} {}", it.spec.node_name, it.handle.name))

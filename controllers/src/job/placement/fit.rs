@@ -24,6 +24,7 @@ pub(in crate::job) enum Obstacle {
     /// By the position of a volume that is not for this node.
     NoVolume(usize),
     DiskPressure,
+    Exhausted,
     Lagging,
     /// Its agent does not know every field of the group.
     Outdated,
@@ -76,6 +77,7 @@ impl Obstacle {
             Self::NoVolume(position) => Lack::Elsewhere.describe(&group.volumes[position]),
             Self::Volume(position, lack) => lack.describe(&group.volumes[position]),
             Self::DiskPressure => "a nearly full disk".into(),
+            Self::Exhausted => "exhausted resources".into(),
             Self::Lagging => "a lagging agent".into(),
             Self::Outdated => "an agent of too old a release".into(),
             Self::DistinctHosts => "distinctHosts".into(),
@@ -109,6 +111,7 @@ pub(in crate::job) fn suitability(view: &View, node: &NodeRecord, template: &Tem
         refuse(is_absent, Obstacle::HostNetwork(position))?;
     }
     refuse(node.is_short_of_disk, Obstacle::DiskPressure)?;
+    refuse(node.is_exhausted, Obstacle::Exhausted)?;
     refuse(view.is_lagging(&node.handle.name), Obstacle::Lagging)?;
     refuse(node.status.spec_level < template.level, Obstacle::Outdated)
 }

@@ -153,6 +153,7 @@ impl Docker {
             (file::read::<End>(&files.ended()), file::read::<Launched>(&files.launched()), files.stopping().exists())
         };
         let (ended, launched, stopped) = blocking(read).await?;
+        let (ended, launched) = (file::unless_starved(ended)?, file::unless_starved(launched)?);
         if let Ok(Some(end)) = ended {
             return Ok(Some(end));
         }

@@ -49,6 +49,26 @@ fn a_restart_and_a_siblings_failure_keep_the_shutdown_delay_and_the_sidecar() {
 }
 
 #[test]
+fn a_task_keeps_its_account_and_its_secrets_while_its_namespace_is_deleted() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let script =
+        format!("trap 'echo signalled >> $JOURNAL; {}; exit' TERM; echo up >> $JOURNAL; sleep 600 & wait", gate("go"));
+    let job = service("j", 1, &script).with_task(json!({"identity": {"serviceAccount": "app"}, "killTimeout": "5m"}));
+    cluster.apply(&namespace("team"));
+    cluster.apply(&json!(
+        [account("app"), secret("db", "text"), job].map(|it| it.with(json!({"metadata": {"namespace": "team"}})))
+    ));
+    cluster.journal.await_lines(1);
+    cluster.run(&["delete", "namespace", "team", "--no-wait"]).succeeds();
+    cluster.journal.await_lines(2);
+    for used in ["serviceaccounts/app", "secrets/db"] {
+        assert!(cluster.api.exists(&format!("/api/v1/namespaces/team/{used}")), "{used} is gone");
+    }
+    cluster.open_gate("go");
+    until("the namespace is gone", || !cluster.api.exists("/api/v1/namespaces/team"));
+}
+
+#[test]
 fn a_services_hooks_run_again_after_a_boot() {
     let mut cluster = Cluster::start(Store::Embedded, 1);
     let tasks = [

@@ -189,8 +189,9 @@ impl Machine {
             Input::Acknowledged => self.acknowledged = true,
             Input::Hindered(cause) => self.hindrance = Some(cause),
             Input::Prepared(Ok(())) => (self.prepared, self.hindrance) = (true, None),
-            Input::Prepared(Err(failure)) => self.end(Ending::Failed(failure.or_shortage(world))),
-            Input::Failed(failure) => self.end(Ending::Failed(failure)),
+            Input::Prepared(Err(failure)) | Input::Failed(failure) => {
+                self.end(Ending::Failed(failure.or_shortage(world)));
+            }
             Input::Stop(why) => {
                 self.is_unwanted |= !self.is_over();
                 self.end(Ending::Stopped { since: now, why });

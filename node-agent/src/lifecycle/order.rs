@@ -3,7 +3,7 @@
 
 use drover_schemas::{AllocationSpec, Hook, Task};
 
-use super::task::{Phase, TaskMachine};
+use super::task::{Phase, StopCause, TaskMachine};
 use super::{Ending, Machine, is_main};
 
 pub(super) fn is_poststop(task: &Task) -> bool {
@@ -32,8 +32,11 @@ impl Machine {
             self.ending.is_some() || !self.pairs(spec).any(is_in_the_way)
         };
         match task.hook() {
-            // A task that is stopping may still need its sidecar.
-            Some(Hook::Prestart) => task.is_sidecar() || is_clear(),
+            // A task that is stopping may still need its sidecar, unless it has ended with an earlier boot.
+            Some(Hook::Prestart) if task.is_sidecar() => {
+                self.tasks.iter().all(|it| it.stopping() != Some(StopCause::Boot))
+            }
+            Some(Hook::Prestart) => is_clear(),
             None => {
                 self.all(spec, |it| is_prestart(it) && it.is_sidecar(), TaskMachine::has_started)
                     && self.all(spec, is_init, TaskMachine::is_over)

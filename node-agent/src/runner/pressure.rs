@@ -94,7 +94,7 @@ impl Host {
         let may_be_ours = |input: &Input| match input {
             Input::Ended { outcome: outcome @ Outcome::NotStarted(_), .. } => *outcome != Outcome::cancelled(),
             Input::Checked(Finding { verdict: Verdict::Failing { restarts, .. }, .. }) => restarts.is_some(),
-            other => matches!(other, Input::Prepared(Err(_)) | Input::Noted { fails: Some(_), .. }),
+            other => matches!(other, Input::Prepared(Err(_)) | Input::Failed(_) | Input::Noted { fails: Some(_), .. }),
         };
         if inputs.iter().any(may_be_ours) && self.pressure.shortage().is_none() {
             self.measure(true).await;

@@ -72,7 +72,7 @@ fn after_a_boot_a_service_starts_as_it_did_at_first_and_at_no_cost() {
         let mut story = hooked(JobType::Service);
         story.exit("init", 0).start("main").exit("after", 0).wait("1h").boot = "next".into();
         assert_eq!(story.step(Input::Tick).runs(), "proxy main", "nothing is disturbed that may still run");
-        assert!(!story.end(first, cut_short()).launches().contains(&"main"));
+        assert!(story.end(first, cut_short()).launches().is_empty());
         assert_eq!(story.end(second, cut_short()).start("proxy").start("init").runs(), "init proxy");
         assert_eq!(story.status().deadline, Some(story.now + story.spec.group.start_deadline()));
         assert_eq!(story.exit("init", 0).runs(), "proxy main");

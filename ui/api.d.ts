@@ -210,6 +210,7 @@ declare namespace Api {
   interface Forecast {
     objects: ObjectChange[];
     jobs: JobChange[];
+    restarts?: {namespace: string; job: string; group: string; allocations: number; sources: string[]}[];
     problems?: {line: number; field: string; message: string}[];
     isPartial?: boolean;
   }

@@ -26,6 +26,8 @@ pub(crate) enum Counted {
     Streams,
     Connections,
     Heartbeats,
+    /// A node's watches of what its templates read. However many there are, its logs and exec sessions have room.
+    Sources,
 }
 
 impl Counted {
@@ -35,6 +37,7 @@ impl Counted {
             Self::Streams => (2048, "watches, logs and exec sessions open"),
             Self::Connections => (4096, "connections open"),
             Self::Heartbeats => (1024, "heartbeats under way"),
+            Self::Sources => (65_536, "watches of Secrets, ConfigMaps and Services open"),
         }
     }
 }
@@ -65,7 +68,7 @@ impl<V: Default> WeakMap<V> {
 }
 
 pub(crate) struct Share {
-    in_use: [AtomicUsize; 4],
+    in_use: [AtomicUsize; 5],
     writing: Semaphore,
     turns: Semaphore,
 }

@@ -8,9 +8,12 @@ use http::Method;
 use serde_json::Value;
 
 use crate::args::Waiting;
+use crate::delivery::Applied;
 use crate::input::Manifest;
 use crate::objects::Scope;
 use crate::wait;
+
+const UNCHANGED: &str = "unchanged";
 
 pub(crate) async fn run(client: &Client, manifests: &[Manifest], waiting: &Waiting) -> Result<()> {
     let order = order(&Vec::from_iter(manifests.iter().map(|it| &it.document.object)), client.namespace());
@@ -25,16 +28,17 @@ pub(crate) async fn run(client: &Client, manifests: &[Manifest], waiting: &Waiti
             Ok(_) => {}
         }
     }
-    let mut jobs = Vec::new();
+    let (mut jobs, mut sources) = (Vec::new(), Vec::new());
     for manifest in ordered() {
         let (object, verb) = submit(client, manifest, "").await.map_err(|error| locate(error, manifest))?;
         // A reader that has left must not leave the manifests half applied.
         let _ = say!("{} {verb}", Scope::of(manifest.kind(), &object).title());
+        sources.extend(Applied::of(manifest.kind(), &object, verb != UNCHANGED));
         if manifest.kind() == Kind::of::<Job>() {
             jobs.push(serde_json::from_value(object)?);
         }
     }
-    wait::for_jobs(client, &jobs, waiting).await
+    wait::for_applied(client, &jobs, &sources, waiting).await
 }
 
 fn locate(error: anyhow::Error, manifest: &Manifest) -> anyhow::Error {
@@ -64,6 +68,6 @@ async fn submit(client: &Client, manifest: &Manifest, query: &str) -> Result<(Va
     }
     let patch = patch(&wanted, &live);
     let stored: Value = client.call(Method::PATCH, &format!("{}{query}", scope.path()), &patch).await?;
-    let verb = if settings(&stored) == settings(&live) { "unchanged" } else { "configured" };
+    let verb = if settings(&stored) == settings(&live) { UNCHANGED } else { "configured" };
     Ok((stored, verb))
 }

@@ -10,6 +10,7 @@ mod cluster;
 mod connect;
 mod daemon;
 mod debug;
+mod delivery;
 mod describe;
 mod dispatch;
 mod exec;

@@ -4,8 +4,8 @@ use anyhow::{Result, bail};
 use console::style;
 use drover_client::{Client, Deadlines};
 use drover_schemas::forecast::{Action, FieldChange, Forecast, GroupChange, JobChange, ObjectChange};
-use drover_schemas::printable;
 use drover_schemas::protocol::PLAN_PATH;
+use drover_schemas::{Restarts, printable};
 use http::Method;
 use serde_json::Value;
 
@@ -49,7 +49,7 @@ pub(crate) async fn run(target: &Target, args: PlanArgs) -> Result<()> {
     }
 }
 
-fn render(Forecast { objects, jobs, is_partial, .. }: &Forecast, home: &str) -> String {
+fn render(Forecast { objects, jobs, restarts, is_partial, .. }: &Forecast, home: &str) -> String {
     let title = |kind: &str, namespace: &str, name: &str| {
         let elsewhere =
             if ["", home].contains(&namespace) { String::new() } else { format!(" in namespace {namespace}") };
@@ -79,6 +79,11 @@ fn render(Forecast { objects, jobs, is_partial, .. }: &Forecast, home: &str) -> 
     for job in jobs.iter().filter(|job| !objects.iter().any(|object| is(object, job))) {
         lines.push(format!("{} would be preempted", title("job", &job.namespace, &job.name)));
         lines.extend(job.groups.iter().flat_map(group));
+    }
+    for Restarts { namespace, job, group, allocations, sources } in restarts {
+        let sources = Vec::from_iter(sources.iter().map(String::as_str)).join(", ");
+        lines.push(format!("{} would restart for {}", title("job", namespace, job), printable(&sources)));
+        lines.push(printable(&format!("  group {group}: {allocations} restarted in place")));
     }
     lines.extend(is_partial.then(|| "The planners ran out of time, so these counts are only the beginning.".into()));
     lines.iter().map(|line| format!("{line}\n")).collect()

@@ -1,6 +1,7 @@
 //! The node's way to its cluster. Its secret changes when the node is reset, and its trust when the authority does.
 
 use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 
 use drover_client::{Client, Error, ServerUrl, Trust, chain};
 use drover_schemas::protocol::{JOIN_PATH, SECRET_REVOKED};
@@ -12,9 +13,16 @@ use tokio::sync::watch;
 use crate::identity::{Authorities, Identity};
 use crate::state::blocking;
 
+/// A server takes 1,024 streams on a connection. The rest of the first one's are for heartbeats, reports, logs and exec.
+const WATCHES_PER_CONNECTION: usize = 500;
+
 pub(crate) struct Credential {
     pub node: String,
     pub client: Client,
+    /// The same as `client`. Each watch that is on its connection holds it.
+    first_for_watches: Arc<Client>,
+    /// Each has a connection of its own, which closes with its last watch.
+    further_for_watches: Mutex<Vec<Weak<Client>>>,
     servers: Vec<ServerUrl>,
     join_token: String,
     dir: PathBuf,
@@ -27,7 +35,37 @@ impl Credential {
         let authorities = Authorities::read(&dir, &identity);
         let client = Client::new(authorities.access(servers.into(), identity.join().token()))?;
         let (node, authorities) = (identity.name.clone(), watch::Sender::new(authorities));
-        Ok(Self { node, client, servers: servers.into(), join_token, dir, identity: identity.into(), authorities })
+        Ok(Self {
+            node,
+            first_for_watches: client.clone().into(),
+            further_for_watches: Mutex::default(),
+            client,
+            servers: servers.into(),
+            join_token,
+            dir,
+            identity: identity.into(),
+            authorities,
+        })
+    }
+
+    /// A client whose connection has room for one more watch, for as long as it is held.
+    pub fn client_for_watch(&self) -> Arc<Client> {
+        let mut further = self.further_for_watches.lock();
+        further.retain(|client| client.strong_count() > 0);
+        let mut all = [self.first_for_watches.clone()].into_iter().chain(further.iter().filter_map(Weak::upgrade));
+        if let Some(client) = all.find(|client| Arc::strong_count(client) <= WATCHES_PER_CONNECTION) {
+            return client;
+        }
+        let access = self.authorities.borrow().access(self.servers.clone(), self.identity.lock().join().token());
+        // The first client was made from the same, so this does not fail.
+        let Ok(client) = Client::new(access).map(Arc::new) else { return self.first_for_watches.clone() };
+        further.push(Arc::downgrade(&client));
+        client
+    }
+
+    /// After the identity or the authorities have changed, so that a client that is made meanwhile has the new ones.
+    fn update_further_clients(&self, update: impl Fn(&Client) -> Result<(), Error>) -> Result<(), Error> {
+        self.further_for_watches.lock().iter().filter_map(Weak::upgrade).try_for_each(|client| update(&client))
     }
 
     pub fn path(&self, rest: &str) -> String {
@@ -42,6 +80,7 @@ impl Credential {
                 let renewed = renewed.map_err(|error| error.to_string()).flatten().map_err(Error::Malformed)?;
                 self.client.set_token(&renewed.join().token())?;
                 self.identity.lock().clone_from(&renewed);
+                self.update_further_clients(|client| client.set_token(&renewed.join().token()))?;
                 self.offer(&renewed).await
             }
             other => other,
@@ -71,6 +110,7 @@ impl Credential {
             hash.ok_or_else(|| Error::Malformed("the server names an authority by something else than a hash".into()))?;
         self.client.set_trust(Trust::Pinned(hash))?;
         self.authorities.send_modify(|known| known.0.push(hash));
+        self.update_further_clients(|client| client.set_trust(Trust::Pinned(hash)))?;
         tracing::info!("the cluster has a new certificate authority");
         let (known, dir) = (self.authorities.borrow().clone(), self.dir.clone());
         // Off the heartbeats' path, since a disk can hang.

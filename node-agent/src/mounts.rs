@@ -1,15 +1,27 @@
 //! The mounts that an agent makes on its host, all of them below its data folder.
+//!
+//! The kernel's table of mounts grows with the node's tasks, and has to be read whole. So what concerns one allocation
+//! asks about its own paths, and the table is the fallback for large folders and for kernels before 5.6.
 
+use std::ffi::OsStr;
 use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sys::stat::Mode;
 
 use crate::folder::Folder;
 
 const NONE: Option<&str> = None;
 /// Memory is taken only as it is used.
 const MEMORY_SIZE: &str = "64m";
+/// Looking at this many entries of a folder takes about as long as reading the table of a full node.
+const MOST_WALKED: usize = 5000;
+const ONLY_PATH: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
+const DETACH: MntFlags = MntFlags::MNT_DETACH.union(MntFlags::UMOUNT_NOFOLLOW);
 
 /// Each mount point, in the order in which they were made, and whether it passes mounts on to its peers.
 fn table() -> io::Result<Vec<(PathBuf, bool)>> {
@@ -25,12 +37,52 @@ pub(crate) fn below(root: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 pub(crate) fn is_mount(path: &Path) -> bool {
-    table().is_ok_and(|all| all.iter().any(|(point, _)| point == path))
+    let asked = path.parent().zip(path.file_name()).map(|(parent, name)| {
+        open(parent, ONLY_PATH | OFlag::O_DIRECTORY, Mode::empty()).and_then(|parent| is_mount_in(&parent, name))
+    });
+    match asked {
+        Some(Ok(is_mount)) => is_mount,
+        Some(Err(Errno::ENOENT)) => false,
+        _ => table().is_ok_and(|all| all.iter().any(|(point, _)| point == path)),
+    }
+}
+
+/// It does not enter the mount, which may hang.
+fn is_mount_in(folder: impl AsFd, name: &OsStr) -> nix::Result<bool> {
+    let how = OpenHow::new().flags(ONLY_PATH | OFlag::O_NOFOLLOW).resolve(ResolveFlag::RESOLVE_NO_XDEV);
+    match openat2(folder, name, how) {
+        Ok(_) | Err(Errno::ENOENT) => Ok(false),
+        Err(Errno::EXDEV) => Ok(true),
+        Err(error) => Err(error),
+    }
+}
+
+/// Fails unless it has looked at every entry below `root`. It follows no link, also none that appears meanwhile.
+fn unmount_by_walking(root: &Path) -> io::Result<()> {
+    let root = open(root, ONLY_PATH | OFlag::O_DIRECTORY, Mode::empty())?;
+    let within = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_NO_XDEV;
+    let (mut folders, mut left) = (vec![PathBuf::from(".")], MOST_WALKED);
+    while let Some(path) = folders.pop() {
+        let folder = openat2(&root, &path, OpenHow::new().flags(ONLY_PATH | OFlag::O_DIRECTORY).resolve(within))?;
+        for entry in std::fs::read_dir(format!("/proc/self/fd/{}", folder.as_raw_fd()))? {
+            let entry = entry?;
+            left = left.checked_sub(1).ok_or_else(|| io::Error::other("the folder is too large to walk"))?;
+            // Mounts can be stacked. Each takes those below it along.
+            while is_mount_in(&folder, &entry.file_name())? {
+                umount2(&entry.path(), DETACH)?;
+            }
+            folders.extend(entry.file_type()?.is_dir().then(|| path.join(entry.file_name())));
+        }
+    }
+    Ok(())
 }
 
 /// What is mounted stays as it is, only out of the way of whoever deletes `root`.
 pub fn unmount_below(root: &Path) -> io::Result<()> {
     let Ok(root) = root.canonicalize() else { return Ok(()) };
+    if unmount_by_walking(&root).is_ok() {
+        return Ok(());
+    }
     let points = below(&root)?;
     if points.is_empty() {
         return Ok(());
@@ -40,7 +92,7 @@ pub fn unmount_below(root: &Path) -> io::Result<()> {
 }
 
 pub(crate) fn detach(point: &Path) {
-    let _ = umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
+    let _ = umount2(point, DETACH);
 }
 
 /// Puts memory in the place of an empty folder.
@@ -73,4 +125,35 @@ pub(crate) fn share(folder: &Path) -> io::Result<()> {
 /// It stays if anything is mounted below it.
 pub(crate) fn unmount(point: &Path) {
     let _ = umount2(point, MntFlags::UMOUNT_NOFOLLOW);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mount_below_a_folder_goes_and_none_that_a_link_leads_to() {
+        if !nix::unistd::geteuid().is_root() {
+            return eprintln!("skipped, since it needs root");
+        }
+        for files in [0, MOST_WALKED] {
+            let dir = tempfile::tempdir().unwrap();
+            let [own, outside] = ["own", "outside"].map(|name| dir.path().join(name));
+            let [memory, stacked, file] = ["deep/memory", "stacked", "file"].map(|name| own.join(name));
+            [&memory, &outside.join("kept")].iter().for_each(|it| std::fs::create_dir_all(it).unwrap());
+            (0..files).for_each(|number| std::fs::write(own.join(number.to_string()), "").unwrap());
+            std::os::unix::fs::symlink(&outside, own.join("link")).unwrap();
+            [&memory, &outside.join("kept")].iter().for_each(|it| put_in_memory(it).unwrap());
+            std::fs::write(memory.join("secret"), "").unwrap();
+            for (source, at) in [(&outside, &stacked), (&outside, &stacked), (&memory.join("secret"), &file)] {
+                pin(source, at).unwrap();
+            }
+            assert_eq!([&memory, &stacked, &file, &own].map(|it| is_mount(it)), [true, true, true, false]);
+
+            unmount_below(&own).unwrap();
+            let left = below(dir.path()).unwrap();
+            unmount_below(dir.path()).unwrap();
+            assert_eq!(left, [outside.join("kept")]);
+        }
+    }
 }

@@ -1,51 +1,81 @@
-//! Follows single ConfigMaps, Secrets and Services, and a namespace's list of Services: one watch for each, for as long as any allocation reads it.
+//! Follows single ConfigMaps, Secrets and Services, and a namespace's list of Services: one watch for each, for as long
+//! as any allocation reads it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use drover_client::Client;
+use drover_schemas::protocol::version_number;
 use drover_schemas::template::{Content, Source, SourceKind};
+pub(crate) use drover_schemas::texts_of;
 use drover_schemas::{ConfigMap, Secret, Service};
 use kube::core::NamespaceResourceScope;
 use kube::runtime::watcher::Config;
 use kube::{Api, Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::credential::Credential;
 use crate::mirror;
 
-/// `None` until the server has been heard. While it is away, what it last said stays.
-type Heard = Option<Content>;
+/// Thousands of watches that began together would miss their deadlines in each other's way.
+const STARTING_AT_ONCE: usize = 32;
+/// A watch that gets no answer keeps no other from starting for longer than this.
+const LONGEST_START: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub(crate) struct Sources(Mutex<HashMap<(String, Source), Weak<Feed>>>);
+/// What the server last said of a source. While the server is away, that stays.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Heard {
+    pub content: Content,
+    /// The object's `resourceVersion`, or 0 where there is no single object.
+    pub version: u64,
+}
+
+pub(crate) struct Sources {
+    feeds: Mutex<HashMap<(String, Source), Weak<Feed>>>,
+    starts: Arc<Semaphore>,
+}
+
+impl Default for Sources {
+    fn default() -> Self {
+        Self { feeds: Mutex::default(), starts: Semaphore::new(STARTING_AT_ONCE).into() }
+    }
+}
 
 struct Feed {
-    heard: watch::Receiver<Heard>,
+    heard: watch::Receiver<Option<Heard>>,
     _watch: AbortOnDropHandle<()>,
 }
 
 pub(crate) struct Subscription {
-    pub heard: watch::Receiver<Heard>,
+    /// `None` until the server has answered.
+    pub heard: watch::Receiver<Option<Heard>>,
     _feed: Arc<Feed>,
 }
 
 impl Sources {
-    pub fn follow(&self, client: &Client, namespace: &str, source: &Source) -> Subscription {
-        let (mut feeds, key) = (self.0.lock(), (namespace.to_owned(), source.clone()));
+    pub fn follow(&self, credential: &Credential, namespace: &str, source: &Source) -> Subscription {
+        let (mut feeds, key) = (self.feeds.lock(), (namespace.to_owned(), source.clone()));
         let feed = feeds.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (tell, heard) = watch::channel(None);
-            let watch = Watch { client: client.clone(), namespace: namespace.into(), source: source.clone(), tell };
+            let ((tell, heard), client, starts) = (watch::channel(None), credential.client_for_watch(), self.starts.clone());
+            let watch = Watch { client, starts, namespace: namespace.into(), source: source.clone(), tell };
             let running = match source.kind {
-                SourceKind::ConfigMap => tokio::spawn(watch.run(|it: ConfigMap| items(it.data.unwrap_or_default()))),
-                SourceKind::Secret => tokio::spawn(watch.run(|it: Secret| items(texts_of(it)))),
+                SourceKind::ConfigMap => tokio::spawn(watch.run::<ConfigMap>(Content::from)),
+                SourceKind::Secret => tokio::spawn(watch.run::<Secret>(Content::from)),
                 SourceKind::Service => tokio::spawn(watch.run(|it: Service| Content::Service(it.spec.into()))),
             };
             let feed = Arc::new(Feed { heard, _watch: AbortOnDropHandle::new(running) });
-            feeds.retain(|_, feed| feed.strong_count() > 0);
+            // Only when the table would grow, so that a new source costs the same however many there are.
+            if feeds.len() == feeds.capacity() {
+                feeds.retain(|_, feed| feed.strong_count() > 0);
+                let live = feeds.len();
+                feeds.reserve(live);
+            }
             feeds.insert(key, Arc::downgrade(&feed));
             feed
         });
@@ -53,19 +83,12 @@ impl Sources {
     }
 }
 
-fn items(items: BTreeMap<String, String>) -> Content {
-    Content::Items(items.into())
-}
-
-pub(crate) fn texts_of(secret: Secret) -> BTreeMap<String, String> {
-    secret.data.into_iter().flatten().filter_map(|(key, value)| Some((key, String::from_utf8(value.0).ok()?))).collect()
-}
-
 struct Watch {
-    client: Client,
+    client: Arc<Client>,
+    starts: Arc<Semaphore>,
     namespace: String,
     source: Source,
-    tell: watch::Sender<Heard>,
+    tell: watch::Sender<Option<Heard>>,
 }
 
 impl Watch {
@@ -79,24 +102,34 @@ impl Watch {
             + 'static,
     {
         let api = Api::<K>::namespaced(self.client.kube(), &self.namespace);
-        let (is_all, copy) = (self.source.is_directory(), watch::Sender::new(None));
+        let (is_all, copy) = (self.source.is_directory(), watch::Sender::new(None::<BTreeMap<String, Heard>>));
         let config = if is_all {
             Config::default()
         } else {
             Config::default().fields(&format!("metadata.name={}", self.source.name))
         };
-        let mut changes = copy.subscribe();
+        let heard_of = |it: K| Heard {
+            version: version_number(&it.meta().resource_version).unwrap_or(0),
+            content: content_of(it),
+        };
+        let (mut changes, mut first) = (copy.subscribe(), copy.subscribe());
         let pass_on = async {
             while changes.changed().await.is_ok() {
                 let Some(all) = changes.borrow_and_update().clone() else { continue };
-                let content = if is_all {
-                    Content::directory_of(&all)
+                let heard = if is_all {
+                    let all = all.into_iter().map(|(name, heard)| (name, heard.content)).collect();
+                    Heard { content: Content::directory_of(&all), version: 0 }
                 } else {
-                    all.into_values().next().unwrap_or(Content::Absent)
+                    all.into_values().next().unwrap_or(Heard { content: Content::Absent, version: 0 })
                 };
-                self.tell.send_if_modified(|heard| heard.replace(content) != *heard);
+                self.tell.send_if_modified(|known| known.replace(heard) != *known);
             }
         };
-        tokio::join!(mirror::keep((api, config), &copy, K::name_any, content_of), pass_on);
+        let turn = self.starts.acquire().await;
+        let start = async move {
+            let _ = timeout(LONGEST_START, first.changed()).await;
+            drop(turn);
+        };
+        tokio::join!(mirror::keep((api, config), &copy, K::name_any, heard_of), pass_on, start);
     }
 }

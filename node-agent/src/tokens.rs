@@ -15,6 +15,7 @@ use crate::runner::Host;
 use crate::setup::SECRETS_DIR;
 use crate::state::blocking;
 use crate::supply::LastingToken;
+use crate::supply::pins::Pins;
 
 /// How long a token of this allocation may go unreplaced. `None` if no task has one.
 pub(crate) fn half_life(allocation: &Allocation) -> Option<Duration> {
@@ -91,10 +92,12 @@ async fn deliver_one(host: &Host, allocation: &Allocation, task: &Task) -> Resul
     kubeconfig["contexts"][0]["context"]["namespace"] = namespace.into();
     let mut files = Vec::from_iter(allocation.spec.group.is_like_nomad().then(|| ("nomad_token", token.clone())));
     files.extend([("token", token), ("ca.crt", authority.certificate), ("kubeconfig", format!("{kubeconfig:#}\n"))]);
-    let folder = host.dir.work(uid).join(&task.name).join(SECRETS_DIR);
+    let (path, runs) = (host.dir.work(uid).join(&task.name).join(SECRETS_DIR), host.dir.runs(uid));
     let write = move || {
-        let folder = Folder::open(&folder)?;
-        files.iter().try_for_each(|(name, content)| folder.write(name, Rights::READABLE, content.as_bytes()))
+        let folder = Folder::open(&path)?;
+        files.iter().try_for_each(|(name, content)| folder.write(name, Rights::READABLE, content.as_bytes()))?;
+        let pins = Pins::of(&runs)?;
+        files.iter().try_for_each(|(name, content)| pins.update(&path.join(name), content.as_bytes()))
     };
     blocking(write).await.flatten().map_err(|error| format!("cannot write to its folder {SECRETS_DIR}: {error}"))
 }

@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::is_default;
-use crate::template::{Content, Contents, Source};
-use crate::{Allocation, ChangeMode, Group, JobType, TaskTemplate};
+use crate::template::{Content, Contents, Source, SourceKind};
+use crate::{Allocation, ChangeMode, ConfigMap, Group, JobType, Secret, TaskTemplate};
 
 /// A template can read thousands, and a status has to stay small.
 const MOST_VERSIONS: usize = 32;
@@ -58,7 +58,30 @@ pub struct Restarts {
     pub sources: BTreeSet<String>,
 }
 
+impl From<ConfigMap> for Content {
+    fn from(map: ConfigMap) -> Self {
+        Self::Items(map.data.unwrap_or_default().into())
+    }
+}
+
+impl From<Secret> for Content {
+    fn from(secret: Secret) -> Self {
+        Self::Items(texts_of(secret).into())
+    }
+}
+
+/// The keys of a Secret that hold UTF-8 text.
+pub fn texts_of(secret: Secret) -> BTreeMap<String, String> {
+    secret.data.into_iter().flatten().filter_map(|(key, value)| Some((key, String::from_utf8(value.0).ok()?))).collect()
+}
+
 impl Source {
+    /// `None` unless the object is a Secret or a ConfigMap.
+    pub fn of_configuration(kind: &str, name: &str) -> Option<Self> {
+        let kind = [SourceKind::Secret, SourceKind::ConfigMap].into_iter().find(|it| it.kind().name == kind)?;
+        Some(Self { kind, name: name.into() })
+    }
+
     /// `secret/db`, as commands name it.
     pub fn title(&self) -> String {
         format!("{}/{}", self.kind.kind().singular(), self.name)
@@ -126,7 +149,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::template::SourceKind;
 
     #[test]
     fn a_status_stays_small_and_still_tells_which_versions_have_arrived() {

@@ -41,7 +41,7 @@ pub mod yaml;
 
 pub use allocation::*;
 pub use condition::{Condition, ConditionStatus, Conditions};
-pub use delivery::{DeliveryStatus, Reach, Restarts};
+pub use delivery::{DeliveryStatus, Reach, Restarts, texts_of};
 pub use deployment::*;
 pub use index_set::IndexSet;
 pub use job::*;

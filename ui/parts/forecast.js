@@ -50,7 +50,7 @@ function jobChange(job) {
  * @param {Api.Forecast} forecast
  * @param {Set<Api.ObjectChange>} applied
  */
-export function forecastList({objects, jobs, isPartial}, applied) {
+export function forecastList({objects, jobs, restarts = [], isPartial}, applied) {
   /**
    * @param {Api.ObjectChange} object
    * @param {Api.JobChange} job
@@ -86,6 +86,17 @@ export function forecastList({objects, jobs, isPartial}, applied) {
     "ol.versions",
     objects.map(entry),
     jobs.filter((job) => !objects.some((object) => isOf(object, job))).map(bystander),
+    restarts.map(({namespace, job, group, allocations, sources}) =>
+      h(
+        "li",
+        h(
+          "div.status",
+          h("h3", "Job ", link("jobs", namespace, job)),
+          badge({tone: "busy", label: `${number(allocations)} restarted in place`}),
+        ),
+        h("p.muted", `In group ${group}, for ${sources.join(", ")}`),
+      ),
+    ),
     isPartial && h("li.muted", "The planners ran out of time, so these counts are only the beginning."),
   );
 }

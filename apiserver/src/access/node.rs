@@ -4,7 +4,7 @@
 use drover_schemas::names::{NAME_LABEL, is_nodes_own_label};
 use drover_schemas::selector::Selector;
 use drover_schemas::template::{Source, SourceKind};
-use drover_schemas::{Allocation, Kind, Node, Volume, VolumeStatus};
+use drover_schemas::{Allocation, AllocationStatus, Kind, Node, Volume, VolumeStatus};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -56,13 +56,15 @@ pub(crate) fn reads(node: &str, kind: &Kind, namespace: &str, name: &str, cache:
     let (source, allocations) = (Source { kind, name: name.into() }, Kind::of::<Allocation>());
     let within = |kind| Filter { namespace: Some(namespace.into()), ..Filter::of_kind(kind) };
     let Ok(fields) = Selector::fields(&format!("{NODE_FIELD}={node}"), allocations) else { return false };
-    let is_reader = |Allocation { spec, status, .. }: Allocation| {
+    let is_reader = |status: AllocationStatus| {
         // A lost one may be back before the controllers know.
         let phase = status.late_phase.or((!status.was_given_up()).then_some(status.phase));
-        !phase.is_some_and(|phase| phase.is_final()) && status.acknowledged && spec.group.reads().covers(&source)
+        !phase.is_some_and(|phase| phase.is_final()) && status.acknowledged
     };
     let is_credential = |it: Volume| it.spec.secret_name.as_deref() == Some(name) && it.status.involves(node);
-    cache.list(&Filter { fields, ..within(allocations) }).0.iter().flat_map(|it| it.parse()).any(is_reader)
+    let (on_node, _) = cache.list(&Filter { fields, ..within(allocations) });
+    let naming = on_node.iter().filter(|it| it.reads().is_some_and(|reads| reads.covers(&source)));
+    naming.filter_map(|it| serde_json::from_str(it.status()?).ok()).any(is_reader)
         || (kind == SourceKind::Secret
             && cache.list(&within(Kind::of::<Volume>())).0.iter().flat_map(|it| it.parse()).any(is_credential))
 }

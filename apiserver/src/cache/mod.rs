@@ -237,7 +237,7 @@ impl State {
             ((PRIVATE, name), Some(value)) => drop(self.private.insert(name.into(), (version, value))),
             ((PRIVATE, name), None) => drop(self.private.remove(name)),
             ((SHARED, hash), Some(json)) => {
-                let new = || SharedEntry { value: Arc::new(Shared { hash: hash.into(), json }), version, users: 0 };
+                let new = || SharedEntry { value: Arc::new(Shared { hash: hash.into(), json, reads: Default::default() }), version, users: 0 };
                 self.shared.entry(hash.into()).or_insert_with(new).version = version;
             }
             ((SHARED, hash), None) => drop(self.shared.remove(hash)),

@@ -7,11 +7,12 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use drover_schemas::Kind;
 use drover_schemas::selector::{NAME_FIELD, NAMESPACE_FIELD};
+use drover_schemas::template::Reads;
+use drover_schemas::{Group, Kind};
 use ring::digest::{SHA256, digest};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -25,11 +26,13 @@ use crate::store::Version;
 pub(crate) struct Shared {
     pub hash: String,
     pub json: Bytes,
+    /// Of a group's spec. Finding them parses its templates, and a node asks about each source.
+    pub reads: OnceLock<Option<Reads>>,
 }
 
 impl Shared {
     pub fn new(json: Bytes) -> Self {
-        Self { hash: hex::encode(&digest(&SHA256, &json).as_ref()[..16]), json }
+        Self { hash: hex::encode(&digest(&SHA256, &json).as_ref()[..16]), json, reads: OnceLock::new() }
     }
 }
 
@@ -190,6 +193,12 @@ impl Object {
 
     pub fn shared_hash(&self) -> Option<&str> {
         self.shared.as_ref().map(|(_, shared)| &*shared.hash)
+    }
+
+    /// What an allocation's tasks read.
+    pub fn reads(&self) -> Option<&Reads> {
+        let (_, shared) = self.shared.as_ref()?;
+        shared.reads.get_or_init(|| serde_json::from_slice::<Group>(&shared.json).ok().map(|it| it.reads())).as_ref()
     }
 
     /// Roughly the memory that it holds on its own.

@@ -17,6 +17,7 @@ mod protobuf;
 mod query;
 mod read;
 mod request;
+mod restarts;
 mod review;
 mod route;
 mod shape;

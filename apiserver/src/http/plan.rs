@@ -15,14 +15,14 @@ use tokio::sync::Semaphore;
 
 use super::request::Request;
 use super::route::Target;
-use super::{authorize, body, write};
+use super::{authorize, body, restarts, write};
 use crate::cache::{Filter, Object, object_id};
 use crate::error::ApiError;
 use crate::mutation::{Action, Intent, Part};
 use crate::writer::Options;
 
 /// For a job that would be preempted, and that the sender may not read.
-const HIDDEN: &str = "(hidden)";
+pub(super) const HIDDEN: &str = "(hidden)";
 const MOST_OBJECTS: usize = 1000;
 /// All that the placement of a job depends on.
 const PLANNED_FROM: [&str; 8] =
@@ -84,6 +84,7 @@ async fn of(request: &Request, documents: &[Manifest], namespace: &str) -> Resul
     if !forecast.problems.is_empty() {
         return Ok(Forecast { problems: forecast.problems, ..Forecast::default() });
     }
+    forecast.restarts = restarts::foresee(request, &changed).await?;
     if documents.iter().all(|(kind, _)| *kind != Kind::of::<Job>()) {
         return Ok(forecast);
     }
@@ -101,6 +102,7 @@ async fn of(request: &Request, documents: &[Manifest], namespace: &str) -> Resul
         forecast
     };
     let mut forecast = tokio::task::spawn_blocking(think).await.map_err(ApiError::internal)?;
+    restarts::spare_the_replaced(&mut forecast);
     for job in &mut forecast.jobs {
         let target = Target { kind: Kind::of::<Job>(), namespace: job.namespace.clone(), name: job.name.clone() };
         if authorize::read(request, &target, "").is_err() {

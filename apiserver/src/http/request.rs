@@ -63,7 +63,7 @@ impl Request {
             return Err(ApiError::too_large(format!("the query is longer than {LONGEST_QUERY} bytes")));
         }
         let (route, query) = (route?, Query::parse(&head.uri)?);
-        let (counted, amount) = seat_for(&head.method, &route, &query, body_bytes);
+        let (counted, amount) = seat_for(&identity, &head.method, &route, &query, body_bytes);
         let seat = share.as_ref().map(|share| share.take(counted, amount)).transpose();
         if seat.is_err() {
             tokio::time::sleep(REFUSE_AFTER).await;
@@ -101,8 +101,12 @@ impl Request {
     }
 }
 
-fn seat_for(method: &Method, route: &Route, query: &Query, body_bytes: Option<u64>) -> (Counted, usize) {
+fn seat_for(identity: &Identity, method: &Method, route: &Route, query: &Query, body_bytes: Option<u64>) -> (Counted, usize) {
     match route {
+        // A node's other watches span all namespaces.
+        Route::Collection(scope) if matches!(identity, Identity::Node(_)) && scope.namespace.is_some() && query.watches() => {
+            (Counted::Sources, 1)
+        }
         Route::Collection(_) | Route::Pods(PodRoute::List(_)) if method == Method::GET && query.watches() => {
             (Counted::Streams, 1)
         }

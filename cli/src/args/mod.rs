@@ -180,7 +180,8 @@ fn variable(text: &str) -> Result<(String, String), String> {
 
 #[derive(Args)]
 pub(crate) struct Waiting {
-    /// Follow the job until it is ready, complete or stopped, and fail if it cannot get there
+    /// Follow the job until it is ready, complete or stopped, and fail if it cannot get there. `apply` also follows
+    /// Secrets and ConfigMaps to their tasks. The exit status is 5 if healthy canaries await promotion
     #[arg(long)]
     pub wait: bool,
     /// Give up waiting after this long

@@ -13,6 +13,7 @@ mod isolation;
 mod node;
 mod nomad;
 mod report;
+mod secret_costs;
 mod tasks;
 mod watchers;
 
@@ -34,12 +35,13 @@ const MEASURE: &str = "--measure";
 type Measure = fn() -> Vec<Figure>;
 
 /// Each with whether it runs a peer, which must reach nothing but loopback.
-const PARTS: [(&str, Measure, bool); 9] = [
+const PARTS: [(&str, Measure, bool); 10] = [
     ("nomad", contenders::measure, true),
     ("kube", creates::measure, true),
     ("embedded", || node::measure(Store::Embedded), false),
     ("etcd", || node::measure(Store::Etcd), false),
     ("clusters", clusters::measure, false),
+    ("secrets", secret_costs::measure, false),
     ("watchers", watchers::measure, false),
     ("fleet", fleet::placement, false),
     ("churn", fleet::churn, false),

@@ -6,6 +6,7 @@ use drover_e2e::{Cluster, Store, eventually, until};
 use drover_schemas::{Allocation, Condition};
 use serde_json::{Value, json};
 
+use crate::drivers::Bench;
 use crate::manifests::*;
 
 /// A job that offers the service of its own name, and is restarted with the ports that `query` finds.
@@ -106,4 +107,152 @@ fn a_peer_that_restarts_gets_no_traffic_and_one_that_is_down_leaves_the_list() {
 
     cluster.open_gate(&format!("sick-{other}"));
     until("it leaves the list of its peer", || file_of(&cluster, &both[0], "local/peers") == format!("{sound} "));
+}
+
+const READ_SECRET: &str = "{{ (secret \"db\").Data.key }}";
+
+fn settings(name: &str, data: Value) -> Value {
+    config_map(name).with(json!({"data": data}))
+}
+
+fn reading(job: Value, data: &str, fields: Value) -> Value {
+    job.with_task(json!({"templates": [json!({"destination": "local/file", "data": data}).with(fields)]}))
+}
+
+fn quiet() -> Value {
+    json!({"changeMode": "noop"})
+}
+
+#[test]
+fn a_container_reads_the_current_content_wherever_it_is_mounted() {
+    let Some(bench) = Bench::of("docker", &[]) else { return };
+    let cluster = &bench.cluster;
+    let plain = r#"{{ key "app/key" }}"#;
+    let templates = [
+        ("local/conf/db", READ_SECRET),
+        ("local/alone", READ_SECRET),
+        ("secrets/alone", READ_SECRET),
+        ("local/plain", plain),
+        ("../alloc/shared", plain),
+    ]
+    .map(|(destination, data)| {
+        json!({"destination": destination, "data": format!("{data},"), "changeMode": "signal", "changeSignal": "SIGHUP"})
+    });
+    let volumes = [
+        "local/conf:/etc/app/conf.d",
+        "local/alone:/etc/a",
+        "secrets/alone:/etc/b:ro",
+        "local/plain:/etc/c",
+        "../alloc/shared:/etc/d",
+        "secrets/token:/run/token",
+    ];
+    let script = "show() { echo $1 $(cat /etc/app/conf.d/db /etc/a /etc/b /etc/c /etc/d); }; trap 'show hup' HUP; show up
+        first=$(cat /run/token); while :; do grep -qF $first /run/token || echo new token; sleep 0.1; done";
+    let job = bench.job(service("j", 1, script)).with_task(json!({"templates": templates, "identity": {"serviceAccount": "app", "ttl": "10s"}, "config": {"volumes": volumes}}));
+    cluster.apply_and_wait(&json!([account("app"), secret("db", "the-first-secret"), settings("app", json!({"key": "one"})), job]));
+    bench.await_log("j", "up the-first-secret,the-first-secret,the-first-secret,one,one,");
+
+    for (value, key) in [("2nd-secret", "a longer one"), ("third-secret", "3")] {
+        cluster.apply(&json!([secret("db", value), settings("app", json!({"key": key}))]));
+        bench.await_log("j", &format!("hup {value},{value},{value},{key},{key},\n"));
+    }
+    bench.await_log("j", "new token");
+    // Without what is mounted on it, the agent's folder is what is on the disk.
+    let on_disk = "mkdir disk && mount --bind a disk && ! grep -rl --exclude='*.log*' -e -secret disk";
+    let mut look = cluster.sandbox.command_of("unshare".as_ref(), &["--mount", "sh", "-c", on_disk]);
+    assert_eq!(drover_e2e::Ran::of(&mut look, b"").succeeds(), "");
+}
+
+#[test]
+fn an_isolated_process_reads_the_current_secret_by_each_of_its_paths() {
+    let Some(bench) = Bench::of("exec", &[]) else { return };
+    let script = "while :; do echo $(cat local/conf/db /local/conf/db $DROVER_TASK_DIR/conf/db); sleep 0.1; done";
+    let fields = quiet().with(json!({"destination": "local/conf/db"}));
+    let job = reading(bench.job(service("j", 1, script)), READ_SECRET, fields);
+    for value in ["one,", "two,"] {
+        bench.cluster.apply(&json!([secret("db", value), job]));
+        bench.await_log("j", &value.repeat(3));
+    }
+}
+
+#[test]
+fn a_node_with_thousands_of_sources_still_serves_logs_exec_and_new_templates() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let data = String::from_iter((0..2100).map(|number| format!(r#"{{{{ keyOrDefault "c{number}/key" "" }}}}"#)));
+    cluster.apply_and_wait(&reading(service("many", 1, &format!("echo up; {STAY}")), &data, quiet()));
+    cluster.apply_and_wait(&json!([secret("db", "new"), reading(service("j", 1, STAY), READ_SECRET, quiet())]));
+
+    assert_eq!(cluster.run(&["exec", "j", "--", "cat", "local/file"]).succeeds(), "new");
+    assert_eq!(cluster.run(&["logs", "many"]).succeeds(), "up\n");
+    // These are the first and the last to be watched.
+    cluster.apply_and_wait(&json!(["c0", "c999"].map(|name| settings(name, json!({"key": name})))));
+    assert_eq!(cluster.run(&["exec", "many", "--", "cat", "local/file"]).succeeds(), "c0c999");
+}
+
+#[test]
+fn what_is_kept_of_a_large_secret_does_not_grow_with_its_rotations() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let value = |number: usize| format!("{number:04}").repeat(50_000);
+    cluster.apply_and_wait(&json!([secret("db", &value(0)), reading(service("j", 1, STAY), READ_SECRET, quiet())]));
+    let allocation = cluster.api.running("j").remove(0);
+    for number in 1..=10 {
+        cluster.apply(&secret("db", &value(number)));
+        until("it has arrived", || file_of(&cluster, &allocation, "local/file") == value(number));
+    }
+    let ledger = cluster.read(&format!("a/runs/{}/private/delivered.json", allocation.metadata.uid.unwrap()));
+    let kept = (0..=10).filter(|number| ledger.contains(&value(*number)[..40])).count();
+    assert!((2..=4).contains(&kept), "{kept} values are kept");
+}
+
+#[test]
+fn apply_waits_until_a_change_has_reached_the_tasks_and_plan_foresees_their_restarts() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let reload = json!({"command": "sh", "args": ["-c", "sleep 0.3; echo told $(cat local/file) >> $JOURNAL"], "timeout": "1m"});
+    let restarted = reading(service("restarted", 2, &format!("echo up $(cat local/file) $V >> $JOURNAL; {STAY}")), READ_SECRET, json!({}))
+        .with_task(json!({"env": {"V": {"configMapKeyRef": {"name": "app", "key": "read"}}}}));
+    let told = reading(service("told", 1, STAY), READ_SECRET, json!({"changeMode": "script", "changeScript": reload}));
+    let app = |read: &str, unread: &str| settings("app", json!({"read": read, "unread": unread}));
+    cluster.apply_and_wait(&json!([secret("db", "one"), app("a", "a"), restarted, told]));
+
+    let plan = |manifest: Value| {
+        std::fs::write(cluster.sandbox.path("plan.json"), manifest.to_string()).unwrap();
+        let said = cluster.run(&["plan", "-f", "plan.json"]).succeeds();
+        Vec::from_iter(said.lines().filter(|line| line.contains(" restart"))).join("\n")
+    };
+    let restarts = |source: &str| format!("job/restarted would restart for {source}\n  group main: 2 restarted in place");
+    assert_eq!(plan(secret("db", "two")), restarts("secret/db"));
+    assert_eq!(plan(app("b", "a")), restarts("configmap/app"));
+    assert_eq!(plan(app("a", "b")), "");
+    assert_eq!(plan(secret("db", "two").with(json!({"stringData": {"key": "one", "other": "x"}}))), "");
+    assert_eq!(plan(json!([secret("db", "two"), restarted.with_task(json!({"env": {"NEW": "1"}}))])), "");
+
+    cluster.apply_and_wait(&secret("db", "two"));
+    assert_eq!(cluster.journal.sorted(), ["told two", "up one a", "up one a", "up two a", "up two a"]);
+    assert!(cluster.api.running("restarted").iter().all(|it| it.status.healthy == Some(true)));
+    cluster.apply_and_wait(&app("a", "b"));
+    assert_eq!(cluster.journal.lines().len(), 5);
+
+    let without_key = secret("db", "").with(json!({"stringData": {"key": null, "other": "x"}}));
+    assert_eq!(plan(without_key.clone()), "");
+    cluster.run(&["delete", "secret", "db"]).succeeds();
+    cluster.try_apply(&without_key, &["--wait", "--timeout", "90s"]).fails_with("there is no key \"key\"");
+}
+
+#[test]
+fn a_wait_for_a_secret_fails_when_a_task_does_not_survive_it() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let job = reading(service("j", 2, &format!("grep -q good local/file && {STAY}")), READ_SECRET, json!({}));
+    cluster.apply_and_wait(&json!([secret("db", "good"), job.with_group(json!({"restart": {"attempts": 0}}))]));
+    let failure = cluster.try_apply(&secret("db", "bad"), &["--wait", "--timeout", "90s"]);
+    failure.fails_with("it has failed: task main");
+}
+
+#[test]
+fn a_wait_on_healthy_canaries_ends_at_once_with_a_status_of_its_own() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let version = |number: u32| service("j", 2, STAY).with_group(json!({"update": {"canary": 1}})).with_task(json!({"env": {"V": number}}));
+    cluster.apply_and_wait(&version(1));
+    let ran = cluster.try_apply(&version(2), &["--wait", "--timeout", "60s"]);
+    assert!(ran.code == Some(5) && ran.stderr.contains("drover rollout promote j"), "{ran:?}");
+    cluster.run(&["rollout", "promote", "j", "--wait"]).succeeds();
 }

@@ -10,19 +10,24 @@ use futures::FutureExt;
 use futures::channel::mpsc;
 use futures::future::{BoxFuture, join_all};
 use futures::stream::FuturesUnordered;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Host, Published, Runner, SAVE_PATIENCE};
 use crate::driver::SetupStep;
 use crate::lifecycle::{Failure, Input};
+use crate::sources::Heard;
 use crate::state::{Record, blocking};
 use crate::supply::{self, Courier, Supplies};
 use crate::{artifacts, network, tokens, volumes};
 
 /// After this the plugins go on in the background.
 const NETWORK_PATIENCE: Duration = Duration::from_secs(15);
+/// The kernel unmounts one thing at a time, so a thread for each allocation that ends would only wait.
+static CLEARING: Semaphore = Semaphore::const_new(4);
+/// For a turn among those. After this the allocation's end is reported, and its turn still comes.
+const CLEARING_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Each part goes on until its guard is dropped.
 #[derive(Default)]
@@ -124,11 +129,15 @@ impl Runner {
             let _ = timeout(NETWORK_PATIENCE, Box::pin(network::withdraw(&self.host, allocation))).await;
         }
         let (host, uid, allocation) = (self.host.clone(), self.uid.clone(), allocation.clone());
-        let clear = blocking(move || {
+        let clear = move || {
             supply::wipe(&host.dir, &uid, &allocation.spec.group);
             volumes::dismiss_plugins(&host, &allocation);
+        };
+        let in_turn = tokio::spawn(async {
+            let _turn = CLEARING.acquire().await;
+            let _ = timeout(SAVE_PATIENCE, blocking(clear)).await;
         });
-        let _ = timeout(SAVE_PATIENCE, clear).await;
+        let _ = timeout(CLEARING_PATIENCE, in_turn).await;
     }
 }
 
@@ -164,13 +173,13 @@ async fn leave((host, allocation): (Arc<Host>, Arc<Allocation>), is_ending: bool
     for service in &spec.group.services {
         let own = (&*spec.node_name, host.endpoint_of(&allocation, service.port.as_deref(), service.address_mode));
         let source = Source { kind: SourceKind::Service, name: service.name.clone() };
-        let is_unlisted = |heard: &Option<Content>| match heard {
+        let is_unlisted = |heard: &Option<Heard>| match heard.as_ref().map(|heard| &heard.content) {
             Some(Content::Service(listed)) => {
                 listed.instances().filter(|it| it.is_healthy || is_ending).all(|it| (it.node, it.endpoint) != own)
             }
             other => other.is_some(),
         };
-        let mut subscription = host.sources.follow(&host.credential.client, namespace, &source);
+        let mut subscription = host.sources.follow(&host.credential, namespace, &source);
         let _ = subscription.heard.wait_for(is_unlisted).await;
     }
     volumes::await_consumers(&host, &allocation).await;

@@ -85,6 +85,9 @@ impl Runner {
             instance.endpoint = self.host.endpoint_of(allocation, port, mode).to_string();
         }
         if let Some(supplies) = self.supplies() {
+            if !status.phase.is_final() {
+                status.delivery = supplies.delivery.clone();
+            }
             let of_tasks = status
                 .tasks
                 .iter_mut()

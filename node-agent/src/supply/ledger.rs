@@ -8,10 +8,11 @@ use std::path::PathBuf;
 
 use drover_client::files;
 use drover_schemas::template::SourceKind;
-use drover_schemas::{ChangeMode, Group, Place, Task, short_hash};
+use drover_schemas::{ChangeMode, DeliveryStatus, Group, Place, Task, short_hash};
 use serde::{Deserialize, Serialize};
 
 use super::Supply;
+use super::pins::Pins;
 use super::render::Rendered;
 use crate::environment::Variables;
 use crate::mounts;
@@ -20,6 +21,9 @@ use crate::state::{DataDir, blocking, file};
 
 const PRIVATE_DIR: &str = "private";
 const MOST_EARLIER_SECRETS: usize = 256;
+/// Earlier values above this size share a budget, so that they neither pile up nor push out the passwords.
+const SMALL_SECRET_BYTES: usize = 1 << 10;
+const LARGE_EARLIER_SECRETS_BYTES: usize = 256 << 10;
 /// The revision of every task that is meant to end. Whatever is lost or changes, it must not run again.
 const NEVER_OUTDATED: &str = "once";
 
@@ -31,6 +35,9 @@ pub(super) struct Ledger {
     /// Or else a revision, which is stored on disk, would let a short password be guessed.
     salt: u64,
     pub tasks: BTreeMap<String, Entry>,
+    /// What its tasks were last rendered from, so that a new agent reports the same.
+    #[serde(default)]
+    pub rendered_from: DeliveryStatus,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +52,9 @@ pub(super) struct Entry {
     secrets: BTreeSet<String>,
     /// The latest first. A task that has not restarted since may still print them.
     earlier_secrets: Vec<String>,
+    /// The number of a run, and the values that it was started with. It can print those however old they are.
+    #[serde(default)]
+    first_secrets: (u32, BTreeSet<String>),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -92,11 +102,17 @@ impl Ledger {
     }
 
     pub fn secrets(&self) -> BTreeSet<String> {
-        self.tasks.values().flat_map(|entry| entry.secrets.iter().chain(&entry.earlier_secrets)).cloned().collect()
+        let all = self.tasks.values().flat_map(|it| it.secrets.iter().chain(&it.earlier_secrets).chain(&it.first_secrets.1));
+        all.cloned().collect()
     }
 
-    /// The task's entry once this has been delivered.
-    pub fn entry_for(&self, task: &Task, is_finite: bool, rendered: &Rendered, token: Option<LastingToken>) -> Entry {
+    pub fn delivery(&self) -> DeliveryStatus {
+        let pending = self.rendered_from.pending || self.tasks.values().any(|entry| entry.debt.is_some());
+        DeliveryStatus { pending, ..self.rendered_from.clone() }
+    }
+
+    /// The task's entry once this has been delivered. `run` is the number of its run, if it has one.
+    pub fn entry_for(&self, task: &Task, is_finite: bool, run: Option<u32>, rendered: &Rendered, token: Option<LastingToken>) -> Entry {
         let before = self.tasks.get(&task.name).cloned().unwrap_or_default();
         let digests: Vec<String> = rendered.results.iter().map(|it| short_hash(&(self.salt, &it.text))).collect();
         let (mut direct, mut secrets) = (rendered.direct.clone(), rendered.secrets.clone());
@@ -108,11 +124,26 @@ impl Ledger {
             task.templates.iter().zip(&digests).filter(|(it, _)| it.change_mode(is_finite) == ChangeMode::Restart);
         let restarting: Vec<&String> = restarting.map(|(_, digest)| digest).collect();
         let revision = if is_finite { NEVER_OUTDATED.into() } else { short_hash(&(self.salt, restarting, &direct)) };
+        let is_first_change = |run: &u32| *run != before.first_secrets.0 && !before.secrets.is_subset(&secrets);
+        let first_secrets = match run.filter(is_first_change) {
+            Some(run) => (run, before.secrets.clone()),
+            None => before.first_secrets,
+        };
         let earlier = before.secrets.into_iter().chain(before.earlier_secrets).filter(|it| !secrets.contains(it));
-        let earlier_secrets = earlier.take(MOST_EARLIER_SECRETS).collect();
+        let earlier_secrets = latest_within_budget(earlier, secrets.iter().map(String::len).sum());
         direct.extend(rendered.env.clone());
-        Entry { digests, env: direct, revision, token, debt: before.debt, secrets, earlier_secrets }
+        Entry { digests, env: direct, revision, token, debt: before.debt, secrets, earlier_secrets, first_secrets }
     }
+}
+
+/// The budget is at least the size of the current values, so that those before them are kept however large they are.
+fn latest_within_budget(earlier: impl Iterator<Item = String>, current_bytes: usize) -> Vec<String> {
+    let (mut small_left, mut bytes_left) = (MOST_EARLIER_SECRETS, LARGE_EARLIER_SECRETS_BYTES + current_bytes);
+    let fits = |secret: &String| {
+        let (left, cost) = if secret.len() <= SMALL_SECRET_BYTES { (&mut small_left, 1) } else { (&mut bytes_left, secret.len()) };
+        left.checked_sub(cost).map(|rest| *left = rest).is_some()
+    };
+    earlier.filter(fits).collect()
 }
 
 fn needs_memory(task: &Task) -> bool {
@@ -143,6 +174,26 @@ pub(crate) fn provide_memory(dir: &DataDir, uid: &str, group: &Group) {
 /// The rest of an ended allocation's folders is kept for a while, but not its secrets.
 pub(crate) fn wipe(dir: &DataDir, uid: &str, group: &Group) {
     if [dir.work(uid), dir.runs(uid)].iter().all(|root| mounts::unmount_below(root).is_ok()) {
+        Pins::of(&dir.runs(uid)).into_iter().for_each(Pins::remove_all);
         secret_folders(dir, uid, group).iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_secret_that_is_rotated_leaves_its_first_and_latest_values_and_every_password() {
+        let task: Task = serde_json::from_str(r#"{"name": "t", "driver": "raw_exec", "config": {}}"#).unwrap();
+        let (mut ledger, large) = (Ledger::default(), |number: usize| format!("{number:03}").repeat(70_000));
+        for number in 0..20 {
+            let rendered = Rendered { secrets: [large(number), format!("password-{number}")].into(), ..Rendered::default() };
+            let entry = ledger.entry_for(&task, false, Some(1), &rendered, None);
+            ledger.tasks.insert(task.name.clone(), entry);
+        }
+        let kept = ledger.secrets();
+        assert_eq!(Vec::from_iter((0..20).filter(|number| kept.contains(&large(*number)))), [0, 17, 18, 19]);
+        assert!((0..20).all(|number| kept.contains(&format!("password-{number}"))));
     }
 }

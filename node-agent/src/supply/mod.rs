@@ -1,7 +1,10 @@
 //! Keeps the tasks of one allocation supplied: renders their templates and variables, writes the files, and tells
 //! running tasks of a change. Restarts are left to the state machine, since they wait for the disruption budget.
 
+mod files;
 mod ledger;
+pub(crate) mod pins;
+mod progress;
 mod render;
 mod tell;
 
@@ -10,21 +13,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_schemas::template::{Contents, Halt, Source};
-use drover_schemas::{Allocation, ChangeMode, Task, TaskState};
+use drover_schemas::{Allocation, ChangeMode, DeliveryStatus, Task, TaskState};
 use futures::FutureExt;
 use futures::channel::mpsc;
 use futures::future::select_all;
 use tokio::sync::watch;
 
+use self::files::Drafts;
+pub(crate) use self::files::behind_link;
 use self::ledger::{Debt, Ledger};
 pub(crate) use self::ledger::{LastingToken, provide_memory, wipe};
+use self::progress::Round;
 use self::render::{Flavor, Rendered};
 use crate::driver::SetupStep;
 use crate::environment::Variables;
-use crate::folder::Draft;
 use crate::lifecycle::Input;
 use crate::runner::{Host, Published};
-use crate::sources::Subscription;
+use crate::sources::{Heard, Subscription};
 use crate::state::{DataDir, blocking};
 use crate::{environment, tokens};
 
@@ -37,6 +42,7 @@ pub(crate) struct Supplies {
     pub tasks: BTreeMap<String, Result<Supply, SetupStep>>,
     /// The values that no report may contain.
     pub secrets: BTreeSet<String>,
+    pub delivery: DeliveryStatus,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -51,7 +57,7 @@ impl Supplies {
     pub fn restore(dir: &DataDir, uid: &str, boot: String) -> Self {
         let ledger = Ledger::open(dir, uid, boot);
         let tasks = ledger.tasks.keys().filter_map(|task| Some((task.clone(), Ok(ledger.supply_of(task)?))));
-        Self { tasks: tasks.collect(), secrets: ledger.secrets() }
+        Self { tasks: tasks.collect(), secrets: ledger.secrets(), delivery: ledger.delivery() }
     }
 
     pub fn env_of(&self, task: &str) -> Variables {
@@ -71,8 +77,24 @@ pub(crate) struct Courier {
     pub inputs: mpsc::UnboundedSender<Input>,
 }
 
-/// Why a task's supplies are not current, and whether to try again without a change.
-struct Setback(SetupStep, bool);
+/// Why a task's supplies are not current.
+enum Setback {
+    /// Something that it reads has yet to be fetched.
+    Unheard(String),
+    /// It does not render from what it reads.
+    Refused(SetupStep),
+    /// No change of a source would fix it, so it is tried again.
+    Passing(SetupStep),
+}
+
+impl Setback {
+    fn step(self) -> SetupStep {
+        match self {
+            Self::Unheard(message) => SetupStep::new(UNHEARD, message),
+            Self::Refused(step) | Self::Passing(step) => step,
+        }
+    }
+}
 
 impl Courier {
     pub async fn run(self) -> Input {
@@ -83,18 +105,28 @@ impl Courier {
         let (mut followed, mut wanted, mut complaints) = (BTreeMap::new(), named.clone(), BTreeMap::new());
         self.tasks().for_each(|task| self.show(task, &ledger, None));
         loop {
-            let contents = self.follow(&mut followed, &wanted);
-            let (mut is_urgent, network) = (false, self.host.networks.standing(&self.allocation));
+            let heard = self.follow(&mut followed, &wanted);
+            let contents: Contents = heard.iter().map(|(source, it)| (source.clone(), it.content.clone())).collect();
+            let (mut round, network) = (Round::default(), self.host.networks.standing(&self.allocation));
             wanted = named.clone();
             for task in self.tasks() {
-                let setback = self.refresh(task, &contents, &mut wanted, &mut ledger).await.err();
-                is_urgent |= setback.as_ref().is_some_and(|Setback(_, is_urgent)| *is_urgent);
-                let step = setback.map(|Setback(step, _)| step);
+                let mut read = BTreeSet::new();
+                let setback = self.refresh(task, &contents, &mut read, &mut ledger).await.err();
+                setback.iter().for_each(|setback| round.note(task, &read, setback));
+                wanted.extend(read);
+                let step = setback.map(Setback::step);
                 if complaints.insert(&task.name, step.clone()).flatten() != step {
                     self.complain(task, &ledger, step.as_ref());
                 }
                 self.show(task, &ledger, step);
             }
+            let is_urgent = round.is_pending;
+            if let Some(status) = round.status(&heard, &wanted, &named, &ledger).filter(|it| *it != ledger.rendered_from) {
+                ledger.rendered_from = status;
+                // If that fails, a later agent reports an older state until it has rendered.
+                let _ = ledger.save().await;
+            }
+            self.show_delivery(&ledger);
             if wanted.iter().any(|source| !followed.contains_key(source)) {
                 continue;
             }
@@ -104,7 +136,10 @@ impl Courier {
                 let change = select_all(changes.chain([authorities.changed().boxed()]));
                 tokio::select! {
                     biased;
-                    task = self.next_creditor(&ledger) => self.pay(task, &mut ledger).await,
+                    task = self.next_creditor(&ledger) => {
+                        self.pay(task, &mut ledger).await;
+                        self.show_delivery(&ledger);
+                    }
                     _ = change => break,
                     () = self.host.networks.change_from(network, &self.allocation) => break,
                     () = tokio::time::sleep(TRY_AGAIN_AFTER), if is_urgent => break,
@@ -121,13 +156,13 @@ impl Courier {
         Vec::from_iter(self.allocation.spec.group.tasks.iter().filter(|task| task.is_supplied())).into_iter()
     }
 
-    fn follow(&self, followed: &mut BTreeMap<Source, Subscription>, wanted: &BTreeSet<Source>) -> Contents {
+    fn follow(&self, followed: &mut BTreeMap<Source, Subscription>, wanted: &BTreeSet<Source>) -> BTreeMap<Source, Heard> {
         let (host, namespace) = (&self.host, self.allocation.metadata.namespace.as_deref().unwrap_or_default());
         followed.retain(|source, _| wanted.contains(source));
         let heard = wanted.iter().filter_map(|source| {
-            let follow = || host.sources.follow(&host.credential.client, namespace, source);
-            let content = followed.entry(source.clone()).or_insert_with(follow).heard.borrow_and_update().clone();
-            Some((source.clone(), content?))
+            let follow = || host.sources.follow(&host.credential, namespace, source);
+            let heard = followed.entry(source.clone()).or_insert_with(follow).heard.borrow_and_update().clone();
+            Some((source.clone(), heard?))
         });
         heard.collect()
     }
@@ -140,9 +175,9 @@ impl Courier {
         read: &mut BTreeSet<Source>,
         ledger: &mut Ledger,
     ) -> Result<(), Setback> {
-        let passing = |reason: &'static str| move |cause: String| Setback(SetupStep::new(reason, cause), true);
+        let passing = |reason: &'static str| move |cause: String| Setback::Passing(SetupStep::new(reason, cause));
         if self.allocation.spec.group.network.is_some() && self.host.networks.standing(&self.allocation).is_none() {
-            return Err(Setback(SetupStep::new(UNHEARD, "waiting for its network"), false));
+            return Err(Setback::Unheard("waiting for its network".into()));
         }
         let token = self.lasting_token(task, ledger).await.map_err(passing("AwaitingToken"))?;
         let (plain, task_dir) = (
@@ -154,9 +189,9 @@ impl Courier {
         let (outcome, sources) = render::apart(task.clone(), flavor, task_dir, contents.clone(), plain).await;
         read.extend(sources);
         let rendered = outcome.map_err(|halt| match halt {
-            Halt::Unheard(source) => Setback(SetupStep::new(UNHEARD, format!("fetching {source}")), false),
-            Halt::Missing(cause) => Setback(SetupStep::new("MissingKey", cause), false),
-            Halt::Failed(cause) => Setback(SetupStep::new("TemplateFailed", cause), false),
+            Halt::Unheard(source) => Setback::Unheard(format!("fetching {source}")),
+            Halt::Missing(cause) => Setback::Refused(SetupStep::new("MissingKey", cause)),
+            Halt::Failed(cause) => Setback::Refused(SetupStep::new("TemplateFailed", cause)),
         })?;
         self.deliver(task, rendered, token, ledger).await.map_err(passing("TemplateFailed"))
     }
@@ -180,7 +215,8 @@ impl Courier {
         ledger: &mut Ledger,
     ) -> Result<(), String> {
         let is_finite = task.is_finite(self.allocation.spec.job_type);
-        let (before, mut after) = (ledger.tasks.get(&task.name), ledger.entry_for(task, is_finite, &rendered, token));
+        let mut after = ledger.entry_for(task, is_finite, self.run_of(task).map(|(run, _)| run), &rendered, token);
+        let before = ledger.tasks.get(&task.name);
         if before == Some(&after) {
             return Ok(());
         }
@@ -194,7 +230,7 @@ impl Courier {
         let creditor = || self.run_of(task).filter(|(_, is_running)| (*is_running || is_known) && !owed.is_empty());
         let (spec, task_dir, positions) =
             (task.clone(), self.host.dir.work(self.uid()).join(&task.name), changed.clone());
-        let draft = move || rendered.draft(&spec, &positions, &task_dir);
+        let draft = move || Drafts::of(rendered, &spec, &positions, &task_dir);
         let drafts = blocking(draft).await.map_err(|error| error.to_string())??;
         let known = ledger.tasks.entry(task.name.clone()).or_default();
         // Until the end, these files may be old or new.
@@ -204,7 +240,8 @@ impl Courier {
         if is_known || owes.is_some() {
             ledger.save().await?;
         }
-        let placed = blocking(move || drafts.into_iter().try_for_each(Draft::put_in_place)).await.flatten();
+        let runs = self.host.dir.runs(self.uid());
+        let placed = blocking(move || drafts.put_in_place(&runs)).await.flatten();
         placed.map_err(|error| format!("cannot replace a file: {error}"))?;
         if let Some((run, _)) = creditor() {
             after.debt = Some(Debt::add(after.debt.take(), run, &owed));
@@ -232,6 +269,15 @@ impl Courier {
         });
         if let Some(revision) = revision {
             let _ = self.inputs.unbounded_send(Input::Supplied { task: task.name.clone(), revision });
+        }
+    }
+
+    /// After [`Self::show`], so that no report has a new version without the restart that is due for it.
+    fn show_delivery(&self, ledger: &Ledger) {
+        let delivery = ledger.delivery();
+        if self.supplies.borrow().delivery != delivery {
+            self.supplies.send_modify(|shown| Arc::make_mut(shown).delivery = delivery);
+            let _ = self.inputs.unbounded_send(Input::Tick);
         }
     }
 

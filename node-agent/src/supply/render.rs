@@ -1,15 +1,14 @@
-//! Renders all that one task is supplied with, and writes the files.
+//! Renders all that one task is supplied with.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use drover_schemas::template::{self, Content, Contents, Halt, Source, SourceKind};
-use drover_schemas::{Place, Task, TaskTemplate, short_hash};
+use drover_schemas::{Place, Task, TaskTemplate};
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::environment::Variables;
-use crate::folder::{Draft, Folder, Rights};
-use crate::setup::SECRETS_DIR;
+use crate::folder::Folder;
 
 /// For templates that call each other as deeply as the engine allows. Only what is touched takes memory.
 const STACK_BYTES: usize = 64 << 20;
@@ -29,7 +28,9 @@ pub(super) struct Rendered {
 
 pub(super) struct Output {
     pub text: String,
-    has_secrets: bool,
+    pub has_secrets: bool,
+    /// It may have some after the next change.
+    pub reads_secrets: bool,
 }
 
 /// What a task's group and job decide about its templates.
@@ -86,8 +87,8 @@ fn render(
     for spec in &task.templates {
         let within = |cause: String| format!("template {}: {cause}", spec.title());
         let program = text_of(spec, task_dir).and_then(|text| spec.program(&text));
-        let seen = spec.view_of(contents, is_finite);
-        let rendering = program.map_err(|cause| Halt::Failed(within(cause)))?.render(seen, env.clone());
+        let program = program.map_err(|cause| Halt::Failed(within(cause)))?;
+        let rendering = program.render(spec.view_of(contents, is_finite), env.clone());
         read.extend(rendering.read.iter().cloned());
         let text = rendering.outcome.map_err(|halt| match halt {
             Halt::Missing(cause) => Halt::Missing(within(cause)),
@@ -105,7 +106,8 @@ fn render(
                 .env
                 .extend(template::variables(&text, is_like_nomad).map_err(|cause| Halt::Failed(within(cause)))?);
         }
-        rendered.results.push(Output { text, has_secrets: !secrets.is_empty() });
+        let reads_secrets = program.reads.has(SourceKind::Secret);
+        rendered.results.push(Output { text, has_secrets: !secrets.is_empty(), reads_secrets });
     }
     Ok(rendered)
 }
@@ -118,38 +120,4 @@ fn text_of(template: &TaskTemplate, task_dir: &Path) -> Result<String, String> {
         folder.read(name, LARGEST_SOURCE)
     };
     read().map_err(|error| format!("cannot read {source}: {error}"))
-}
-
-impl Rendered {
-    /// Writes the files at `positions` beside their places.
-    pub fn draft(&self, task: &Task, positions: &[usize], task_dir: &Path) -> Result<Vec<Draft>, String> {
-        let mut drafts = Vec::new();
-        for (position, (spec, output)) in task.templates.iter().zip(&self.results).enumerate() {
-            let Some(destination) = spec.destination.as_ref().filter(|_| positions.contains(&position)) else {
-                continue;
-            };
-            let rights = Rights { mode: spec.mode().unwrap_or(0o600), uid: spec.uid, gid: spec.gid };
-            let own = output.draft(&Place::of(destination)?, rights, task_dir);
-            drafts.extend(own.map_err(|error| format!("cannot write {destination}: {error}"))?);
-        }
-        Ok(drafts)
-    }
-}
-
-impl Output {
-    /// One with a secret in it goes into the folder of secrets, and any other destination becomes a link to it.
-    fn draft(&self, place: &Place<'_>, rights: Rights, task_dir: &Path) -> std::io::Result<Vec<Draft>> {
-        let root = Folder::root_of(place, task_dir)?;
-        let (folder, name) = root.holder_of(&place.parts)?;
-        if place.is_secret() || !self.has_secrets {
-            return Ok(vec![folder.draft(name, rights, self.text.as_bytes())?]);
-        }
-        if place.is_shared {
-            return Err(std::io::Error::other("what is made from a Secret stays within the task's own folder"));
-        }
-        let hidden = format!(".template-{}", short_hash(&place.parts));
-        let target = format!("{}{SECRETS_DIR}/{hidden}", "../".repeat(place.parts.len() - 1));
-        let file = root.descend(&[SECRETS_DIR])?.draft(&hidden, rights, self.text.as_bytes())?;
-        Ok(vec![file, folder.draft_link(name, target.as_ref())?])
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use bollard::models::{
@@ -18,15 +18,19 @@ use super::Permissions;
 use super::container::table;
 use crate::driver::{Bind, RunId, RunSpec};
 use crate::folder::Folder;
-use crate::mounts;
 use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
+use crate::mounts;
+use crate::supply::{self, pins};
+
+/// How often a file is pinned anew that was replaced meanwhile.
+const PIN_ATTEMPTS: usize = 5;
 
 pub(super) fn all(id: &RunId, spec: &RunSpec, permissions: Permissions) -> Result<Vec<Mount>, String> {
     let own = own_folders(&spec.work_dir).map(|source| {
         let target = Path::new("/").join(source.file_name().unwrap_or_default());
         Bind { source, target, read_only: false, is_shared: false }
     });
-    let pin = |position: usize| id.dir.join(format!("{}.{position}.mount", id.task));
+    let pin = |position: usize| pins::path(&id.dir, &id.task, position);
     let asked = spec.task.config.all_mounts().enumerate();
     let asked = asked.map(|(position, it)| mount(&it, &spec.work_dir, &pin(position), permissions));
     own.iter().chain(&spec.binds).map(|it| Ok(bind(it))).chain(asked).collect()
@@ -103,26 +107,39 @@ fn mount(
 /// Docker follows links when it starts the container, and by then a task may have put one anywhere within its folders.
 /// The three folders themselves are beyond its reach, and anything else is made to appear at a place that is.
 fn confine(source: &str, create: bool, work_dir: &Path, pin: &Path) -> io::Result<Option<PathBuf>> {
-    let (path, own) = (work_dir.join(source), own_folders(work_dir));
+    let path = supply::behind_link(&work_dir.join(source), work_dir);
     match Place::of(source) {
         Ok(place) if create && !path.exists() => drop(Folder::root_of(&place, work_dir)?.descend_openly(&place.parts)?),
         Err(_) if !path.exists() => return Ok(None),
         _ => {}
     }
-    let file = std::fs::File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(path)?;
-    let opened = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    for _ in 0..PIN_ATTEMPTS {
+        let file = std::fs::File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(&path)?;
+        let (pinned, opened) = (pin_opened(&file, work_dir, pin), file.metadata()?);
+        // A template that was written in between has not seen the pin.
+        if path.metadata().is_ok_and(|now| (now.dev(), now.ino()) == (opened.dev(), opened.ino())) {
+            return pinned;
+        }
+    }
+    Err(io::Error::other("it is replaced again and again"))
+}
+
+fn pin_opened(file: &std::fs::File, work_dir: &Path, pin: &Path) -> io::Result<Option<PathBuf>> {
+    let (opened, own) = (PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())), own_folders(work_dir));
     let (real, kind) = (std::fs::read_link(&opened)?, file.metadata()?.file_type());
     let is_within = real.starts_with(&own[0]) || (real.starts_with(work_dir) && real != work_dir);
     if own.contains(&real) || !is_within || !(kind.is_file() || kind.is_dir()) {
         return Ok(own.into_iter().find(|folder| *folder == real));
     }
-    mounts::detach(pin);
-    let _ = std::fs::remove_file(pin).or_else(|_| std::fs::remove_dir(pin));
+    pins::remove(pin);
     let link = || linkat(AT_FDCWD, opened.as_path(), AT_FDCWD, pin, AtFlags::AT_SYMLINK_FOLLOW);
     match kind.is_file().then(link) {
         // The folder of secrets may be in memory.
         None | Some(Err(Errno::EXDEV)) => mounts::pin(&opened, pin)?,
         Some(other) => other?,
+    }
+    if kind.is_file() {
+        pins::follow(pin, &real)?;
     }
     Ok(Some(pin.to_owned()))
 }

@@ -10,6 +10,7 @@ use http::Method;
 use serde_json::Value;
 
 use crate::args::Waiting;
+use crate::delivery::Applied;
 use crate::input::Manifest;
 use crate::objects::Scope;
 use crate::wait;
@@ -22,16 +23,17 @@ pub(crate) async fn run(client: &Client, manifests: &[Manifest], waiting: &Waiti
     if manifests.len() > 1 {
         rehearse(client, ordered()).await?;
     }
-    let mut jobs = Vec::new();
+    let (mut jobs, mut sources) = (Vec::new(), Vec::new());
     for manifest in ordered() {
         let (object, verb) = submit(client, manifest, "").await.map_err(|error| locate(error, manifest))?;
         // A reader that has left must not leave the manifests half applied.
         let _ = say!("{} {verb}", Scope::of(manifest.kind(), &object).title());
+        sources.extend(Applied::of(manifest.kind(), &object, verb != UNCHANGED));
         if manifest.kind() == Kind::of::<Job>() {
             jobs.push(serde_json::from_value(object)?);
         }
     }
-    wait::for_jobs(client, &jobs, waiting).await
+    wait::for_applied(client, &jobs, &sources, waiting).await
 }
 
 /// Some rules need the stored object, so the server tries all manifests before it stores any.

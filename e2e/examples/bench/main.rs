@@ -14,6 +14,7 @@ mod node;
 mod nomad;
 mod report;
 mod request_costs;
+mod secret_costs;
 mod tasks;
 mod watchers;
 
@@ -35,12 +36,13 @@ const MEASURE: &str = "--measure";
 type Measure = fn() -> Vec<Figure>;
 
 /// Each with whether it runs a peer, which must reach nothing but loopback.
-const PARTS: [(&str, Measure, bool); 10] = [
+const PARTS: [(&str, Measure, bool); 11] = [
     ("nomad", contenders::measure, true),
     ("kube", creates::measure, true),
     ("embedded", || node::measure(Store::Embedded), false),
     ("etcd", || node::measure(Store::Etcd), false),
     ("clusters", clusters::measure, false),
+    ("secrets", secret_costs::measure, false),
     ("watchers", watchers::measure, false),
     ("costs", request_costs::measure, false),
     ("fleet", fleet::placement, false),

@@ -12,6 +12,7 @@ use drover_schemas::{Allocation, Driver, Job, Kind};
 use drover_telemetry::{Level, log};
 use kube::api::ListParams;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
@@ -22,6 +23,9 @@ use crate::{apply, debug, output};
 
 /// Each node or task needs a few. Tasks inherit the limit, so it is not raised further than that calls for.
 const DESCRIPTORS: u64 = 65_536;
+/// In place of the inherited one, since tasks of other users must be able to read what the agent and their siblings make
+/// for them. Whatever is private is made with a mode of its own.
+const AGENT_UMASK: Mode = Mode::S_IWGRP.union(Mode::S_IWOTH);
 
 /// The signals that ask a daemon to exit.
 struct Interrupts(Vec<Signal>);
@@ -194,6 +198,7 @@ pub(crate) async fn server(args: ServerArgs) -> Result<()> {
 
 pub(crate) async fn agent(args: AgentArgs) -> Result<()> {
     let mut interrupts = Interrupts::prepare_process("agent", &args.data_dir, &args.log)?;
+    umask(AGENT_UMASK);
     let text = std::fs::read(&args.token_file).map_err(|error| error.to_string());
     let token = text.and_then(|bytes| drover_schemas::yaml::decode_text(&bytes)?.parse());
     let token = token.map_err(|cause| anyhow!("cannot use --token-file {}: {cause}", args.token_file.display()))?;
@@ -227,6 +232,7 @@ pub(crate) async fn dev(args: DevArgs) -> Result<()> {
     let default_dir = || connect::state_dir().map(|dir| dir.join("dev"));
     let dir = args.data_dir.or_else(default_dir).context("HOME is not set; give --data-dir")?;
     let mut interrupts = Interrupts::prepare_process("dev", &dir, &args.log)?;
+    umask(AGENT_UMASK);
     let mut plane = ControlPlane::start(dir.clone(), Vec::new(), args.store).await?;
     let Server { id, local_url, kubeconfig, join_token, .. } = &plane.server;
     let (url, kubeconfig) = (local_url.clone(), kubeconfig.clone());

@@ -110,7 +110,7 @@ async fn of_cluster(client: &Client, namespace: Option<&str>) -> Result<Survey> 
         jobs.entry(format!("{}/{}", task.namespace, task.job)).or_default().push(task);
     }
     let of_node = |(name, node, usage): &(String, Node, NodeUsage)| {
-        let capacity = Some(Usage { cpu: node.status.capacity.cpu, memory: node.status.capacity.memory });
+        let capacity = Some(Usage { cpu: node.status.capacity.cpu, memory: node.status.capacity.memory, throttled: 0 });
         Row { capacity, ..Row::of(name.clone(), &Vec::from_iter(&usage.tasks)) }
     };
     let jobs = jobs.into_iter().map(|(name, tasks)| Row::of(name, &tasks)).collect();
@@ -139,8 +139,10 @@ async fn of_job(client: &Client, job: &Scope) -> Result<Survey> {
             Scope::one(Kind::of::<Allocation>(), client.namespace(), name).path(),
             task.name
         );
-        let (name, reserved) =
-            (format!("{name}/{}", task.name), Usage { cpu: task.reserved().cpu, memory: task.reserved().memory });
+        let (name, reserved) = (
+            format!("{name}/{}", task.name),
+            Usage { cpu: task.reserved().cpu, memory: task.reserved().memory, throttled: 0 },
+        );
         let used = client.get(&path).await.map_err(|error| format!("{name}: {error}"))?;
         Ok(Row { name, tasks: 1, used, reserved, capacity: None })
     });
@@ -157,7 +159,9 @@ fn render(Survey { nodes, jobs, tasks, .. }: &Survey, height: usize) -> String {
     let memory = |Memory(bytes)| format!("{}Mi", bytes.div_ceil(1 << 20));
     let table = |(title, rows): (&str, &Vec<Row>)| {
         let header = [title, "TASKS", "CPU", "CPU-RESERVED", "MEMORY", "MEMORY-RESERVED"].into_iter();
-        let header = header.chain(["CPU-OFFERED", "MEMORY-OFFERED"].into_iter().filter(|_| title == "NODE"));
+        let header = header
+            .chain(["CPU-OFFERED", "MEMORY-OFFERED"].into_iter().filter(|_| title == "NODE"))
+            .chain(["THROTTLED"]);
         let cells = rows.iter().take(most).map(|Row { name, tasks, used, reserved, capacity }| {
             let own = [
                 name.clone(),
@@ -167,7 +171,8 @@ fn render(Survey { nodes, jobs, tasks, .. }: &Survey, height: usize) -> String {
                 memory(used.memory),
                 memory(reserved.memory),
             ];
-            own.into_iter().chain(capacity.iter().flat_map(|it| [cpu(it.cpu), memory(it.memory)])).collect()
+            let offered = capacity.iter().flat_map(|it| [cpu(it.cpu), memory(it.memory)]);
+            own.into_iter().chain(offered).chain([format!("{}%", used.throttled)]).collect()
         });
         Columns::default().render(&[header.map(String::from).collect()].into_iter().chain(cells).collect::<Vec<_>>())
     };

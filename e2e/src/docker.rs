@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::sync::Mutex;
 
 use tempfile::TempDir;
 
@@ -16,6 +17,8 @@ pub struct Image {
     /// The engine, where it is not the machine's.
     host: Option<String>,
     dir: TempDir,
+    /// The ids of its variants.
+    variants: Mutex<Vec<String>>,
 }
 
 /// They need root too, since they look into the containers' processes.
@@ -28,7 +31,7 @@ impl Image {
     pub fn build(host: Option<String>) -> Self {
         let dir = TempDir::new().expect("a temporary folder");
         let busybox = std::env::var("BUSYBOX").expect("scripts/test sets BUSYBOX to a static one");
-        let image = Self { name: format!("drover-test:{}", own_address()), host, dir };
+        let image = Self { name: format!("drover-test:{}", own_address()), host, dir, variants: Mutex::default() };
         // With its own name in it, so that no two tests share an image's id.
         let script = r#"mkdir -p root/bin root/tmp && echo "$1" > root/name && install "$0" root/bin/busybox
             for program in $("$0" --list); do [ -e root/bin/$program ] || ln -s busybox root/bin/$program; done
@@ -37,6 +40,17 @@ impl Image {
             .succeeds();
         image.docker(&["import", "--change", r#"CMD ["echo", "the default"]"#, "image.tar", &image.name]).succeeds();
         image
+    }
+
+    /// Builds another image on this one, with one instruction of a Dockerfile. Returns its id.
+    pub fn variant(&self, name: &str, instruction: &str) -> String {
+        let context = self.dir.path().join("variant");
+        std::fs::create_dir_all(&context)
+            .and_then(|()| std::fs::write(context.join("Dockerfile"), format!("FROM {}\n{instruction}\n", self.name)))
+            .expect("a writable folder");
+        let id = self.docker(&["build", "--quiet", "--tag", name, "variant"]).succeeds().trim().to_owned();
+        self.variants.lock().expect("no test panics with it").push(id.clone());
+        id
     }
 
     pub fn docker(&self, args: &[&str]) -> Ran {
@@ -78,6 +92,14 @@ impl Image {
 
 impl Drop for Image {
     fn drop(&mut self) {
+        for id in self.variants.lock().iter().flat_map(|ids| ids.iter()) {
+            for container in
+                self.docker(&["ps", "--all", "--quiet", "--filter", &format!("ancestor={id}")]).stdout.lines()
+            {
+                self.docker(&["rm", "--force", "--volumes", container]);
+            }
+            self.docker(&["rmi", "--force", id]);
+        }
         for container in self.containers() {
             self.docker(&["rm", "--force", "--volumes", &container]);
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{DirBuilder, File, TryLockError};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -47,9 +47,7 @@ impl Cluster {
             record.members.push(new_node(&record, node, &taken.collect::<Vec<_>>())?);
         }
         let dir = std::path::absolute(dir)?;
-        // A task that runs as another user has to pass through.
-        let create = |dir: &Path, is_deep: bool| DirBuilder::new().recursive(is_deep).mode(0o711).create(dir);
-        dir.parent().map_or(Ok(()), |parent| create(parent, true)).and_then(|()| create(&dir, false)).map_err(|error| match error.kind() {
+        create_passable(&dir).map_err(|error| match error.kind() {
             std::io::ErrorKind::AlreadyExists if dir.exists() => {
                 let name = dir.file_name().unwrap_or_default().display();
                 anyhow!(
@@ -296,4 +294,12 @@ fn remove_folder(dir: &Path) -> Result<()> {
     let remove = || std::fs::remove_dir_all(dir).or_else(|error| if dir.exists() { Err(error) } else { Ok(()) });
     let again = |_| std::process::Command::new("chmod").args(["-R", "u+rwX"]).arg(dir).output().and_then(|_| remove());
     Ok(remove().or_else(again).map_err(files::failed("remove", dir))?)
+}
+
+/// Makes a new folder and its missing parents. A task that runs as another user has to pass through, whatever the umask.
+fn create_passable(dir: &Path) -> std::io::Result<()> {
+    let missing = Vec::from_iter(dir.ancestors().take_while(|folder| !folder.exists()));
+    dir.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o711).create(parent))?;
+    DirBuilder::new().mode(0o711).create(dir)?;
+    missing.into_iter().try_for_each(|folder| std::fs::set_permissions(folder, PermissionsExt::from_mode(0o711)))
 }

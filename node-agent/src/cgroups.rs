@@ -45,6 +45,11 @@ fn make(dir: &Path) -> io::Result<()> {
     std::fs::create_dir_all(dir).map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", dir.display())))
 }
 
+/// A kernel that does not account for swap has no such file.
+fn is_missing_swap_limit(file: &Path) -> bool {
+    (file.ends_with("memory.memsw.limit_in_bytes") || file.ends_with("memory.swap.max")) && !file.exists()
+}
+
 fn members(dir: &Path) -> Vec<i32> {
     let listed = std::fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
     // A process outside our PID namespace is listed as 0, which to the kernel means ourselves.
@@ -141,10 +146,27 @@ impl Cgroup {
 
     pub fn create(&self) -> io::Result<()> {
         self.dirs().try_for_each(make)?;
-        // A kernel that does not account for swap has no such file.
-        let is_optional =
-            |file: &Path| !file.exists() && file.file_name().is_some_and(|name| name.to_string_lossy().contains("sw"));
-        self.limits.iter().filter(|(file, _)| !is_optional(file)).try_for_each(|(file, value)| write(file, value))
+        let mut limits = self.limits.iter().filter(|(file, _)| !is_missing_swap_limit(file));
+        limits.try_for_each(|(file, value)| write(file, value))
+    }
+
+    /// Whether the host has swap that its kernel cannot keep from this cgroup, which must exist.
+    pub fn can_swap(&self) -> bool {
+        self.limits.iter().any(|(file, _)| is_missing_swap_limit(file))
+            && std::fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1)
+    }
+
+    /// The file that sets its hard limit on CPU, if it has one.
+    pub fn cpu_quota(&self) -> Option<&Path> {
+        let is_quota = |file: &Path| file.ends_with("cpu.cfs_quota_us") || file.ends_with("cpu.max");
+        let (file, value) = self.limits.iter().find(|(file, _)| is_quota(file))?;
+        value.starts_with(|first: char| first.is_ascii_digit()).then_some(file.as_path())
+    }
+
+    /// In how many of the kernel's periods its hard limit has held it back.
+    pub fn throttled_periods(&self) -> Option<u64> {
+        let counts = std::fs::read_to_string(self.cpu_quota()?.with_file_name("cpu.stat")).ok()?;
+        counts.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
     }
 
     /// Moves the calling process in.

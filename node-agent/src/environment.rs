@@ -1,13 +1,14 @@
 //! A task's environment, and the replacement of `${NAME}` in its `config` and `env`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use drover_schemas::variables::Subject;
 pub(crate) use drover_schemas::variables::Variables;
-use drover_schemas::{Allocation, Driver, EnvValue, Group, Task, Text, names};
+use drover_schemas::{Allocation, Driver, EnvValue, Group, META_PREFIX, Task, Text, names};
 
 use crate::driver::RunSpec;
+use crate::driver::shell::{self, Expanded};
 use crate::network;
 use crate::runner::Host;
 use crate::setup::{ISOLATED_WORK_DIR, LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
@@ -40,6 +41,8 @@ struct Known {
     nomad: Variables,
     /// With the inherited variables, which Nomad replaces too.
     attributes: Variables,
+    /// The names of those whose values the job's author did not write. In a shell's script they stay text.
+    foreign: BTreeSet<String>,
 }
 
 impl Known {
@@ -62,11 +65,30 @@ impl Known {
         own.extend(of_node.map(|(name, value)| (name.to_owned(), value)));
         with_subject(host, allocation, task, |subject| {
             own.extend(subject.drover());
-            match subject.group.is_like_nomad() {
-                true => Self { nomad: subject.nomad(&own, inner), attributes: subject.attributes(), own },
+            let known = match subject.group.is_like_nomad() {
+                true => {
+                    Self { nomad: subject.nomad(&own, inner), attributes: subject.attributes(), own, ..Self::default() }
+                }
                 false => Self { own, ..Self::default() },
-            }
+            };
+            Self { foreign: known.foreign_names(subject.group, task, supplied), ..known }
         })
+    }
+
+    fn foreign_names(&self, group: &Group, task: &Task, supplied: &Variables) -> BTreeSet<String> {
+        let dispatched = group.dispatch.iter().flat_map(|it| it.meta.keys()).map(|key| format!("{META_PREFIX}{key}"));
+        // Nomad's names for an entry of `meta` have the node's labels put in already.
+        let authored =
+            group.meta.values().chain(task.meta.values()).chain(task.env.values().filter_map(EnvValue::text));
+        let authored: BTreeSet<&str> = authored.map(|text| &**text).collect();
+        let of_meta =
+            self.nomad.iter().filter(|(name, it)| name.starts_with("NOMAD_META_") && !authored.contains(&***it));
+        let named = supplied.keys().chain(self.attributes.keys()).chain(of_meta.map(|(name, _)| name));
+        named.cloned().chain(dispatched).chain(["NOMAD_DC", "DROVER_DEVICES"].map(String::from)).collect()
+    }
+
+    fn expanded(&self, name: &str, value: &str) -> Expanded {
+        if self.foreign.contains(name) { Expanded::value(name, value) } else { Expanded::authored(value) }
     }
 
     fn replacer<'a>(&'a self, task: &'a Task, inherited: &'a Variables) -> Replacer<'a> {
@@ -104,14 +126,17 @@ pub(crate) fn run_spec(
     let mut replacer = known.replacer(task, inherited);
     let mut env: Variables = inherited.clone().into_iter().chain(known.nomad.clone()).collect();
     for name in task.env.keys() {
-        env.extend(
-            replacer.value_of(name).map_err(|cause| format!("env.{name} {cause}"))?.map(|value| (name.clone(), value)),
-        );
+        let value = replacer.value_of(name).map_err(|cause| format!("env.{name} {cause}"))?;
+        env.extend(value.map(|value| (name.clone(), value.text())));
     }
     let mut expanded = task.clone();
+    let words = expanded.config.command_line().map(|word| replacer.expand(&std::mem::take(word)));
+    let command_line: Vec<Expanded> = words.collect::<Result<_, _>>().map_err(|cause| format!("its config {cause}"))?;
     for text in expanded.config.texts() {
         *text = Text(replacer.replace(text).map_err(|cause| format!("its config {cause}"))?);
     }
+    let words = shell::command_line(&command_line).map_err(|cause| format!("its config {cause}"))?;
+    expanded.config.command_line().zip(words).for_each(|(text, word)| *text = Text(word));
     env.extend(known.own);
     let port_map = with_subject(host, allocation, task, |subject| {
         let mapping = |name: &String| {
@@ -128,6 +153,7 @@ pub(crate) fn run_spec(
     devices.dedup();
     Ok(RunSpec {
         task: expanded,
+        command_line,
         env,
         work_dir: host.dir.work(allocation.metadata.uid.as_deref().unwrap_or_default()).join(&task.name),
         port_map,
@@ -169,24 +195,30 @@ struct Replacer<'a> {
 }
 
 impl Replacer<'_> {
-    fn value_of(&mut self, name: &str) -> Result<Option<String>, &'static str> {
+    fn value_of(&mut self, name: &str) -> Result<Option<Expanded>, &'static str> {
+        let known = self.known;
+        let given = |value: &String| known.expanded(name, value);
         if let Some(value) = self.known.own.get(name) {
-            return Ok(Some(value.clone()));
+            return Ok(Some(given(value)));
         }
         let of_nomad = self.known.nomad.get(name).or(self.known.attributes.get(name));
         if self.within.contains(&name) {
-            return Ok(of_nomad.or(self.inherited.get(name)).cloned());
+            return Ok(of_nomad.or(self.inherited.get(name)).map(given));
         }
         let entry = self.env.get_key_value(name).and_then(|(name, value)| Some((name, value.text()?)));
-        let Some((name, text)) = entry else { return Ok(of_nomad.cloned()) };
+        let Some((name, text)) = entry else { return Ok(of_nomad.map(given)) };
         self.within.push(name);
-        let value = self.replace(text)?;
+        let value = self.expand(text)?;
         self.within.pop();
         Ok(Some(value))
     }
 
-    fn replace(&mut self, mut text: &str) -> Result<String, &'static str> {
-        let mut result = String::new();
+    fn replace(&mut self, text: &str) -> Result<String, &'static str> {
+        self.expand(text).map(|expanded| expanded.text())
+    }
+
+    fn expand(&mut self, mut text: &str) -> Result<Expanded, &'static str> {
+        let (mut result, mut length) = (Expanded::default(), 0);
         while let Some((before, rest)) = text.split_once("${") {
             self.budget = self
                 .budget
@@ -194,16 +226,19 @@ impl Replacer<'_> {
                 .filter(|_| self.within.len() <= DEEPEST)
                 .ok_or("names too many variables")?;
             let escaped = before.strip_suffix('$');
-            result.push_str(escaped.unwrap_or(before));
+            result.append(Expanded::authored(escaped.unwrap_or(before)));
             let (name, after) = rest.split_once('}').filter(|_| escaped.is_none()).unwrap_or(("", rest));
             let value = self.value_of(name)?;
-            result.push_str(value.as_deref().unwrap_or("${"));
             text = if value.is_some() { after } else { rest };
-            if result.len() > LONGEST_VALUE {
+            let value = value.unwrap_or_else(|| Expanded::authored("${"));
+            length += before.len() + value.length();
+            result.append(value);
+            if length > LONGEST_VALUE {
                 return Err("expands beyond the 128 KiB that Linux allows");
             }
         }
-        Ok(result + text)
+        result.append(Expanded::authored(text));
+        Ok(result)
     }
 }
 

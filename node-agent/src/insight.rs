@@ -40,7 +40,7 @@ pub(crate) async fn usage(session: &Session) -> NodeUsage {
                 allocation: name.clone(),
                 task: task.name.clone(),
                 usage: Usage::default(),
-                reserved: Usage { cpu: task.reserved().cpu, memory: task.reserved().memory },
+                reserved: Usage { cpu: task.reserved().cpu, memory: task.reserved().memory, throttled: 0 },
             };
             running.push((task.driver == Driver::Docker, id, entry));
         }
@@ -79,6 +79,17 @@ pub(crate) async fn metrics(session: &Session) -> String {
     };
     page.gauges("drover_task_copies", "Copies of the task that run here", each(|_| 1.0));
     page.gauges("drover_task_cpu_cores", "CPU in use", each(|it| it.usage.cpu.0 as f64 / 1000.0));
+    let mut copies: HashMap<_, f64> = HashMap::new();
+    each(|_| 1.0).for_each(|(labels, one)| *copies.entry(labels).or_default() += one);
+    let throttled = each(|it| f64::from(it.usage.throttled) / 100.0).map(|(labels, ratio)| {
+        let share_of_mean = ratio / copies.get(&labels).unwrap_or(&1.0);
+        (labels, share_of_mean)
+    });
+    page.gauges(
+        "drover_task_cpu_throttled_ratio",
+        "Share of the time in which the CPU limit holds a copy back",
+        throttled,
+    );
     page.gauges("drover_task_memory_bytes", "Memory in use", each(|it| it.usage.memory.0 as f64));
     page.gauges("drover_task_reserved_cpu_cores", "CPU that is reserved", each(|it| it.reserved.cpu.0 as f64 / 1000.0));
     page.gauges("drover_task_reserved_memory_bytes", "Memory that is reserved", each(|it| it.reserved.memory.0 as f64));

@@ -39,6 +39,10 @@ pub(crate) fn prepare(dir: &DataDir, allocation: &Allocation) -> Result<(), Fail
         made.map_err(|error| failed(drover_client::chain(&error)))?;
     }
 
+    if spec.group.tasks.iter().any(needs_way_in) {
+        let_others_pass(&dir.0)
+            .map_err(|error| failed(format!("cannot open a way through the data folder: {error}")))?;
+    }
     if spec.group.ephemeral_disk.sticky {
         sticky::take_over(dir, allocation)
             .map_err(|error| failed(format!("cannot take over its sticky disk: {error}")))?;
@@ -71,6 +75,19 @@ pub(crate) fn prepare(dir: &DataDir, allocation: &Allocation) -> Result<(), Fail
     }
 }
 
+/// A mount reaches a folder past its private parents, so only `raw_exec` with a user needs a way through them.
+fn needs_way_in(task: &Task) -> bool {
+    task.driver == Driver::RawExec && task.user.is_some()
+}
+
+/// The data folder may have been made under any umask. All that is in it is private by its own mode.
+fn let_others_pass(folder: &Path) -> std::io::Result<()> {
+    match folder.metadata()?.permissions().mode() {
+        mode if mode & PASSABLE == PASSABLE || !nix::unistd::geteuid().is_root() => Ok(()),
+        mode => std::fs::set_permissions(folder, Permissions::from_mode(mode | PASSABLE)),
+    }
+}
+
 fn furnish_as_nomad(spec: &AllocationSpec, work: &Path) -> std::io::Result<()> {
     let make = |parent: &str, name: &str| {
         let mode = if name == "tmp" { WRITABLE | STICKY } else { WRITABLE };
@@ -94,13 +111,13 @@ fn is_in_use(port: u16) -> bool {
     errors.into_iter().flatten().flatten().any(|error| error.kind() == ErrorKind::AddrInUse)
 }
 
-/// Each with its mode. A mount reaches a folder past its private parents, so only `raw_exec` with a user needs a way in.
+/// Each with its mode.
 fn folders(spec: &AllocationSpec, work: &Path, runs: &Path) -> Vec<(PathBuf, u32)> {
     let mode = |is_needed: bool, mode: u32| if is_needed { mode } else { PRIVATE };
     let any = |test: fn(&Task) -> bool| spec.group.tasks.iter().any(test);
     let mut folders = vec![
         (runs.to_owned(), PRIVATE),
-        (work.to_owned(), mode(any(|task| task.driver == Driver::RawExec && task.user.is_some()), PASSABLE)),
+        (work.to_owned(), mode(any(needs_way_in), PASSABLE)),
         (work.join(SHARED_DIR), mode(any(|task| task.driver != Driver::RawExec || task.user.is_some()), WRITABLE)),
     ];
     for task in &spec.group.tasks {

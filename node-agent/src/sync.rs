@@ -77,7 +77,7 @@ impl Allocations {
     /// For one that may not be running. Where no runner has seen its processes end, this does.
     pub async fn ensure_gone(&self, uid: &str) -> Result<(), String> {
         if self.published(uid).is_some_and(|published| published.borrow().is_settled()) {
-            return Ok(());
+            return self.host.drivers.docker.remove_abandoned(uid, self.host.dir.runs(uid)).await;
         }
         let (node, own) = (self.host.drivers.raw_exec.node.clone(), uid.to_owned());
         blocking(move || strays::kill_forgotten(&node, |uid| uid == own)).await.map_err(|error| error.to_string())?;

@@ -262,6 +262,9 @@ pub struct ExecOptions {
 pub struct Usage {
     pub cpu: Cpu,
     pub memory: Memory,
+    /// The percentage of the time in which its hard limit on CPU holds it back. A sum has the highest.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub throttled: u8,
 }
 
 /// The query of `nodes/NAME/calls/ID`.
@@ -355,6 +358,7 @@ impl std::iter::Sum for Usage {
         all.fold(Self::default(), |sum, it| Self {
             cpu: Cpu(sum.cpu.0.saturating_add(it.cpu.0)),
             memory: Memory(sum.memory.0.saturating_add(it.memory.0)),
+            throttled: sum.throttled.max(it.throttled),
         })
     }
 }

@@ -3,6 +3,7 @@
 mod advice;
 mod allocation;
 mod job;
+mod limits;
 mod node;
 
 use drover_schemas::why::{Diagnosis, Finding, Step, Verdict};
@@ -56,6 +57,7 @@ impl Inquiry<'_> {
             "Node" => self.node(&self.cache.typed("", name)?),
             _ => self.allocation(&self.cache.typed(namespace, name)?),
         };
+        leads.extend(self.limits(kind, namespace, name));
         leads.sort_by_key(|lead| std::cmp::Reverse(lead.verdict));
         let verdict = leads.first().map(|lead| lead.verdict).unwrap_or_default();
         let findings = leads.into_iter().take(MOST_FINDINGS).map(|lead| lead.finding).collect();

@@ -1,12 +1,12 @@
 //! What only containers have.
 
+pub mod engine;
+
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 
-use drover_e2e::docker::{Image, has_docker};
-use drover_e2e::{Cluster, Daemon, Sandbox, Store, eventually, own_address, until};
+use drover_e2e::{eventually, own_address, until};
 use drover_schemas::AllocationPhase;
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::drivers::Bench;
@@ -213,89 +213,6 @@ fn strays_of_this_node_are_removed_and_other_containers_are_not() {
     create(label.trim());
     bench.cluster.restart_agent("a");
     until("the stray is gone", || image.containers() == kept);
-}
-
-/// An engine of the test's own, which touches no network of the host.
-struct Engine(Daemon, std::path::PathBuf);
-
-impl Engine {
-    const READY: &str = "API listen on";
-
-    fn start(dir: &Sandbox) -> Self {
-        std::fs::write(dir.path("daemon.json"), "{}").unwrap();
-        let mut command = dir.command_of(
-            "dockerd".as_ref(),
-            &["--live-restore", "--bridge=none", "--iptables=false", "--ip-forward=false", "--storage-driver=vfs"],
-        );
-        for (flag, name) in
-            [("--config-file", "daemon.json"), ("--data-root", "data"), ("--exec-root", "exec"), ("--pidfile", "pid")]
-        {
-            command.arg(flag).arg(dir.path(name));
-        }
-        let own = format!("drover-test-{}", own_address());
-        command.args([
-            "--containerd-namespace",
-            &own,
-            "--containerd-plugins-namespace",
-            &format!("{own}-plugins"),
-            "--host",
-            &Self::host(dir),
-        ]);
-        // Its own network namespace, since an engine without a bridge removes the `docker0` that it finds.
-        let mut isolated = dir.command_of("unshare".as_ref(), &["--net"]);
-        isolated.arg(command.get_program()).args(command.get_args());
-        let mut engine = Self(Daemon::start(isolated, dir.path("dockerd.log")), dir.root().into());
-        engine.0.await_output(Self::READY);
-        engine
-    }
-
-    fn host(dir: &Sandbox) -> String {
-        format!("unix://{}", dir.path("docker.sock").display())
-    }
-
-    fn stop(&mut self) {
-        self.0.signal(Signal::SIGTERM);
-        self.0.await_exit();
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.stop();
-        // An engine with live-restore leaves its folders mounted for its successor.
-        let mounts = procfs::process::Process::myself().and_then(|me| me.mountinfo()).unwrap();
-        for mount in mounts.0.iter().rev().filter(|mount| mount.mount_point.starts_with(&self.1)) {
-            let _ = nix::mount::umount2(&mount.mount_point, nix::mount::MntFlags::MNT_DETACH);
-        }
-    }
-}
-
-#[test]
-fn a_container_is_adopted_after_a_restart_of_docker_with_live_restore() {
-    if !has_docker() {
-        return;
-    }
-    let dir = Sandbox::create();
-    let mut engine = Engine::start(&dir);
-    let (image, mut cluster) = (Image::build(Some(Engine::host(&dir))), Cluster::start(Store::Embedded, 0));
-    let mut agent = cluster.sandbox.command(&cluster.agent_args("a", &["--drivers", "docker"]));
-    agent.env("DOCKER_HOST", Engine::host(&dir));
-    cluster.add_agent_as("a", agent);
-    let config = json!({"image": image.name, "networkMode": "host"});
-    cluster.apply_and_wait(
-        &service("j", 1, STAY).with_task(json!({"driver": "docker", "config": config, "killTimeout": "0s"})),
-    );
-    let pids = cluster.api.pids("j");
-
-    let works = |cluster: &Cluster| cluster.api.node("a").status.drivers["docker"].healthy;
-    engine.stop();
-    until("the driver is seen to be down", || !works(&cluster));
-    engine.0.restart();
-    engine.0.await_output(Engine::READY);
-    until("it is seen to be back", || works(&cluster));
-    assert_eq!((cluster.api.pids("j"), cluster.sandbox.task_processes()), (pids.clone(), pids));
-    cluster.run(&["delete", "job", "j"]).succeeds();
-    assert!(image.containers().is_empty());
 }
 
 #[test]

@@ -52,6 +52,16 @@ fn a_data_folder_within_the_systems_folders_is_hidden() {
     );
 }
 
+/// The folder of the cgroup that governs a process's CPU.
+pub fn cpu_cgroup(pid: u32) -> String {
+    let groups = Process::new(pid.cast_signed()).unwrap().cgroups().unwrap().0;
+    let v1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "cpu"));
+    v1.map_or_else(
+        || format!("/sys/fs/cgroup{}", groups[0].pathname),
+        |group| format!("/sys/fs/cgroup/cpu{}", group.pathname),
+    )
+}
+
 fn limits_hold(bench: Bench) {
     let greedy = bench
         .job(batch("greedy", 1, "x=x; while :; do x=$x$x; done"))
@@ -67,14 +77,9 @@ fn limits_hold(bench: Bench) {
     bench.cluster.apply_and_wait(
         &bench
             .job(service("busy", 1, "while :; do :; done"))
-            .with_task(json!({"resources": {"cpu": "50m"}, "killTimeout": "0s"})),
+            .with_task(json!({"config": {"cpuHardLimit": true}, "resources": {"cpu": "50m"}, "killTimeout": "0s"})),
     );
-    let groups = Process::new(bench.cluster.api.pids("busy")[0].cast_signed()).unwrap().cgroups().unwrap().0;
-    let v1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "cpu"));
-    let dir = v1.map_or_else(
-        || format!("/sys/fs/cgroup{}", groups[0].pathname),
-        |group| format!("/sys/fs/cgroup/cpu{}", group.pathname),
-    );
+    let dir = cpu_cgroup(bench.cluster.api.pids("busy")[0]);
     until("the kernel throttles it", || {
         !std::fs::read_to_string(format!("{dir}/cpu.stat")).unwrap().contains("nr_throttled 0\n")
     });

@@ -98,6 +98,7 @@ impl Probe {
     ) -> Result<Self, String> {
         let mut task = task.clone();
         (task.config.command, task.config.args) = command_and_args;
+        task.config.entrypoint = None;
         let spec = environment::run_spec(host, allocation, &task, supplied)?;
         let command =
             spec.task.config.command.iter().chain(&spec.task.config.args).map(|word| word.0.clone()).collect();

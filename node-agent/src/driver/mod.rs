@@ -4,8 +4,10 @@ mod docker;
 mod enter;
 pub(crate) mod layers;
 mod process;
+pub(crate) mod shell;
 mod spawner;
 pub(crate) mod strays;
+pub(crate) mod throttling;
 pub(crate) mod usage;
 
 use std::collections::BTreeMap;
@@ -49,6 +51,8 @@ impl RunId {
 #[derive(Clone)]
 pub(crate) struct RunSpec {
     pub task: Task,
+    /// The task's entrypoint, command and arguments, for a driver that puts an image's entrypoint before them.
+    pub command_line: Vec<shell::Expanded>,
     pub env: BTreeMap<String, String>,
     /// The task's own folder on the host. The allocation's shared one is beside it.
     pub work_dir: PathBuf,
@@ -124,7 +128,8 @@ pub(crate) struct Drivers {
 }
 
 impl Drivers {
-    pub fn new(raw_exec: Processes, docker: Docker, offered: Vec<drover_schemas::Driver>) -> Self {
+    pub fn new(raw_exec: Processes, mut docker: Docker, offered: Vec<drover_schemas::Driver>) -> Self {
+        docker.is_offered = offered.contains(&drover_schemas::Driver::Docker);
         let exec = Arc::new(Processes { isolated: true, ..raw_exec.clone() });
         Self { raw_exec: Arc::new(raw_exec), exec, docker: Arc::new(docker), offered, stand_in: None }
     }
@@ -149,16 +154,17 @@ pub enum Order {
     Run,
     /// Signal it, and kill what is left after the grace. A repeated order can only shorten the grace.
     Stop {
-        signal: Signal,
+        /// Without one, it is that of the task's image, or else SIGTERM.
+        signal: Option<Signal>,
         grace: Duration,
     },
 }
 
 impl Order {
-    pub const KILL: Self = Self::Stop { signal: Signal::Sigkill, grace: Duration::ZERO };
+    pub const KILL: Self = Self::Stop { signal: Some(Signal::Sigkill), grace: Duration::ZERO };
 
     pub fn stop(task: &Task) -> Self {
-        Self::Stop { signal: task.kill_signal.unwrap_or_default(), grace: task.kill_timeout() }
+        Self::Stop { signal: task.kill_signal, grace: task.kill_timeout() }
     }
 }
 
@@ -166,7 +172,23 @@ impl Order {
 #[serde(rename_all = "camelCase")]
 pub enum Progress {
     Step(SetupStep),
-    Started { pid: u32, at: Time },
+    Started {
+        pid: u32,
+        at: Time,
+    },
+    /// Becomes an event of the task.
+    Notice {
+        kind: String,
+        message: String,
+    },
+    /// For what percentage of the time its CPU limit holds it back, or `None` if it does not. It is repeated.
+    Throttled(Option<u8>),
+}
+
+impl Progress {
+    pub(crate) fn notice(kind: &str, message: impl Into<String>) -> Self {
+        Self::Notice { kind: kind.into(), message: message.into() }
+    }
 }
 
 /// What a run that has not started yet is waiting for.
@@ -206,7 +228,7 @@ impl Outcome {
 #[serde(rename_all = "camelCase")]
 pub struct Exit {
     pub status: ExitStatus,
-    /// It had been signalled to stop, so even exit code 0 does not mean that its work is done.
+    /// It had been signalled to stop, by the agent or from outside, so even exit code 0 does not mean that its work is done.
     pub stopped: bool,
     pub at: Time,
     /// The kernel has killed one of its processes for want of memory.

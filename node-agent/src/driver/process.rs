@@ -17,7 +17,8 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 
 use super::{
-    Bind, Driver, NOT_RUNNING, Order, Outcome, Report, RunId, RunSpec, Spawner, Terminal, enter, layers, strays, usage,
+    Bind, Driver, NOT_RUNNING, Order, Outcome, Report, RunId, RunSpec, Spawner, Terminal, enter, layers, strays,
+    throttling, usage,
 };
 use crate::cgroups::Cgroups;
 use crate::state::{self, blocking};
@@ -107,7 +108,8 @@ impl Driver for Processes {
                 }
             };
             witnessed = true;
-            if let Ok(Some(outcome)) = converse(supervisor, &mut orders, report).await {
+            let limit = self.isolated.then(|| Box::pin(throttling::watch_process(&files, report)));
+            if let Ok(Some(outcome)) = throttling::beside(converse(supervisor, &mut orders, report), limit).await {
                 return outcome;
             }
         }
@@ -264,7 +266,7 @@ async fn converse(
             Ok(()) = orders.changed() => {
                 let order = *orders.borrow_and_update();
                 if let Order::Stop { signal, grace } = order {
-                    writer.write_all(&line(&Command::Stop { signal, grace })).await?;
+                    writer.write_all(&line(&Command::Stop { signal: signal.unwrap_or_default(), grace })).await?;
                 }
             }
         }

@@ -7,7 +7,8 @@ use drover_schemas::protocol::Usage;
 use drover_schemas::{Cpu, Memory};
 use procfs::process::{Process, Stat, all_processes};
 
-use super::RunId;
+use super::{RunId, throttling};
+use crate::cgroups::Cgroup;
 use crate::state::blocking;
 use crate::supervisor::protocol::ProcessId;
 
@@ -15,8 +16,11 @@ pub(super) const SAMPLE: Duration = Duration::from_millis(500);
 
 /// `None` for one that does not run. All share two looks at the host's processes.
 pub(crate) async fn of_runs(runs: Vec<RunId>) -> Vec<Option<Usage>> {
-    let supervisor = |id: &RunId| supervisor_of(&id.files().main_process()?);
-    let measure = move || measure(&Vec::from_iter(runs.iter().map(supervisor)));
+    let find = |id: &RunId| {
+        let main = id.files().main_process()?;
+        Some((supervisor_of(&main)?, main.cgroup))
+    };
+    let measure = move || measure(&Vec::from_iter(runs.iter().map(find)));
     blocking(measure).await.unwrap_or_default()
 }
 
@@ -32,29 +36,34 @@ pub(super) fn threads(main: &ProcessId) -> Vec<i32> {
     processes.flat_map(|process| process.tasks()).flatten().flatten().map(|thread| thread.tid).collect()
 }
 
-fn measure(supervisors: &[Option<i32>]) -> Vec<Option<Usage>> {
-    if supervisors.iter().all(Option::is_none) {
-        return vec![None; supervisors.len()];
+/// Each run is given by its supervisor and its cgroup.
+fn measure(runs: &[Option<(i32, Option<Cgroup>)>]) -> Vec<Option<Usage>> {
+    if runs.iter().all(Option::is_none) {
+        return vec![None; runs.len()];
     }
     // With the time of children that have been reaped, so that short-lived ones count.
     let ticks = |tree: &[&Stat]| {
         tree.iter().map(|it| it.utime + it.stime + (it.cutime + it.cstime).unsigned_abs()).sum::<u64>()
     };
-    let (before, started) = (by_parent(), Instant::now());
+    let periods = || Vec::from_iter(runs.iter().map(|run| run.as_ref()?.1.as_ref()?.throttled_periods()));
+    let (before, periods_before, started) = (by_parent(), periods(), Instant::now());
     std::thread::sleep(SAMPLE);
-    let (after, elapsed) = (by_parent(), started.elapsed());
+    let (after, periods_after, elapsed) = (by_parent(), periods(), started.elapsed());
     // Proportional, so that pages which its processes share count once.
     let pss = |stat: &Stat| {
         let rollup = Process::new(stat.pid).ok()?.smaps_rollup().ok()?;
         rollup.memory_map_rollup.iter().next()?.extension.map.get("Pss").copied()
     };
-    let of_tree = |supervisor: i32| {
+    let of_tree = |supervisor: i32, throttled: u8| {
         let tree = descendants(&after, supervisor);
         let used = ticks(&tree).saturating_sub(ticks(&descendants(&before, supervisor)));
         let cpu = Cpu((used as f64 * 1000.0 / procfs::ticks_per_second() as f64 / elapsed.as_secs_f64()) as u64);
-        Usage { cpu, memory: Memory(tree.into_iter().filter_map(pss).sum()) }
+        Usage { cpu, memory: Memory(tree.into_iter().filter_map(pss).sum()), throttled }
     };
-    supervisors.iter().map(|supervisor| supervisor.map(of_tree)).collect()
+    let throttled = periods_before.into_iter().zip(periods_after).map(|(before, after)| {
+        before.zip(after).map_or(0, |(before, after)| throttling::percent(before, after, elapsed))
+    });
+    runs.iter().zip(throttled).map(|(run, throttled)| Some(of_tree(run.as_ref()?.0, throttled))).collect()
 }
 
 fn by_parent() -> HashMap<i32, Vec<Stat>> {

@@ -207,7 +207,7 @@ impl Machine {
                 self.end(Ending::Stopped { since: now, why: "it was killed".into() });
             }
             Input::Progress { task, run, progress } => {
-                self.running(&task, run).into_iter().for_each(|task| task.progress(progress.clone()));
+                self.running(&task, run).into_iter().for_each(|task| task.progress(progress.clone(), now));
             }
             Input::Ended { task, run, outcome } => {
                 let spec = world.spec.group.tasks.iter().find(|spec| spec.name == task);

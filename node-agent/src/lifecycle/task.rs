@@ -218,7 +218,7 @@ impl TaskMachine {
         }
     }
 
-    pub fn progress(&mut self, progress: Progress) {
+    pub fn progress(&mut self, progress: Progress, now: Time) {
         match (&mut self.phase, progress) {
             (Phase::Starting { step, .. }, Progress::Step(next)) => *step = next,
             (Phase::Starting { .. }, Progress::Started { pid, at }) => {
@@ -228,6 +228,14 @@ impl TaskMachine {
                 self.stopping.take_if(|cause| *cause == StopCause::SlowStart);
                 self.note("Started", format!("pid {pid}"), at);
             }
+            (_, Progress::Notice { kind, message }) => self.note(&kind, message, now),
+            (_, Progress::Throttled(share)) if share.is_some() != TaskEvent::throttling(&self.events).is_some() => {
+                let (kind, extent) = match share {
+                    Some(percent) => (TaskEvent::THROTTLED, format!("holds it back {percent}% of the time")),
+                    None => (TaskEvent::UNTHROTTLED, "no longer holds it back".into()),
+                };
+                self.note(kind, format!("its hard limit on CPU {extent}"), now);
+            }
             _ => {}
         }
     }
@@ -236,10 +244,17 @@ impl TaskMachine {
     pub fn ended(&mut self, outcome: Outcome, task: &Task, world: World<'_>) -> Option<Failure> {
         let World { spec, now, .. } = world;
         let (stopping, is_finite) = (self.stopping.take(), task.is_finite(spec.job_type));
-        let how = outcome.to_string();
         if let Outcome::Exited(exit) = &outcome {
             (self.exit_code, self.started) = (Some(exit.code()), true);
         }
+        let outcome = match outcome {
+            // Docker or the host has signalled it, so it may have finished its work or have given it up.
+            Outcome::Exited(exit) if is_finite && exit.code() == 0 && exit.stopped && stopping.is_none() => {
+                Outcome::Unknown("it exited with code 0, but may have been stopped from outside Drover".into())
+            }
+            other => other,
+        };
+        let how = outcome.to_string();
         let (kind, how) = match (&outcome, stopping) {
             // It ended by itself, even if it was about to be stopped.
             (Outcome::Exited(exit), _) if is_finite && exit.code() == 0 && !exit.stopped => {

@@ -10,6 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use drover_schemas::TaskEvent;
 use nix::sched::{CloneFlags, setns};
 use nix::unistd::{Pid, setsid};
 use procfs::process::Process;
@@ -67,13 +68,18 @@ fn set_up(
     stdout: PipeWriter,
     stderr: PipeWriter,
 ) -> Result<Infallible, String> {
-    let mut begin = |step: SetupStep| drop(setup.write_all(&line(&Message::Progress(Progress::Step(step)))));
+    let tell = |progress: Progress| drop((&*setup).write_all(&line(&Message::Progress(progress))));
+    let begin = |step: SetupStep| tell(Progress::Step(step));
     if let Some(cgroup) = &launch.cgroup {
         // A cgroup without limits is only one more way to find the task's processes.
         let joined = cgroup.create().and_then(|()| cgroup.join());
         joined
             .or_else(|error| if cgroup.has_limits() { Err(error) } else { Ok(()) })
             .map_err(cannot("set its limits"))?;
+        if cgroup.can_swap() {
+            let message = "the kernel does not account for swap, so the task can swap beyond its memory limit";
+            tell(Progress::notice(TaskEvent::DRIVER_WARNING, message));
+        }
     }
     let mut account = None;
     if let Some(user) = &launch.user {
@@ -100,8 +106,10 @@ fn set_up(
     exec(launch, account.as_ref(), command)
 }
 
-/// Its CPUs and its network. It comes after the look-up of its user, which may need the host's network.
+/// Its OOM score, CPUs and network. It comes after the look-up of its user, which may need the host's network.
 pub(super) fn take_place(launch: &Launch) -> Result<(), String> {
+    // What protects the agent and the supervisor must not protect a task. Only lowering the score can be refused.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "0");
     if let Some(cpus) = &launch.cpus {
         crate::cores::pin(Pid::from_raw(0), cpus).map_err(cannot(&format!("pin it to the CPUs {cpus}")))?;
     }

@@ -20,7 +20,8 @@ use crate::setup::{ISOLATED_WORK_DIR, LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
 /// What a task sees of the host, read-only.
 const SYSTEM: [&str; 8] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/usr", "/etc", "/opt"];
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
-const LINKS: [(&str, &str); 4] = [
+const LINKS: [(&str, &str); 5] = [
+    ("dev/ptmx", "pts/ptmx"),
     ("dev/fd", "/proc/self/fd"),
     ("dev/stdin", "/proc/self/fd/0"),
     ("dev/stdout", "/proc/self/fd/1"),
@@ -53,6 +54,7 @@ pub(super) fn rehearse() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWPID)?;
     leave_host_namespaces()?;
     memory(Path::new("/proc"), "mode=755")?;
+    terminals(Path::new("/proc/pts"))?;
     move_into(Path::new("/proc"))?;
     make_read_only(Path::new("/"))?;
     rights::give_up(None, true)
@@ -102,6 +104,7 @@ pub(super) fn enclose(launch: &Launch, isolation: &Isolation) -> io::Result<()> 
         // It can still be written to, but its owner cannot change the host's node.
         mount(NONE, &inside(device), NONE, READ_ONLY, NONE)?;
     }
+    terminals(&root.join("dev/pts"))?;
     LINKS.into_iter().try_for_each(|(link, target)| symlink(target, root.join(link)))?;
     ["tmp", "dev/shm"].into_iter().try_for_each(|name| memory(&root.join(name), "mode=1777"))?;
     fs::create_dir(root.join("proc"))?;
@@ -153,6 +156,13 @@ fn move_into(root: &Path) -> io::Result<()> {
 fn memory(at: &Path, options: &str) -> io::Result<()> {
     fs::create_dir_all(at)?;
     Ok(mount(Some("tmpfs"), at, Some("tmpfs"), HARMLESS, Some(options))?)
+}
+
+/// Pseudo-terminals of the task's own. Their number is bounded, since the whole host has only a few thousand.
+fn terminals(at: &Path) -> io::Result<()> {
+    fs::create_dir_all(at)?;
+    let (flags, options) = (MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0600,max=256");
+    Ok(mount(Some("devpts"), at, Some("devpts"), flags, Some(options))?)
 }
 
 fn bind(source: &Path, at: &Path) -> io::Result<()> {

@@ -9,8 +9,8 @@ use std::time::Duration;
 use drover_schemas::protocol::LogStream;
 use drover_schemas::{Signal, Time};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal::SIGCHLD};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::SigSet;
+use nix::sys::signalfd::SignalFd;
 use nix::unistd::{dup2_stdin, setsid};
 
 use super::child::{self, Pipes};
@@ -91,7 +91,7 @@ fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, limit: Option
 impl Supervisor {
     fn launch(process: &SingleThreaded, launch: Launch, audience: &Audience) -> io::Result<Self> {
         let init = launch.isolation.as_ref().map(|_| isolate::start_init(process)).transpose()?;
-        let signals = SignalFd::with_flags(&SIGCHLD.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let signals = Tree::signals()?;
         let ((from_setup, setup), (from_stdout, stdout), (from_stderr, stderr)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         let outputs =
@@ -117,9 +117,8 @@ impl Supervisor {
 
     fn watch(&mut self, audience: &mut Audience, mut commands: Vec<Command>) -> Outcome {
         loop {
-            while let Ok(Some(_)) = self.signals.read_signal() {}
             // Before any signal is sent, so that a task that has just finished is not taken for stopped.
-            let any_left = self.tree.reap();
+            let any_left = self.tree.reap(&self.signals);
             if let Some(failure) = self.follow_setup(audience) {
                 return failure;
             }

@@ -5,7 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpid};
 
 use super::sys;
@@ -13,6 +14,9 @@ use crate::driver::ExitStatus;
 
 /// A process that is handed to us brings no signal of its own, so killing is repeated.
 const KILL_AGAIN_AFTER: Duration = Duration::from_millis(100);
+/// Nothing shows that a task was signalled. But a shutdown signals every process, the supervisor among them. If the
+/// sender is not init, as with a stray `pkill`, the task is taken to have had the signal too only if it ends this soon.
+const ENDS_AFTER_SIGNAL_WITHIN: Duration = Duration::from_secs(10);
 
 pub(super) struct Tree {
     main: Pid,
@@ -21,6 +25,9 @@ pub(super) struct Tree {
     /// How the main process ended, and whether it had been signalled by then.
     pub exit: Option<(ExitStatus, bool)>,
     stop: Option<Stop>,
+    /// When the supervisor last had a SIGTERM, and whether init has sent one.
+    terminated_at: Option<Instant>,
+    is_shut_down: bool,
 }
 
 struct Stop {
@@ -32,7 +39,28 @@ struct Stop {
 
 impl Tree {
     pub fn new(main: Pid, init: Option<Pid>) -> Self {
-        Self { main, init, exit: None, stop: None }
+        Self { main, init, exit: None, stop: None, terminated_at: None, is_shut_down: false }
+    }
+
+    /// What [`Tree::reap`] reads. These signals must be blocked.
+    pub fn signals() -> nix::Result<SignalFd> {
+        let signals = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM]);
+        SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)
+    }
+
+    fn read_signals(&mut self, signals: &SignalFd) {
+        while let Ok(Some(signal)) = signals.read_signal() {
+            if signal.ssi_signo == Signal::SIGTERM as u32 {
+                self.terminated_at = Some(Instant::now());
+                self.is_shut_down |= signal.ssi_pid == 1;
+            }
+        }
+    }
+
+    fn has_been_signalled(&self) -> bool {
+        self.stop.as_ref().is_some_and(|stop| !stop.signalled_groups.is_empty())
+            || self.is_shut_down
+            || self.terminated_at.is_some_and(|at| at.elapsed() < ENDS_AFTER_SIGNAL_WITHIN)
     }
 
     pub fn main(&self) -> Pid {
@@ -51,12 +79,13 @@ impl Tree {
     }
 
     /// Reaps what has ended. Returns whether any process is left.
-    pub fn reap(&mut self) -> bool {
+    pub fn reap(&mut self, signals: &SignalFd) -> bool {
+        self.read_signals(signals);
         loop {
             match sys::reap() {
                 Ok(Some((pid, status))) if pid == self.main && self.exit.is_none() => {
-                    self.exit =
-                        Some((status, self.stop.as_ref().is_some_and(|stop| !stop.signalled_groups.is_empty())));
+                    self.read_signals(signals);
+                    self.exit = Some((status, self.has_been_signalled()));
                 }
                 Ok(Some((pid, _))) => self.init = self.init.filter(|init| *init != pid),
                 Ok(None) => {

@@ -70,14 +70,13 @@ pub struct TaskConfig {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 4_000_000))]
     pub pids_limit: Option<u32>,
-    /// All but `raw_exec`: with false, `resources.cpu` is only its share of a busy node, and it may use what is idle.
-    /// Default true.
+    /// All but `raw_exec`: holds it to `resources.cpu` even on an idle node. Without it, that is its share of a busy one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_hard_limit: Option<bool>,
-    /// `docker`: the image. It is pulled if the node lacks it.
+    /// `docker`: the image. It is pulled if the node lacks it, or if its tag is `latest` or left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Text>,
-    /// `docker`: pulls the image before every run.
+    /// `docker`: pulls the image before every run, which fails if the pull does.
     #[serde(default, skip_serializing_if = "is_default")]
     pub force_pull: bool,
     /// `docker`: the credentials for the image's registry. Whoever can read the job can read them.
@@ -235,6 +234,11 @@ pub struct TaskConfig {
 impl TaskConfig {
     pub fn pids_limit(&self) -> u32 {
         self.pids_limit.unwrap_or(4096)
+    }
+
+    /// The words that its program is started with.
+    pub fn command_line(&mut self) -> impl Iterator<Item = &mut Text> {
+        self.entrypoint.iter_mut().flatten().chain(&mut self.command).chain(&mut self.args)
     }
 
     /// Every value in which `${NAME}` is replaced. Its `volumes` become `mounts` first, so that no value can add an option.

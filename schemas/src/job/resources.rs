@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::resource::is_default;
-use crate::{Cpu, Driver, FieldPath, Group, IndexSet, Memory, Problem, Task, names};
+use crate::{Cpu, Driver, FieldPath, Group, IndexSet, Memory, Problem, Task, TaskEvent, names};
 
 /// The least that the kernel and Docker take.
 const LEAST_CPU: Cpu = Cpu(10);
@@ -117,7 +117,7 @@ impl Task {
 
     /// `None` if it may use whatever CPU is idle. Cores of its own are limit enough.
     pub fn cpu_limit(&self) -> Option<Cpu> {
-        (self.config.cpu_hard_limit.unwrap_or(true) && self.resources.cores == 0).then_some(self.resources.cpu)
+        (self.config.cpu_hard_limit.unwrap_or(false) && self.resources.cores == 0).then_some(self.resources.cpu)
     }
 
     pub fn needs_grant(&self) -> bool {
@@ -147,6 +147,27 @@ impl Task {
             let at = path.field("devices").item(index).field("name");
             problems.extend(device_name(&device.name).err().map(|cause| at.problem(cause)));
         }
+    }
+}
+
+/// The kinds of the events by which a driver tells what a run gets, or does not get.
+impl TaskEvent {
+    /// Something that the task asks for is not enforced, or does not work on its node.
+    pub const DRIVER_WARNING: &str = "DriverWarning";
+    /// The task runs the image that its node had.
+    pub const PULL_FAILED: &str = "PullFailed";
+    pub const THROTTLED: &str = "Throttled";
+    pub const UNTHROTTLED: &str = "Unthrottled";
+
+    /// Those of a task's events that are about its latest run, the newest first.
+    pub fn of_latest_run(events: &[Self]) -> impl Iterator<Item = &Self> {
+        events.iter().rev().take_while(|event| event.kind != "Restarting")
+    }
+
+    /// The event with which a CPU limit began to hold the latest run back, if it still does.
+    pub fn throttling(events: &[Self]) -> Option<&Self> {
+        let last = Self::of_latest_run(events).find(|it| [Self::THROTTLED, Self::UNTHROTTLED].contains(&&*it.kind));
+        last.filter(|event| event.kind == Self::THROTTLED)
     }
 }
 

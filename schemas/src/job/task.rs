@@ -43,7 +43,7 @@ pub struct Task {
     /// Makes it a storage plugin, which serves the socket in `CSI_ENDPOINT`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub csi_plugin: Option<CsiPlugin>,
-    /// What to reserve on the node. For all but `raw_exec` these are also limits.
+    /// What to reserve on the node. For all but `raw_exec`, memory is also a limit, and CPU a share.
     #[serde(default)]
     pub resources: TaskResources,
     /// Whom it runs as: a name, or `uid:gid`. Default: the agent's user for `raw_exec`, the image's for `docker`, and
@@ -68,7 +68,7 @@ pub struct Task {
     /// Stops the group's other tasks when this one ends.
     #[serde(default, skip_serializing_if = "is_default")]
     pub leader: bool,
-    /// The signal that asks the task to stop. Default SIGTERM.
+    /// The signal that asks the task to stop. Default: its image's `STOPSIGNAL`, or else SIGTERM.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kill_signal: Option<Signal>,
     /// How long the task has after `killSignal` before it is killed. Default 5s.

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 
 use bollard::models::{
     ContainerCreateBody, DeviceMapping, EndpointIpamConfig, EndpointSettings, HostConfig, HostConfigLogConfig,
-    NetworkingConfig, PortBinding, ResourcesUlimits,
+    ImageConfig, NetworkingConfig, PortBinding, ResourcesUlimits,
 };
-use drover_schemas::{CONTAINER_LABEL_PREFIX, Cpu, IndexSet, Task, TaskConfig, Text};
+use drover_schemas::{CONTAINER_LABEL_PREFIX, Cpu, IndexSet, Signal, Task, TaskConfig, Text};
 
 use super::{Failure, anchor, mount};
 use crate::dns;
+use crate::driver::shell::{self, Expanded};
 use crate::driver::{RunId, RunSpec};
 
 /// What containers may have only with the operator's consent.
@@ -69,7 +70,9 @@ pub(super) fn describe(
         hostname: text(&config.hostname),
         labels: Some(table(&config.labels).into_iter().chain(ours).collect()),
         exposed_ports: Some(bindings.keys().cloned().collect()),
-        stop_signal: Some(task.kill_signal.unwrap_or_default().name()),
+        // These two are for when Docker itself stops the container.
+        stop_signal: task.kill_signal.map(Signal::name),
+        stop_timeout: task.kill_timeout.map(|grace| std::time::Duration::from(grace).as_secs_f64().ceil() as i64),
         open_stdin: Some(config.interactive),
         tty: Some(config.tty),
         networking_config: endpoint(config),
@@ -116,6 +119,22 @@ pub(super) fn describe(
         }),
         ..ContainerCreateBody::default()
     })
+}
+
+/// The image's entrypoint may be a shell, which then reads one of the task's arguments as its script.
+pub(super) fn use_image(
+    body: &mut ContainerCreateBody,
+    spec: &RunSpec,
+    name: &str,
+    image: ImageConfig,
+) -> Result<(), String> {
+    body.image = Some(name.into());
+    if let (None, Some(entrypoint), Some(command)) = (&body.entrypoint, image.entrypoint, &mut body.cmd) {
+        let words = entrypoint.iter().map(|word| Expanded::authored(word)).chain(spec.command_line.iter().cloned());
+        let words = shell::command_line(&Vec::from_iter(words)).map_err(|cause| format!("its config {cause}"))?;
+        *command = words.into_iter().skip(entrypoint.len()).collect();
+    }
+    Ok(())
 }
 
 /// An older engine would pass over the address in silence.

@@ -1,12 +1,13 @@
-//! Pulls images, and remembers which it has pulled. No other image is ever removed.
+//! Pulls and loads images, and remembers which it has brought or replaced. No other image is ever removed.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bollard::auth::DockerCredentials;
+use bollard::models::{ImageConfig, ImageInspect};
 use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, RemoveImageOptions};
-use drover_schemas::{TaskConfig, Time};
+use drover_schemas::{TaskConfig, TaskEvent, Time};
 use futures::TryStreamExt;
 use tokio::sync::Mutex;
 
@@ -18,11 +19,19 @@ use crate::state::{blocking, file};
 
 /// Each report of progress is a write to the server.
 const REPORT_EVERY: Duration = Duration::from_secs(2);
+/// How long a registry may be silent, at first and during the download, before the image that the node has is used.
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+const GO_ON_WITHIN: Duration = Duration::from_secs(60);
 
 pub(super) struct Images {
     path: PathBuf,
-    /// When each was last in use, by its reference.
+    /// When each was last in use, by its `key`.
     pulled: Mutex<BTreeMap<String, Time>>,
+}
+
+/// A name moves from image to image, and an image can have names that others gave it, so it takes both to say what is ours.
+fn key(id: &str, name: &str) -> String {
+    format!("{id} {name}")
 }
 
 /// With its tag, since without one Docker would pull them all.
@@ -39,47 +48,88 @@ impl Images {
         Self { pulled: Mutex::new(file::read(&path).ok().flatten().unwrap_or_default()), path }
     }
 
-    /// Returns the image's full reference.
+    /// Whether a container has ever been prepared with this data folder.
+    pub async fn has_been_used(&self) -> bool {
+        let path = self.path.clone();
+        blocking(move || path.exists()).await.unwrap_or(true)
+    }
+
+    /// Has the task's image on the node. Returns its full name, and its settings.
     pub async fn ensure(
         &self,
         docker: &bollard::Docker,
-        config: &TaskConfig,
+        spec: &RunSpec,
         report: Report<'_>,
-    ) -> Result<String, Failure> {
-        let image = reference(config.image.as_deref().unwrap_or_default()).map_err(Failure::Refused)?;
-        self.pulled.lock().await.entry(image.clone()).and_modify(|used| *used = Time::now());
-        let is_present = match docker.inspect_image(&image).await {
-            Err(error) if is_missing(&error) => false,
-            other => other.map(|_| true)?,
-        };
-        if !is_present || config.force_pull {
-            pull(docker, &image, config, report)
-                .await
-                .map_err(|failure| failure.within(&format!("cannot pull {image}")))?;
+    ) -> Result<(String, ImageConfig), Failure> {
+        let config = &spec.task.config;
+        let name = reference(config.image.as_deref().unwrap_or_default()).map_err(Failure::Refused)?;
+        self.identify(docker).await?;
+        if !self.has_been_used().await {
+            self.edit(|_| ()).await;
         }
-        if !is_present {
-            self.edit(|pulled| _ = pulled.insert(image.clone(), Time::now())).await;
+        let before = find(docker, &name).await?;
+        if let Some(before) = &before {
+            self.pulled.lock().await.entry(key(id_of(before), &name)).and_modify(|used| *used = Time::now());
         }
-        Ok(image)
+        load(docker, spec, report).await?;
+        let present = if config.load.is_some() { find(docker, &name).await? } else { before.clone() };
+        match present.filter(|_| !config.force_pull) {
+            None => {
+                let pulled = pull(docker, &name, config, false, report).await;
+                pulled.map_err(|failure| failure.within(&format!("cannot pull {name}")))?;
+            }
+            Some(present) if config.load.is_none() && may_have_moved(&name, &present) => {
+                if let Err(cause) = pull(docker, &name, config, true, report).await {
+                    let message = format!("the node's own copy of {name} is used: {cause}");
+                    report(Progress::notice(TaskEvent::PULL_FAILED, message));
+                }
+            }
+            Some(present) if config.load.is_none() => return Ok((name, present.config.unwrap_or_default())),
+            Some(_) => {}
+        }
+        let after = find(docker, &name).await?;
+        let after = after.ok_or_else(|| Failure::Unavailable(format!("{name} was removed as soon as it had come")))?;
+        if before.as_ref().map(id_of) != Some(id_of(&after)) {
+            self.edit(|pulled| record(pulled, &name, before.as_ref(), &after)).await;
+        }
+        Ok((name, after.config.unwrap_or_default()))
     }
 
-    /// `in_use` has the images of all containers, ours or not.
-    pub async fn collect(&self, docker: &bollard::Docker, in_use: &HashSet<String>, limits: Limits) {
-        let mut unused = Vec::new();
-        for (image, used) in self.pulled.lock().await.iter_mut() {
-            if in_use.contains(image) { *used = Time::now() } else { unused.push((*used, image.clone())) }
+    /// Gives its id to each entry that has only a name, as the first release wrote them.
+    async fn identify(&self, docker: &bollard::Docker) -> Result<(), Failure> {
+        let names = Vec::from_iter(self.pulled.lock().await.keys().filter(|key| !key.contains(' ')).cloned());
+        for name in names {
+            let identified = find(docker, &name).await?.map(|image| key(id_of(&image), &name));
+            self.edit(|pulled| {
+                let used = pulled.remove(&name);
+                pulled.extend(identified.zip(used));
+            })
+            .await;
         }
-        for image in limits.surplus(unused) {
-            // Without force, so Docker refuses one that has just come into use.
-            if docker
-                .remove_image(&image, None::<RemoveImageOptions>, None)
-                .await
-                .err()
-                .is_none_or(|error| is_missing(&error))
+        Ok(())
+    }
+
+    /// `in_use` has the ids of the images of all containers, ours or not.
+    pub async fn collect(
+        &self,
+        docker: &bollard::Docker,
+        in_use: &HashSet<String>,
+        limits: Limits,
+    ) -> Result<(), Failure> {
+        self.identify(docker).await?;
+        let mut unused = Vec::new();
+        for (key, used) in self.pulled.lock().await.iter_mut() {
+            let is_used = key.split_once(' ').is_some_and(|(id, _)| in_use.contains(id));
+            if is_used { *used = Time::now() } else { unused.push((*used, key.clone())) }
+        }
+        for key in limits.surplus(unused) {
+            if let Some((id, name)) = key.split_once(' ')
+                && remove(docker, id, name).await.is_ok()
             {
-                self.edit(|pulled| _ = pulled.remove(&image)).await;
+                self.edit(|pulled| _ = pulled.remove(&key)).await;
             }
         }
+        Ok(())
     }
 
     async fn edit(&self, edit: impl FnOnce(&mut BTreeMap<String, Time>)) {
@@ -91,8 +141,52 @@ impl Images {
     }
 }
 
+pub(super) async fn find(docker: &bollard::Docker, name: &str) -> Result<Option<ImageInspect>, Failure> {
+    match docker.inspect_image(name).await {
+        Err(error) if is_missing(&error) => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+fn id_of(image: &ImageInspect) -> &str {
+    image.id.as_deref().unwrap_or_default()
+}
+
+fn is_from_registry(image: &ImageInspect) -> bool {
+    image.repo_digests.as_ref().is_some_and(|digests| !digests.is_empty())
+}
+
+/// An image that was built on the node under a bare name must not give way to a stranger's from Docker Hub.
+fn may_have_moved(name: &str, present: &ImageInspect) -> bool {
+    let names_registry = name.split_once('/').is_some_and(|(host, _)| host.contains(['.', ':']) || host == "localhost");
+    name.ends_with(":latest") && (names_registry || is_from_registry(present))
+}
+
+/// Notes that the agent has moved `name` from one image to another.
+fn record(pulled: &mut BTreeMap<String, Time>, name: &str, before: Option<&ImageInspect>, after: &ImageInspect) {
+    let ours = match before {
+        // The name is somebody else's, and stays. The image that has lost it can go, if its registry still has it.
+        Some(before) if !pulled.contains_key(&key(id_of(before), name)) => {
+            Some(before).filter(|it| is_from_registry(it))
+        }
+        _ => Some(after),
+    };
+    pulled.extend(ours.map(|image| (key(id_of(image), name), Time::now())));
+}
+
+/// Takes our name off the image, or removes an image that has no name left. One that somebody else has named stays.
+async fn remove(docker: &bollard::Docker, id: &str, name: &str) -> Result<(), Failure> {
+    let target = match find(docker, id).await? {
+        Some(_) if find(docker, name).await?.is_some_and(|named| id_of(&named) == id) => name,
+        Some(image) if image.repo_tags.as_ref().is_none_or(Vec::is_empty) => id,
+        _ => return Ok(()),
+    };
+    // Without force, so Docker refuses one that has just come into use.
+    Ok(docker.remove_image(target, None::<RemoveImageOptions>, None).await.map(drop)?)
+}
+
 /// Has Docker read the archive that the task names, if it names one.
-pub(super) async fn load(docker: &bollard::Docker, spec: &RunSpec, report: Report<'_>) -> Result<(), Failure> {
+async fn load(docker: &bollard::Docker, spec: &RunSpec, report: Report<'_>) -> Result<(), Failure> {
     let Some(name) = &spec.task.config.load else { return Ok(()) };
     report(Progress::Step(SetupStep::new("PullingImage", format!("loading {name}"))));
     let file = tokio::fs::File::open(spec.work_dir.join(LOCAL_DIR).join(&**name)).await;
@@ -102,7 +196,14 @@ pub(super) async fn load(docker: &bollard::Docker, spec: &RunSpec, report: Repor
     loaded.map_err(|error| Failure::from(error).within(&format!("cannot load {name}")))
 }
 
-async fn pull(docker: &bollard::Docker, image: &str, config: &TaskConfig, report: Report<'_>) -> Result<(), Failure> {
+/// Unless it `is_optional`, only the run's deadline bounds it.
+async fn pull(
+    docker: &bollard::Docker,
+    image: &str,
+    config: &TaskConfig,
+    is_optional: bool,
+    report: Report<'_>,
+) -> Result<(), Failure> {
     let tell =
         |detail: &str| report(Progress::Step(SetupStep::new("PullingImage", format!("pulling {image}{detail}"))));
     tell("");
@@ -114,7 +215,12 @@ async fn pull(docker: &bollard::Docker, image: &str, config: &TaskConfig, report
     let options = CreateImageOptions { from_image: Some(image.into()), ..CreateImageOptions::default() };
     let (mut events, mut layers, mut told) =
         (docker.create_image(Some(options), None, credentials), HashMap::new(), Instant::now());
-    while let Some(event) = events.try_next().await? {
+    let (mut patience, silent) = (ANSWER_WITHIN, |_| Failure::Refused("its registry does not answer".into()));
+    while let Some(event) = match is_optional {
+        true => tokio::time::timeout(patience, events.try_next()).await.map_err(silent)??,
+        false => events.try_next().await?,
+    } {
+        patience = GO_ON_WITHIN;
         if let (Some("Downloading"), Some(layer), Some(detail)) =
             (event.status.as_deref(), event.id, event.progress_detail)
         {

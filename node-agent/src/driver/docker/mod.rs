@@ -4,11 +4,15 @@
 //! written before the container is started, and its `ended` file before the container is removed.
 
 mod anchor;
+mod cleanup;
 mod container;
+mod ending;
 mod images;
 mod mount;
+mod stop;
 mod streams;
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -16,24 +20,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bollard::errors::Error;
-use bollard::models::{
-    ContainerInspectResponse, ContainerState, ContainerStateStatusEnum as Status, ContainerUpdateBody,
-};
+use bollard::models::{ContainerStateStatusEnum as Status, ContainerUpdateBody};
 use bollard::query_parameters::{
-    CreateContainerOptions, KillContainerOptions, ListContainersOptions, RemoveContainerOptions,
+    CreateContainerOptions, KillContainerOptions, ListContainersOptions, RemoveContainerOptions, StatsOptions,
 };
 use drover_schemas::protocol::Usage;
-use drover_schemas::{IndexSet, LogPolicy, Signal, Time};
+use drover_schemas::{IndexSet, LogPolicy, Signal, TaskEvent, Time};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 
 pub use self::container::Permissions;
 pub(crate) use self::container::label;
+use self::ending::Signals;
 use self::images::Images;
-use super::{Driver, Exit, ExitStatus, Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep, Terminal};
-use crate::housekeeping::Limits;
+use super::{Driver, Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep, Terminal, throttling};
 use crate::state::{blocking, file};
 use crate::supervisor::protocol::{End, RunFiles};
 
@@ -42,7 +44,6 @@ const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
 const ANSWER_WITHIN_SECONDS: u64 = 120;
 /// How long a run that was never seen to start waits for Docker once it has been told to stop.
 const ABANDON_AFTER: Duration = Duration::from_secs(10);
-const KILL_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Docker {
     socket: String,
@@ -53,6 +54,9 @@ pub(crate) struct Docker {
     /// Where the agent serves DNS.
     dns: Vec<SocketAddr>,
     images: Images,
+    signals: Signals,
+    /// Whether the agent offers this driver.
+    pub(super) is_offered: bool,
     /// Where Docker keeps images, once it has said.
     pub root: OnceLock<PathBuf>,
 }
@@ -112,7 +116,8 @@ struct Attempt<'a> {
 impl Docker {
     pub fn new(images: PathBuf, node: String, boot: String, permissions: Permissions, dns: Vec<SocketAddr>) -> Self {
         let socket = std::env::var("DOCKER_HOST").unwrap_or_else(|_| DEFAULT_SOCKET.into());
-        Self { socket, node, boot, permissions, dns, images: Images::open(images), root: OnceLock::new() }
+        let (images, signals) = (Images::open(images), Signals::default());
+        Self { socket, node, boot, permissions, dns, images, signals, is_offered: false, root: OnceLock::new() }
     }
 
     fn connect(&self) -> Result<bollard::Docker, Failure> {
@@ -122,23 +127,6 @@ impl Docker {
             ));
         }
         Ok(bollard::Docker::connect_with_unix(&self.socket, ANSWER_WITHIN_SECONDS, bollard::API_DEFAULT_VERSION)?)
-    }
-
-    /// Removes this node's containers whose allocation is over or unknown, and images that it no longer needs.
-    pub async fn sweep(&self, may_be_running: &(dyn Fn(&str) -> bool + Sync), limits: Limits) -> Result<(), Failure> {
-        let docker = self.connect()?;
-        let containers =
-            docker.list_containers(Some(ListContainersOptions { all: true, ..Default::default() })).await?;
-        for container in &containers {
-            let label = |name: &str| container.labels.as_ref()?.get(&container::label(name));
-            if label("node") == Some(&self.node) && !label("allocation").is_some_and(|uid| may_be_running(uid)) {
-                let _ = remove(&docker, container.id.as_deref().unwrap_or_default()).await;
-            }
-        }
-        self.images
-            .collect(&docker, &containers.into_iter().filter_map(|container| container.image).collect(), limits)
-            .await;
-        Ok(())
     }
 
     /// Looks at where the run stands, and takes it one stage on. Returns its outcome once it has one.
@@ -173,10 +161,12 @@ impl Docker {
         }
 
         let docker = self.connect()?;
-        let state = match docker.inspect_container(&run.name, None).await {
+        let mut found = match docker.inspect_container(&run.name, None).await {
             Err(error) if is_missing(&error) => return without_start(Outcome::Unknown("its container is gone".into())),
-            other => other.map(|found: ContainerInspectResponse| found.state.unwrap_or_default())?,
+            other => other?,
         };
+        let state = found.state.take().unwrap_or_default();
+        self.signals.follow(&docker, &self.node);
         let logs = launched.as_ref().map(|launched| launched.logs).unwrap_or_default();
         let time = |text: &Option<String>| text.as_deref().and_then(|text| text.parse().ok()).unwrap_or_else(Time::now);
         let started = Progress::Started {
@@ -201,7 +191,9 @@ impl Docker {
                     let _ = streams::copy_log(&docker, &run.name, run.id, logs, true).await;
                     docker.wait_container(&run.name, None).next().await;
                 };
-                obey(&docker, run, orders, until_exit).await.map(|()| None)
+                let has_quota = found.host_config.as_ref().and_then(|it| it.cpu_quota).is_some_and(|quota| quota > 0);
+                let limit = has_quota.then(|| Box::pin(watch_throttling(&docker, run)));
+                throttling::beside(stop::obey(&docker, run, &found, orders, until_exit), limit).await.map(|()| None)
             }
             _ => {
                 if let Err(failure @ Failure::Unavailable(_)) =
@@ -210,29 +202,14 @@ impl Docker {
                     return Err(failure);
                 }
                 let is_same_boot = launched.is_none_or(|launched| launched.boot == self.boot);
-                Ok(Some(End {
-                    outcome: outcome(&state, stopped, is_same_boot, time(&state.finished_at)),
-                    started: Some(started),
-                }))
+                // A shutdown signals containers without our knowing, so not even code 0 proves that the work was done.
+                let outcome = match is_same_boot || stopped {
+                    true => self.signals.outcome(&docker, run, &found, &state, stopped).await?,
+                    false => Outcome::Unknown("the node restarted while it ran".into()),
+                };
+                Ok(Some(End { outcome, started: Some(started) }))
             }
         }
-    }
-
-    /// Removes the containers of one allocation, if this agent has ever reached Docker.
-    pub async fn remove_all_of(&self, uid: &str) -> Result<(), String> {
-        let labels =
-            [("node", &*self.node), ("allocation", uid)].map(|(key, it)| format!("{}={it}", container::label(key)));
-        let filters = Some([("label".into(), labels.into())].into());
-        let remove_all = async {
-            let docker = self.connect()?;
-            for container in
-                docker.list_containers(Some(ListContainersOptions { filters, ..Default::default() })).await?
-            {
-                remove(&docker, container.id.as_deref().unwrap_or_default()).await?;
-            }
-            Ok::<_, Failure>(())
-        };
-        if self.root.get().is_some() { remove_all.await.map_err(|failure| failure.to_string()) } else { Ok(()) }
     }
 
     async fn create(&self, run: &Attempt<'_>, spec: &RunSpec) -> Result<(), Failure> {
@@ -243,8 +220,8 @@ impl Docker {
             .map_err(Failure::Refused)?;
         let docker = self.connect()?;
         container::check_engine(&docker, &spec.task.config).await?;
-        images::load(&docker, spec, run.report).await?;
-        body.image = Some(self.images.ensure(&docker, &spec.task.config, run.report).await?);
+        let (image, details) = self.images.ensure(&docker, spec, run.report).await?;
+        container::use_image(&mut body, spec, &image, details).map_err(Failure::Refused)?;
         (run.report)(Progress::Step(SetupStep::new("Launching", "starting its container")));
         // After a loss of the agent's files, an earlier run may have a number that nobody remembers.
         let labels = [("allocation", &run.id.allocation), ("task", &run.id.task)]
@@ -265,7 +242,17 @@ impl Docker {
             .create_container(Some(CreateContainerOptions { name: Some(run.name.clone()), ..Default::default() }), body)
             .await
         {
-            Ok(_) | Err(Error::DockerResponseServerError { status_code: 409, .. }) => Ok(()),
+            Ok(created) => {
+                for warning in created.warnings {
+                    (run.report)(Progress::notice(TaskEvent::DRIVER_WARNING, format!("Docker warns: {warning}")));
+                }
+                Ok(())
+            }
+            Err(Error::DockerResponseServerError { status_code: 409, .. }) => Ok(()),
+            // The image has been collected since it was looked at, and the next attempt pulls it again.
+            Err(error) if is_missing(&error) && images::find(&docker, &image).await?.is_none() => {
+                Err(Failure::Unavailable(error.to_string()))
+            }
             Err(error) => Err(Failure::from(error).within("cannot create its container")),
         }
     }
@@ -277,58 +264,12 @@ impl Docker {
     }
 }
 
-fn outcome(state: &ContainerState, stopped: bool, is_same_boot: bool, at: Time) -> Outcome {
-    // A shutdown signals containers without our knowing, so not even code 0 proves that the work was done.
-    if !is_same_boot && !stopped {
-        return Outcome::Unknown("the node restarted while it ran".into());
-    }
-    let status = match state.exit_code.and_then(|code| i32::try_from(code).ok()).unwrap_or(-1) {
-        code @ 129..=192 => ExitStatus::Signal(code - 128),
-        code => ExitStatus::Code(code),
+async fn watch_throttling(docker: &bollard::Docker, run: &Attempt<'_>) -> Infallible {
+    let periods = || async {
+        let stats = docker.stats(&run.name, Some(StatsOptions { stream: false, one_shot: true })).next().await?.ok()?;
+        stats.cpu_stats?.throttling_data?.throttled_periods
     };
-    Outcome::Exited(Exit { status, stopped, at, out_of_memory: state.oom_killed == Some(true) })
-}
-
-/// Carries out the orders for a running container until it has ended. An order is never left half done.
-async fn obey(
-    docker: &bollard::Docker,
-    run: &Attempt<'_>,
-    orders: &mut watch::Receiver<Order>,
-    until_exit: impl Future<Output = ()>,
-) -> Result<(), Failure> {
-    let mut until_exit = std::pin::pin!(until_exit);
-    // False if it has just ended.
-    let send = async |signal: Signal| match docker
-        .kill_container(&run.name, Some(KillContainerOptions { signal: signal.name() }))
-        .await
-        .map_err(Failure::from)
-    {
-        Err(failure @ Failure::Unavailable(_)) => Err(failure),
-        sent => Ok(sent.is_ok()),
-    };
-    let mut kill_at: Option<Instant> = None;
-    orders.mark_changed();
-    loop {
-        tokio::select! {
-            Ok(()) = orders.changed() => {
-                let Order::Stop { signal, grace } = *orders.borrow_and_update() else { continue };
-                let (marker, deadline) = (run.files.stopping(), Instant::now() + grace.into());
-                if kill_at.is_none() {
-                    let is_first = blocking(move || !marker.exists() && file::write_durably(&marker, &()).is_ok()).await?;
-                    // It has ended by itself, so its exit code is its own.
-                    if !send(signal).await? && is_first {
-                        let _ = std::fs::remove_file(run.files.stopping());
-                    }
-                }
-                kill_at = Some(kill_at.map_or(deadline, |earlier| earlier.min(deadline)));
-            }
-            () = sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => {
-                send(Signal::Sigkill).await?;
-                kill_at = Some(Instant::now() + KILL_AGAIN_AFTER);
-            }
-            () = &mut until_exit => return Ok(()),
-        }
-    }
+    throttling::watch(periods, run.report).await
 }
 
 async fn remove(docker: &bollard::Docker, name: &str) -> Result<(), Error> {
@@ -385,6 +326,7 @@ impl Driver for Docker {
         {
             let _ = tokio::time::timeout(Duration::from_secs(5), remove(&docker, &run.name)).await;
         }
+        self.signals.forget(&run.name);
         end.started.into_iter().for_each(report);
         end.outcome
     }

@@ -131,11 +131,15 @@ pub(super) async fn usage(docker: &bollard::Docker, name: &str) -> Result<Usage,
     tokio::time::sleep(crate::driver::usage::SAMPLE).await;
     let (after, ended) = sample().await?;
     let cpu = Cpu((nanos(&after).saturating_sub(nanos(&before)) as f64 / 1e6 / (ended - began).as_secs_f64()) as u64);
+    let periods = |stats: &ContainerStatsResponse| {
+        stats.cpu_stats.as_ref().and_then(|it| it.throttling_data.as_ref()?.throttled_periods).unwrap_or(0)
+    };
+    let throttled = crate::driver::throttling::percent(periods(&before), periods(&after), ended - began);
     // Without the cache that the kernel would give up first, as `docker stats` counts.
     let memory = after.memory_stats.unwrap_or_default();
     let cache = memory
         .stats
         .as_ref()
         .and_then(|stats| stats.get("total_inactive_file").or(stats.get("inactive_file")).copied());
-    Ok(Usage { cpu, memory: Memory(memory.usage.unwrap_or(0).saturating_sub(cache.unwrap_or(0))) })
+    Ok(Usage { cpu, memory: Memory(memory.usage.unwrap_or(0).saturating_sub(cache.unwrap_or(0))), throttled })
 }

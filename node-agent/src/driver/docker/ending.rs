@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Attempt, Error, Failure, label};
 use crate::driver::{Exit, ExitStatus, Outcome, Progress};
+use crate::state::blocking;
 
 /// How many events Docker keeps.
 const KEPT_EVENTS: usize = 256;
@@ -44,6 +45,8 @@ pub(super) struct Signals {
 enum Witness {
     /// As far as can be told, the Docker that runs now has seen it.
     Present,
+    /// Docker has forgotten the events, and knows only that it has sent some signal.
+    Vague,
     /// Docker has started since, and had left its containers running.
     Away,
     /// Docker has started since, and so has stopped whatever still ran.
@@ -81,6 +84,13 @@ fn is_ending(signal: i32, stop_signal: Option<&str>) -> bool {
     is_own || ENDING.iter().any(|it| *it as i32 == signal)
 }
 
+/// Docker keeps this in a file of its own, and not in its API. `None` if the agent may not read that, or it has changed.
+async fn was_signalled(root: Option<String>, container: &ContainerInspectResponse) -> Option<bool> {
+    let path = format!("{}/containers/{}/config.v2.json", root?, container.id.as_ref()?);
+    let content = blocking(move || std::fs::read(path)).await.flatten().ok()?;
+    serde_json::from_slice::<serde_json::Value>(&content).ok()?.get("HasBeenManuallyStopped")?.as_bool()
+}
+
 impl Signals {
     /// From the first call on, for as long as the agent runs.
     pub fn follow(&self, docker: &bollard::Docker, node: &str) {
@@ -116,7 +126,7 @@ impl Signals {
         let at = state.finished_at.as_deref().and_then(|text| text.parse().ok()).unwrap_or_else(Time::now);
         // Any other code is a failure, whoever has caused it.
         let is_in_doubt = !stopped && [0, NO_EXIT_CODE].contains(&code);
-        let witness = match if is_in_doubt { self.catch_up(docker, &run.name, at).await } else { Ok(Witness::Present) }
+        let witness = match if is_in_doubt { self.catch_up(docker, &run.name, container, at).await } else { Ok(Witness::Present) }
         {
             // An engine that refuses to tell its events would otherwise keep the run from ending for good.
             Err(Failure::Refused(cause)) => {
@@ -124,7 +134,7 @@ impl Signals {
             }
             other => other?,
         };
-        if code == NO_EXIT_CODE && witness != Witness::Present {
+        if code == NO_EXIT_CODE && matches!(witness, Witness::Away | Witness::Restarted) {
             return Ok(Outcome::Unknown("Docker did not see it end".into()));
         }
         let stop_signal = container.config.as_ref().and_then(|config| config.stop_signal.as_deref());
@@ -132,6 +142,7 @@ impl Signals {
         let interruption = match sent.into_iter().find(|signal| is_ending(*signal, stop_signal)) {
             _ if stopped => None,
             Some(signal) => Some(format!("Docker has sent it the signal {signal}, and Drover had not told it to stop")),
+            None if witness == Witness::Vague => Some("Docker has sent it a signal, and no longer knows which".into()),
             None => (witness == Witness::Restarted).then(|| "Docker was restarted before its end was seen".into()),
         };
         interruption.iter().for_each(|cause| (run.report)(Progress::notice("Interrupted", cause)));
@@ -141,7 +152,7 @@ impl Signals {
     }
 
     /// Reads what Docker has kept of the events of a container that has ended.
-    async fn catch_up(&self, docker: &bollard::Docker, name: &str, ended_at: Time) -> Result<Witness, Failure> {
+    async fn catch_up(&self, docker: &bollard::Docker, name: &str, container: &ContainerInspectResponse, ended_at: Time) -> Result<Witness, Failure> {
         let is_end = |event: &EventMessage| {
             note(&self.sent, event);
             event.action.as_deref() == Some("die")
@@ -165,6 +176,7 @@ impl Signals {
             bridge.and_then(|it| it.created?.parse::<Time>().ok()).is_none_or(|created| created > ended_at)
         };
         Ok(match (has_started_since, engine.live_restore_enabled) {
+            (false, _) if was_signalled(engine.docker_root_dir, container).await == Some(true) => Witness::Vague,
             (false, _) => Witness::Present,
             (true, Some(true)) => Witness::Away,
             (true, _) => Witness::Restarted,

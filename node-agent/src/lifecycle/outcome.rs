@@ -15,10 +15,17 @@ impl TaskMachine {
     pub fn ended(&mut self, outcome: Outcome, task: &Task, world: World<'_>) -> Option<Failure> {
         let World { spec, now, .. } = world;
         let (stopping, is_finite) = (self.call_off_stop(), task.is_finite(spec.job_type));
-        let how = outcome.to_string();
         if let Outcome::Exited(exit) = &outcome {
             (self.exit_code, self.started) = (Some(exit.code()), true);
         }
+        let outcome = match outcome {
+            // Docker or the host has signalled it, so it may have finished its work or have given it up.
+            Outcome::Exited(exit) if is_finite && exit.code() == 0 && exit.stopped && stopping.is_none() => {
+                Outcome::Unknown("it exited with code 0, but may have been stopped from outside Drover".into())
+            }
+            other => other,
+        };
+        let how = outcome.to_string();
         // The hooks of a service run again whenever its tasks start afresh, so a second run does no harm.
         let may_repeat = match task.hook() {
             Some(Hook::Prestart) => true,

@@ -280,6 +280,14 @@ impl TaskMachine {
                 }
                 self.note("Started", format!("pid {pid}"), at);
             }
+            (_, Progress::Notice { kind, message }) => self.note(&kind, message, now),
+            (_, Progress::Throttled(share)) if share.is_some() != TaskEvent::throttling(&self.events).is_some() => {
+                let (kind, extent) = match share {
+                    Some(percent) => (TaskEvent::THROTTLED, format!("holds it back {percent}% of the time")),
+                    None => (TaskEvent::UNTHROTTLED, "no longer holds it back".into()),
+                };
+                self.note(kind, format!("its hard limit on CPU {extent}"), now);
+            }
             _ => {}
         }
     }

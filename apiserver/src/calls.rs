@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
-use drover_schemas::protocol::{Call, CallRequest};
+use drover_schemas::protocol::{Call, CallOutcome, CallRequest};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{timeout, timeout_at};
@@ -19,8 +19,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 /// Between the answer to one heartbeat and the next heartbeat.
 const TURNAROUND: Duration = Duration::from_millis(500);
 
-/// The agent's body, or its reason for having none.
-type Answer = Result<Body, String>;
+type Answer = (CallOutcome, Body);
 
 #[derive(Default)]
 pub(crate) struct Calls {
@@ -72,7 +71,13 @@ impl Calls {
         request: CallRequest,
         input: Option<Body>,
     ) -> Result<Body, ApiError> {
-        let call = Call { id: uuid::Uuid::new_v4().simple().to_string(), allocation, task, request };
+        let call = Call { id: String::new(), allocation, task, request, search: None };
+        self.ask(node, call, input).await.map(|(_, body)| body)
+    }
+
+    /// It gives the call its id. An outcome with an error is returned as one.
+    pub async fn ask(&self, node: &str, call: Call, input: Option<Body>) -> Result<Answer, ApiError> {
+        let call = Call { id: uuid::Uuid::new_v4().simple().to_string(), ..call };
         let (answer, answered) = oneshot::channel();
         let line = self.line(node);
         {
@@ -82,7 +87,10 @@ impl Calls {
         }
         line.ring.notify_waiters();
         match timeout(ANSWER_WITHIN, answered).await {
-            Ok(Ok(answer)) => answer.map_err(ApiError::missing),
+            Ok(Ok((CallOutcome { error: Some(cause), is_bad_request, .. }, _))) => {
+                Err(if is_bad_request { ApiError::bad_request(cause) } else { ApiError::missing(cause) })
+            }
+            Ok(Ok(answer)) => Ok(answer),
             _ => {
                 Err(ApiError::unavailable(format!("the agent of node {node} did not answer within {ANSWER_WITHIN:?}")))
             }

@@ -14,7 +14,7 @@ use drover_schemas::protocol::{PEER_URLS_ANNOTATION, SERVER_LEASE_PREFIX};
 use drover_schemas::{Kind, Lease};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
-use http::{HeaderValue, Method, StatusCode, Uri};
+use http::{HeaderValue, Method, Response, StatusCode, Uri};
 use parking_lot::Mutex;
 
 use crate::cache::{Cache, Filter};
@@ -87,6 +87,26 @@ impl Peers {
         asked.filter_map(std::future::ready).next().await
     }
 
+    /// Each other server that answers, by the first of its URLs that leads to it.
+    pub async fn reachable(&self, own_name: &str, cache: &Cache, cluster: &Known) -> Vec<Peer> {
+        let mut ways: HashMap<String, Vec<Peer>> = HashMap::new();
+        for peer in self.others(own_name, cache, cluster) {
+            ways.entry(peer.key.0.clone()).or_default().push(peer);
+        }
+        // No node has this name, and only the server that is addressed says so.
+        let probe = async |peer: Peer| {
+            let uri = Uri::from_static("/apis/drover.dev/v1/nodes/-/heartbeat");
+            let answer = tokio::time::timeout(ASK_WITHIN, peer.pass_on(Method::GET, &uri, Body::empty())).await;
+            answer.is_ok_and(|answer| answer.is_err_and(|error| error.code == StatusCode::NOT_FOUND)).then_some(peer)
+        };
+        let mut firsts = Vec::new();
+        for ways in ways.into_values() {
+            let probes: FuturesUnordered<_> = ways.into_iter().map(probe).collect();
+            firsts.push(async move { probes.filter_map(std::future::ready).next().await });
+        }
+        futures::future::join_all(firsts).await.into_iter().flatten().collect()
+    }
+
     fn others(&self, own_name: &str, cache: &Cache, cluster: &Known) -> Vec<Peer> {
         let (mut clients, mut current) = (self.clients.lock(), HashMap::new());
         for server in Announcement::all(cache).iter().filter(|server| server.name() != own_name) {
@@ -113,13 +133,19 @@ impl Peers {
 impl Peer {
     /// The request has been authorized here. The answer's body streams, as the request's does.
     pub async fn pass_on(&self, method: Method, uri: &Uri, body: Body) -> Result<Body, ApiError> {
+        self.exchange(method, uri, body).await.map(Response::into_body)
+    }
+
+    /// The same, with the answer's head.
+    pub async fn exchange(&self, method: Method, uri: &Uri, body: Body) -> Result<Response<Body>, ApiError> {
         let path = uri.path_and_query().map_or("", |path| path.as_str());
         let mut request = Client::request(method, path, None::<&()>).map_err(ApiError::internal)?;
         *request.body_mut() = stream_body(body.into_data_stream().map_err(std::io::Error::other));
         request.headers_mut().insert(ADDRESSEE_HEADER, self.name.clone());
         request.extensions_mut().insert(Deadlines::QUIET);
         match self.client.send(request).await {
-            Ok(response) => Ok(Body::new(response.into_body())),
+            Ok(response) => Ok(response.map(Body::new)),
+            Err(Error::Refused(status)) if status.code == 400 => Err(ApiError::bad_request(status.message)),
             Err(Error::Refused(status)) if status.code == 404 => Err(ApiError::missing(status.message)),
             Err(error) => Err(ApiError::unavailable(error)),
         }

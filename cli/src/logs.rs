@@ -1,87 +1,134 @@
 //! `drover logs`: the output of one task as it is, or of several with each line's source before it.
 
-use std::collections::{BTreeMap, HashSet};
+mod choose;
+mod find;
+mod print;
 
-use anyhow::{Context, Result, bail};
-use drover_client::{Client, Deadlines};
+use std::collections::{BTreeSet, HashSet};
+
+use anyhow::{Result, bail};
 use drover_schemas::protocol::{LogOptions, LogStream};
-use drover_schemas::{Allocation, Group, Job, JobPhase, Kind};
+use drover_schemas::{Allocation, Duration, Group, JobPhase, Kind, Time};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
-use http::Method;
-use http_body_util::BodyExt;
 use kube::runtime::watcher::Event;
 use serde::Deserialize;
 use serde_json::Value;
 
+use self::choose::Source;
+use self::find::Found;
+use self::print::{NoPreviousRun, Printer};
 use crate::args::LogsArgs;
 use crate::connect::Target;
 use crate::objects::{Scope, typed};
 use crate::output;
+use crate::table::Columns;
 
 /// Well within the streams that one connection carries.
 const MOST_FOLLOWED: usize = 500;
-/// A longer line is broken, so that a task without newlines cannot fill the memory.
-const LONGEST_LINE: usize = 1 << 20;
 
-struct Printer<'a> {
-    client: &'a Client,
-    args: &'a LogsArgs,
-    with_source: bool,
+#[derive(Clone, Copy)]
+pub(crate) enum Since {
+    Ago(Duration),
+    Time(Time),
+}
+
+impl std::str::FromStr for Since {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains(':') { text.parse().map(Self::Time) } else { text.parse().map(Self::Ago) }
+    }
 }
 
 pub(crate) async fn run(target: &Target, args: LogsArgs) -> Result<()> {
     let client = target.connect()?;
-    let subject = Scope::job_or_allocation(&args.subject, &client)?.resolve(&client).await?;
-    let object: Value = client.get(&subject.path()).await?;
-    let (groups, scope, is_per_node) = if subject.kind == Kind::of::<Job>() {
-        let spec = Job::deserialize(object)?.spec;
-        if spec.is_launcher() {
-            bail!(
-                "{0} only launches other jobs, which have the logs; `drover describe {0}` lists them",
-                subject.title()
-            );
+    let typed = Scope::job_or_allocation(&args.subject, &client)?;
+    let mut found = find::find(&client, typed, args.previous || args.list).await?;
+    if args.list {
+        return list(found.sources, &args);
+    }
+    let own_uid = found.job.as_ref().filter(|job| !job.spec.is_launcher()).and_then(|job| job.metadata.uid.clone());
+    let uid = own_uid.or_else(|| choose::latest_job(&found.sources).map(String::from)).unwrap_or_default();
+    turn_to_launched(&client, &mut found, &uid).await?;
+    let Found { subject, job, allocation, sources } = &found;
+    let latest = choose::latest(sources, &uid, job.as_ref());
+
+    let groups: Vec<&Group> =
+        job.iter().flat_map(|it| &it.spec.groups).chain(allocation.iter().map(|it| &it.spec.group)).collect();
+    let of_spec = groups.iter().flat_map(|group| group.tasks.iter().map(|task| (&group.name, &task.name)));
+    let of_logs = latest.iter().flat_map(|it| it.log.tasks.iter().map(|task| (&it.log.group, task)));
+    let all: BTreeSet<(&String, &String)> = of_spec.chain(of_logs).collect();
+    if !all.iter().any(|(group, task)| args.wants(group, task)) {
+        let tasks: Vec<String> = all.iter().map(|(group, task)| format!("{group}/{task}")).collect();
+        bail!("{} has no such group or task; it has: {}", subject.title(), tasks.join(", "));
+    }
+    let wanted = |group: &Group| group.tasks.iter().filter(|task| args.wants(&group.name, &task.name)).count();
+    let expected: usize = groups.iter().map(|group| wanted(group) * group.count().max(1) as usize).sum();
+    let present: usize = latest.iter().map(|source| args.tasks(source).len()).sum();
+    let with_source = expected.max(present) > 1 || job.as_ref().is_some_and(|job| job.spec.job_type.is_per_node());
+    let printer = Printer { client: &client, with_source, has_ended: false.into() };
+
+    if args.follow && (job.is_some() || allocation.is_some()) {
+        return follow(&printer, &args, &found, &latest).await;
+    }
+    match (&latest[..], job) {
+        ([], _) => bail!("{0} has no allocation with logs; `drover describe {0}` says why", subject.title()),
+        ([only], Some(job))
+            if only.log.serial < job.status.serial && only.log.finished_at.is_some() && groups.len() == 1 =>
+        {
+            note!("{} has had a later allocation than {}, of which there is no log", subject.title(), only.log.name);
         }
-        (spec.groups, subject.children(Kind::of::<Allocation>()), spec.job_type.is_per_node())
-    } else {
-        (vec![Allocation::deserialize(object)?.spec.group], subject.clone(), false)
-    };
-    let mut printer = Printer { client: &client, args: &args, with_source: false };
-    let sources: u32 = groups.iter().flat_map(|group| printer.tasks(group).map(|_| group.count().max(1))).sum();
-    if sources == 0 {
-        let tasks =
-            groups.iter().flat_map(|group| group.tasks.iter().map(|task| format!("{}/{}", group.name, task.name)));
-        bail!("{} has no such group or task; it has: {}", subject.title(), tasks.collect::<Vec<_>>().join(", "));
-    }
-    let existing: Vec<Allocation> = scope.fetch(&client).await?;
-    let latest = latest_of_each_slot(&existing);
-    printer.with_source =
-        sources > 1 || is_per_node || latest.iter().flat_map(|it| printer.tasks(&it.spec.group)).count() > 1;
-    if args.follow {
-        let replaced = existing.iter().filter(|it| it.status.acknowledged && !latest.contains(it));
-        return printer.follow(&subject, &scope, replaced.map(|it| it.metadata.uid.clone()).collect()).await;
-    }
-    if latest.is_empty() {
-        bail!("{} has no allocation with logs; `drover describe {}` says why", subject.title(), subject.title());
+        _ => {}
     }
     let mut failures = 0;
-    for allocation in latest {
-        for task in printer.tasks(&allocation.spec.group) {
-            failures += count_failure(printer.print(allocation.clone(), task).await)?;
+    for source in latest {
+        for task in args.tasks(source) {
+            let mut outcome = printer.print(source.clone(), task.clone(), args.options()).await;
+            if outcome.as_ref().is_err_and(|error| error.is::<NoPreviousRun>())
+                && let Some(earlier) = choose::before(sources, source).filter(|it| it.log.tasks.contains(&task))
+            {
+                note!("Using allocation {}.", earlier.log.name);
+                outcome = printer.print(earlier.clone(), task, LogOptions { previous: false, ..args.options() }).await;
+            }
+            failures += count_failure(outcome)?;
         }
     }
     conclude(failures)
 }
 
-fn latest_of_each_slot(allocations: &[Allocation]) -> Vec<&Allocation> {
-    let mut started: Vec<&Allocation> = allocations.iter().filter(|it| it.status.acknowledged).collect();
-    // One that was taken back, or whose successor was dropped, is not the newest.
-    started.sort_by_key(|allocation| (allocation.should_run(), allocation.status.succeeded, allocation.spec.serial));
-    let by_slot: BTreeMap<_, _> = started
+/// A periodic or parameterized job has no logs of its own, so the latest job that it has launched takes its place.
+async fn turn_to_launched(client: &drover_client::Client, found: &mut Found, uid: &str) -> Result<()> {
+    let is_launcher = found.job.as_ref().is_some_and(|job| job.spec.is_launcher());
+    let own = found.sources.iter().map(|source| &source.log).find(|log| log.job_uid == uid);
+    let Some(log) = own else {
+        if is_launcher {
+            bail!("{} only launches other jobs, and none of them has a log", found.subject.title());
+        }
+        return Ok(());
+    };
+    if found.subject.kind == Kind::of::<Allocation>() || (!is_launcher && found.subject.name.as_ref() == Some(&log.job))
+    {
+        return Ok(());
+    }
+    note!("Using job {}.", log.job);
+    found.subject.name = Some(log.job.clone());
+    found.job = match client.get::<drover_schemas::Job>(&found.subject.path()).await {
+        Err(error) if error.code() == Some(404) => None,
+        job => Some(job?).filter(|job| job.metadata.uid.as_deref() == Some(uid)),
+    };
+    Ok(())
+}
+
+fn list(mut sources: Vec<Source>, args: &LogsArgs) -> Result<()> {
+    sources.retain(|source| !args.tasks(source).is_empty());
+    sources.sort_by_key(|source| (source.log.created_at, source.log.serial));
+    let time = |time: Option<Time>| time.map(|time| time.to_string()).unwrap_or_default();
+    let rows = sources
         .into_iter()
-        .map(|it| ((&it.spec.group.name, it.spec.slot(), (it.spec.canary || it.spec.surge) && it.should_run()), it))
-        .collect();
-    by_slot.into_values().collect()
+        .map(|Source { log, .. }| vec![log.name, log.job, log.node, time(log.created_at), time(log.finished_at)]);
+    let header = ["ALLOCATION", "JOB", "NODE", "CREATED", "FINISHED"].map(String::from).to_vec();
+    output::write(Columns::default().render(&Vec::from_iter([header].into_iter().chain(rows))).as_bytes())
 }
 
 /// One node that is down does not keep the others' logs back.
@@ -96,93 +143,83 @@ fn count_failure(outcome: Result<()>) -> Result<u32> {
 }
 
 fn conclude(failures: u32) -> Result<()> {
-    if failures > 0 { bail!("{failures} of the logs could not be read to the end") } else { Ok(()) }
+    if failures > 0 { bail!("{failures} of the logs could not be read whole") } else { Ok(()) }
 }
 
-impl Printer<'_> {
-    fn tasks(&self, group: &Group) -> impl Iterator<Item = String> + use<> {
-        let wanted = |only: &Option<String>, name: &str| only.as_deref().is_none_or(|only| only == name);
-        let tasks = group
-            .tasks
-            .iter()
-            .filter(|task| wanted(&self.args.group, &group.name) && wanted(&self.args.task, &task.name));
-        tasks.map(|task| task.name.clone()).collect::<Vec<_>>().into_iter()
+impl LogsArgs {
+    fn wants(&self, group: &str, task: &str) -> bool {
+        self.group.as_deref().is_none_or(|only| only == group) && self.task.as_deref().is_none_or(|only| only == task)
     }
 
-    /// Takes up each allocation as it starts, until the subject has ended and all has been printed.
-    async fn follow(&self, subject: &Scope, allocations: &Scope, mut seen: HashSet<Option<String>>) -> Result<()> {
-        let (mut subject_events, mut events) = (subject.watch(self.client), allocations.watch(self.client));
-        let (mut printing, mut has_ended, mut failures) = (FuturesUnordered::new(), false, 0);
-        while !(has_ended && printing.is_empty()) {
-            let found: Vec<Allocation> = tokio::select! {
-                Some(outcome) = printing.next() => {
-                    failures += count_failure(outcome)?;
-                    continue;
-                }
-                event = events.try_next() => match event? {
-                    Some(Event::InitApply(object) | Event::Apply(object)) => vec![typed(&object)?],
-                    _ => continue,
-                },
-                event = subject_events.try_next(), if !has_ended => {
-                    has_ended = match event? {
-                        Some(Event::InitApply(object) | Event::Apply(object)) => is_over(&typed(&object)?),
-                        event => matches!(event, Some(Event::Delete(_))),
-                    };
-                    // The other watch may be behind this one.
-                    if has_ended { allocations.fetch(self.client).await.unwrap_or_default() } else { continue }
-                }
-            };
-            for allocation in found.iter().filter(|it| it.status.acknowledged && seen.insert(it.metadata.uid.clone())) {
-                printing.extend(self.tasks(&allocation.spec.group).map(|task| self.print(allocation.clone(), task)));
-            }
-            if printing.len() > MOST_FOLLOWED {
-                bail!("more than {MOST_FOLLOWED} tasks cannot be followed at once; give --group, --task or alloc/NAME");
-            }
-        }
-        conclude(failures)
+    fn tasks(&self, Source { log, .. }: &Source) -> Vec<String> {
+        log.tasks.iter().filter(|task| self.wants(&log.group, task)).cloned().collect()
     }
 
-    async fn print(&self, allocation: Allocation, task: String) -> Result<()> {
-        let [namespace, name] =
-            [allocation.metadata.namespace, allocation.metadata.name].map(Option::unwrap_or_default);
-        let source = if allocation.spec.group.tasks.len() > 1 { format!("{name}/{task}") } else { name.clone() };
-        let LogsArgs { follow, tail, stdout, stderr, .. } = *self.args;
-        let stream = stdout.then_some(LogStream::Stdout).or(stderr.then_some(LogStream::Stderr));
-        let query = serde_urlencoded::to_string(LogOptions { follow, tail_lines: tail, stream })?;
-        let path =
-            format!("{}/log?task={task}&{query}", Scope::one(Kind::of::<Allocation>(), &namespace, &name).path());
-        let mut request = Client::request(Method::GET, &path, None::<&()>)?;
-        request.extensions_mut().insert(Deadlines::QUIET);
-
-        let failed = || format!("cannot read the log of {source}");
-        let kept = allocation.status.tasks.iter().find(|it| it.name == task).map(|it| &*it.last_output);
-        let kept = kept.filter(|kept| !kept.is_empty() && stream.is_none() && tail.is_none());
-        let response = match (self.client.send(request).await, kept) {
-            (Err(error), Some(kept)) => return self.print_kept(&source, kept, &error.to_string()),
-            (response, _) => response.with_context(failed)?,
+    fn options(&self) -> LogOptions {
+        let Self { follow, tail, stdout, stderr, timestamps, previous, .. } = *self;
+        let (since_seconds, since_time) = match self.since {
+            Some(Since::Ago(span)) => (Some(span.as_millis().div_ceil(1000)), None),
+            Some(Since::Time(time)) => (None, Some(time)),
+            None => (None, None),
         };
-        let (mut pieces, mut partial, mut is_empty) = (response.into_body().into_data_stream(), Vec::new(), true);
-        while let Some(piece) = pieces.try_next().await.with_context(failed)? {
-            is_empty &= piece.is_empty();
-            if !self.with_source {
-                output::write(&piece)?;
+        let stream = stdout.then_some(LogStream::Stdout).or(stderr.then_some(LogStream::Stderr));
+        LogOptions {
+            follow,
+            tail_lines: tail,
+            stream,
+            since_seconds,
+            since_time,
+            timestamps,
+            previous,
+            ..LogOptions::default()
+        }
+    }
+}
+
+/// Takes up each allocation as it starts, until the subject has ended and all has been printed.
+async fn follow(printer: &Printer<'_>, args: &LogsArgs, found: &Found, latest: &[&Source]) -> Result<()> {
+    let (client, subject) = (printer.client, &found.subject);
+    let allocations = if found.job.is_some() { subject.children(Kind::of::<Allocation>()) } else { subject.clone() };
+    let (mut subject_events, mut events) = (subject.watch(client), allocations.watch(client));
+    let mut seen: HashSet<String> = found.sources.iter().map(|source| source.log.uid.clone()).collect();
+    let (mut printing, mut failures) = (FuturesUnordered::new(), 0);
+    let (mut due, mut options): (Vec<Source>, _) = (latest.iter().copied().cloned().collect(), args.options());
+    loop {
+        for source in std::mem::take(&mut due) {
+            printing.extend(
+                args.tasks(&source).into_iter().map(|task| printer.print(source.clone(), task, options.clone())),
+            );
+        }
+        // All that a later allocation writes is new, however much of it is there by the time that it is asked for.
+        (options.tail_lines, options.since_seconds) = (None, None);
+        if printing.len() > MOST_FOLLOWED {
+            bail!("more than {MOST_FOLLOWED} tasks cannot be followed at once; give --group, --task or alloc/NAME");
+        }
+        if printer.has_ended.get() && printing.is_empty() {
+            return conclude(failures);
+        }
+        let news: Vec<Allocation> = tokio::select! {
+            Some(outcome) = printing.next() => {
+                failures += count_failure(outcome)?;
                 continue;
             }
-            partial.extend_from_slice(&piece);
-            let whole = partial.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-            let rest = partial.split_off(if partial.len() > LONGEST_LINE { partial.len() } else { whole });
-            write_lines(&source, &std::mem::replace(&mut partial, rest))?;
-        }
-        match kept.filter(|_| is_empty) {
-            Some(kept) => self.print_kept(&source, kept, "its node has removed it"),
-            None => write_lines(&source, &partial),
-        }
-    }
-
-    /// The end of a failed task's output, which its status has.
-    fn print_kept(&self, source: &str, text: &str, why: &str) -> Result<()> {
-        note!("only the last lines of the log of {source} are left: {why}");
-        if self.with_source { write_lines(source, text.as_bytes()) } else { output::write(text.as_bytes()) }
+            event = events.try_next() => match event? {
+                Some(Event::InitApply(object) | Event::Apply(object)) => vec![typed(&object)?],
+                _ => continue,
+            },
+            event = subject_events.try_next(), if !printer.has_ended.get() => {
+                printer.has_ended.set(match event? {
+                    Some(Event::InitApply(object) | Event::Apply(object)) => is_over(&typed(&object)?),
+                    // A new list does not say what has been deleted meanwhile.
+                    Some(Event::InitDone) => client.get::<Value>(&subject.path()).await.is_err_and(|it| it.code() == Some(404)),
+                    event => matches!(event, Some(Event::Delete(_))),
+                });
+                // The other watch may be behind this one.
+                if printer.has_ended.get() { allocations.fetch(client).await.unwrap_or_default() } else { continue }
+            }
+        };
+        let started = news.into_iter().filter(|it| it.status.acknowledged);
+        due.extend(started.filter(|it| seen.insert(it.metadata.uid.clone().unwrap_or_default())).map(Source::from));
     }
 }
 
@@ -190,9 +227,4 @@ fn is_over(subject: &Value) -> bool {
     let phase = &subject["status"]["phase"];
     phase == "Lost"
         || matches!(JobPhase::deserialize(phase), Ok(JobPhase::Complete | JobPhase::Failed | JobPhase::Stopped))
-}
-
-fn write_lines(source: &str, text: &[u8]) -> Result<()> {
-    let lines = text.split_inclusive(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\n").unwrap_or(line));
-    output::write(&lines.flat_map(|line| [b"[", source.as_bytes(), b"] ", line, b"\n"]).collect::<Vec<_>>().concat())
 }

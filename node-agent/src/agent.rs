@@ -112,6 +112,7 @@ impl Agent {
             found.boot.clone(),
             config.permissions,
             config.dns.clone(),
+            spawner.clone(),
         );
         let (drivers, disk) = (Drivers::new(raw_exec, docker, config.drivers), Arc::new(dir.clone()));
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use drover_schemas::{Driver, Duration, Memory, Time};
 use tokio::sync::watch;
 
+use crate::logs::kept;
 use crate::runner::Host;
 use crate::session::Profile;
 use crate::state::blocking;
@@ -93,8 +94,16 @@ async fn empty_finished(host: &Host, allocations: &Allocations, limits: Limits) 
     let empty = move || {
         let with_folders = dir.with_folders();
         finished.retain(|(_, uid)| with_folders.contains(uid));
-        for error in limits.surplus(finished).iter().filter_map(|uid| dir.empty(uid).err()) {
-            tracing::debug!("{}", drover_client::chain(&error));
+        // The logs of collected allocations count with those that the server still has.
+        finished.extend(kept::all(&dir).filter(|(_, uid)| !with_folders.contains(uid)));
+        for uid in limits.surplus(finished) {
+            let outcome = match with_folders.contains(&uid) {
+                true => dir.empty(&uid).map_err(|error| drover_client::chain(&error)),
+                false => kept::remove(&dir, &uid).map_err(|error| error.to_string()),
+            };
+            if let Err(cause) = outcome {
+                tracing::debug!("cannot remove the files of allocation {uid}: {cause}");
+            }
         }
     };
     let _ = blocking(empty).await;

@@ -64,7 +64,14 @@ impl Node {
             boot: boot.clone(),
             node: name.clone(),
         };
-        let docker = Docker::new(dir.images(), name.clone(), boot.clone(), Permissions::default(), Vec::new());
+        let docker = Docker::new(
+            dir.images(),
+            name.clone(),
+            boot.clone(),
+            Permissions::default(),
+            Vec::new(),
+            processes.spawner.clone(),
+        );
         let host = Arc::new(Host {
             credential,
             dir,

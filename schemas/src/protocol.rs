@@ -1,10 +1,13 @@
 //! The messages of the routes that Drover adds to the Kubernetes API, for its own controllers and agents.
 
+mod log;
+
 use k8s_openapi::Metadata;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
+pub use self::log::*;
 use crate::resource::is_default;
 use crate::{Allocation, Cpu, Duration, Kind, Memory, ObjectMeta};
 
@@ -233,6 +236,10 @@ pub struct Call {
     pub allocation: String,
     pub task: String,
     pub request: CallRequest,
+    /// With `Logs` and no allocation. The answer is a list of [`AllocationLog`]s. It is no request of its own, since an
+    /// agent that does not know a request fails its whole heartbeat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub search: Option<LogSearch>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -266,29 +273,17 @@ pub struct Usage {
 
 /// The query of `nodes/NAME/calls/ID`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct CallOutcome {
     /// Why the agent cannot serve the call. Without it, the request's body is the answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-}
-
-/// The query of `allocations/NAME/log`, besides `task`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct LogOptions {
+    /// The error lies in what was asked, and not in something that the node lacks.
     #[serde(skip_serializing_if = "is_default")]
-    pub follow: bool,
+    pub is_bad_request: bool,
+    /// With a log: the agent's [`LOG_VERSION`].
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub tail_lines: Option<u64>,
-    /// Omitted, both streams come in the order in which they were read.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub stream: Option<LogStream>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum LogStream {
-    Stdout,
-    Stderr,
+    pub log_version: Option<u32>,
 }
 
 /// Takes manifests, and `namespace` for those that name none. It answers with a [`crate::forecast::Forecast`].

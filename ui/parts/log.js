@@ -100,7 +100,7 @@ export function logCard(allocation, task) {
   const {value, error} = use(path, "", async (source, signal) => {
     const response = await send(path, {signal});
     const pane = source.value ?? new Pane();
-    // A log has no positions to resume from, so its end is read anew.
+    // The pane shows only the log's end, so that is read anew.
     pane.clear();
     source.set(pane);
     for await (const piece of pieces(response)) pane.append(piece);

@@ -85,6 +85,9 @@ impl Deed {
         match route {
             Route::Collection(scope) | Route::Traefik(scope) => on_list(scope),
             Route::Reservations(scope) => Self { name: String::new(), verb: "list", ..on_list(scope) },
+            Route::Logs(scope) => {
+                Self { resource: "allocations/log".into(), name: String::new(), verb, ..on_list(scope) }
+            }
             Route::Why(target) => Self::on(verb, target, "/why"),
             Route::Observe(Some(node), topic) => own(&format!("nodes/{}", topic.name()), node),
             Route::Observe(None, topic) => own(topic.name(), ""),
@@ -155,7 +158,7 @@ pub(super) fn is_of_note(Request { identity, route, head, .. }: &Request) -> boo
             Route::TaskToken(_) | Route::AccountToken(_) | Route::Reset { .. } | Route::Rotate(_) => true,
             Route::Changes | Route::Snapshot | Route::Session => true,
             Route::Observe(_, topic) => *topic == Topic::Debug || head.method == Method::PUT,
-            Route::Why(_) | Route::Plan | Route::Reservations(_) | Route::Targets => false,
+            Route::Why(_) | Route::Plan | Route::Reservations(_) | Route::Targets | Route::Logs(_) => false,
             Route::Liveness
             | Route::Readiness
             | Route::Ui
@@ -188,7 +191,7 @@ pub(super) fn check(identity: &Identity, request: &Request) -> Result<(), ApiErr
         Identity::Joiner(_) => matches!(route, Route::Join),
         Identity::Host => matches!(route, Route::Rotate(_)),
         Identity::Peer => {
-            matches!(route, Route::Task(..) | Route::Observe(Some(_), _))
+            matches!(route, Route::Task(..) | Route::Logs(_) | Route::Observe(Some(_), _))
                 || (is_get && matches!(route, Route::Heartbeat { .. }))
         }
         Identity::Node(node) => node_may(node, request)?,
@@ -211,6 +214,7 @@ pub(super) fn check(identity: &Identity, request: &Request) -> Result<(), ApiErr
             Route::Collection(_)
             | Route::Object(..)
             | Route::Task(..)
+            | Route::Logs(_)
             | Route::AccountToken(_)
             | Route::Dispatch(_)
             | Route::Pods(_)
@@ -270,7 +274,7 @@ fn node_may(node: &str, Request { api, route, head, query, .. }: &Request) -> Re
         Route::Task(..) | Route::AccountToken(_) | Route::Dispatch(_) | Route::Pods(_) | Route::Review(_) => false,
         Route::Changes | Route::Join | Route::Snapshot | Route::Rotate(_) | Route::Reset { .. } => false,
         Route::Traefik(_) | Route::Why(_) | Route::Plan | Route::Reservations(_) => false,
-        Route::Observe(..) | Route::Targets | Route::Session => false,
+        Route::Observe(..) | Route::Targets | Route::Session | Route::Logs(_) => false,
     })
 }
 

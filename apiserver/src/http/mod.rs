@@ -8,6 +8,7 @@ mod dispatch;
 mod host;
 mod inventory;
 mod leash;
+mod logs;
 mod nodes;
 mod observe;
 mod openapi;
@@ -187,6 +188,7 @@ async fn serve(request: &Arc<Request>, body: Body) -> Result<Response, ApiError>
         (_, Route::Pods(PodRoute::Log(target))) => pods::log(request, target).await,
         (_, Route::Pods(PodRoute::Exec(target))) => pods::exec(request.clone(), target.clone()).await,
         (_, Route::Task(target, service)) => nodes::call(request, target, *service, &head.uri, body).await,
+        (_, Route::Logs(scope)) => logs::search(request, scope).await,
         (_, Route::TaskToken(target)) => tokens::for_task(request, target).await,
         (_, Route::AccountToken(target)) => tokens::for_account(request, target, body).await,
         (_, Route::Dispatch(target)) => dispatch::serve(request, target, body).await,

@@ -18,7 +18,7 @@ use super::leash::Leash;
 use super::query::{Query, parameters};
 use super::request::Request;
 use super::route::{Target, TaskService};
-use super::{Api, authorize, body, success};
+use super::{Api, authorize, body, logs, success};
 use crate::access;
 use crate::audit::Entry;
 use crate::error::ApiError;
@@ -57,13 +57,13 @@ pub(super) async fn heartbeat(api: &Api, node: &str, uri: &Uri) -> Result<Respon
 
 /// Answers the agent with the client's input, or else once the client has read all of its body, or has left.
 pub(super) async fn answer(request: &Arc<Request>, node: &str, id: &str, body: Body) -> Result<Response, ApiError> {
-    let CallOutcome { error } = parameters(&request.head.uri)?;
+    let outcome: CallOutcome = parameters(&request.head.uri)?;
     let done = CancellationToken::new();
     let guard = done.clone().drop_guard();
     let body = Body::from_stream(body.into_data_stream().inspect(move |_| {
         let _held_until_dropped = &guard;
     }));
-    if let Some(input) = request.api.calls.answer(node, id, error.map_or(Ok(body), Err))? {
+    if let Some(input) = request.api.calls.answer(node, id, (outcome, body))? {
         return Ok(Leash::new(request).on(input).into_response());
     }
     Leash::new(request).hold(done.cancelled()).await?;
@@ -78,9 +78,9 @@ pub(super) async fn call(
     uri: &Uri,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let (api, query) = (&request.api, Query::parse(uri)?);
+    let api = &request.api;
     let (asked, content_type) = match service {
-        TaskService::Log => (CallRequest::Logs(parameters(uri)?), "text/plain; charset=utf-8"),
+        TaskService::Log => return logs::read(request, target, uri).await,
         TaskService::Usage => (CallRequest::Usage, "application/json"),
         TaskService::Exec => (CallRequest::Exec(exec_options(uri)?), "application/octet-stream"),
     };
@@ -91,23 +91,25 @@ pub(super) async fn call(
         let found = api.storage.cache.typed(&target.namespace, &target.name);
         found.ok_or_else(|| ApiError::not_found(target.kind, &target.name))?
     };
-    let names: Vec<&str> = spec.group.tasks.iter().map(|task| &*task.name).collect();
-    let task = match (query.task.as_deref(), &names[..]) {
-        (None, [only]) => only,
-        (Some(task), _) if names.contains(&task) => task,
-        _ => return Err(ApiError::bad_request(format!("name one of the allocation's tasks: {}", names.join(", ")))),
-    };
+    let task = task_among(uri, &Vec::from_iter(spec.group.tasks.into_iter().map(|task| task.name)))?;
     let input = (service == TaskService::Exec).then(|| Leash::new(request).on(body));
     let body = match holder_of(request, &spec.node_name).await? {
         Some(peer) => {
             let method = if input.is_some() { Method::POST } else { Method::GET };
             peer.pass_on(method, uri, input.unwrap_or_default()).await?
         }
-        None => {
-            api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task.to_owned(), asked, input).await?
-        }
+        None => api.calls.place(&spec.node_name, metadata.uid.unwrap_or_default(), task, asked, input).await?,
     };
     Ok(([(CONTENT_TYPE, content_type)], Leash::new(request).on(body)).into_response())
+}
+
+/// The task that the query names, or the only one.
+pub(super) fn task_among(uri: &Uri, names: &[String]) -> Result<String, ApiError> {
+    match (Query::parse(uri)?.task, names) {
+        (None, [only]) => Ok(only.clone()),
+        (Some(task), _) if names.contains(&task) => Ok(task),
+        _ => Err(ApiError::bad_request(format!("name one of the allocation's tasks: {}", names.join(", ")))),
+    }
 }
 
 /// The server to which the node's agent is connected. `None` is this one.

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::nodes;
-use super::query::parameters;
+use super::query::{Flag, parameters};
 use super::request::Request;
 use super::route::{Target, TaskService};
 use crate::error::ApiError;
@@ -67,6 +67,12 @@ fn translate(uri: &Uri, target: &Target, route: &str, kept: &[&str]) -> Result<U
     let mut pairs: Vec<(String, String)> = parameters(uri)?;
     pairs.retain(|(name, _)| name == "container" || kept.contains(&&**name));
     pairs.iter_mut().filter(|(name, _)| name == "container").for_each(|(name, _)| *name = "task".into());
+    pairs.retain(|(name, value)| name != "stream" || value != "All");
+    for (name, value) in pairs.iter_mut().filter(|(name, _)| ["follow", "previous", "timestamps"].contains(&&**name)) {
+        let Flag(is_set) =
+            value.clone().try_into().map_err(|cause| ApiError::bad_request(format!("{name}: {cause}")))?;
+        *value = is_set.to_string();
+    }
     let (Target { kind, namespace, name }, query) =
         (target, serde_urlencoded::to_string(pairs).map_err(ApiError::bad_request)?);
     let path = format!("{}/namespaces/{namespace}/{}/{name}/{route}?{query}", kind.api_root(), kind.plural);
@@ -74,12 +80,8 @@ fn translate(uri: &Uri, target: &Target, route: &str, kept: &[&str]) -> Result<U
 }
 
 pub(super) async fn log(request: &Arc<Request>, target: &Target) -> Result<Response, ApiError> {
-    let asked: Vec<(String, String)> = parameters(&request.head.uri)?;
-    let lacking = ["previous", "timestamps", "sinceSeconds", "sinceTime", "limitBytes"];
-    if let Some((name, _)) = asked.iter().find(|(name, value)| lacking.contains(&&**name) && value != "false") {
-        return Err(ApiError::bad_request(format!("{name} is not supported; a log takes follow and tailLines")));
-    }
-    let uri = translate(&request.head.uri, target, "log", &["follow", "tailLines"])?;
+    let kept = ["follow", "tailLines", "previous", "timestamps", "sinceSeconds", "sinceTime", "limitBytes", "stream"];
+    let uri = translate(&request.head.uri, target, "log", &kept)?;
     nodes::call(request, target, TaskService::Log, &uri, Body::empty()).await
 }
 

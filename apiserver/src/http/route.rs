@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use drover_schemas::protocol::{
-    AUTHORITY_PATH, CHANGES_PATH, DEBUG_PATH, JOIN_PATH, LOG_LEVEL_PATH, METRICS_PATH, PLAN_PATH, RESERVATIONS_PATH,
-    ROTATE_PATH, SESSIONS_PATH, SNAPSHOT_PATH, TARGETS_PATH, TRAEFIK_PATH, WRITES_PATH,
+    AUTHORITY_PATH, CHANGES_PATH, DEBUG_PATH, JOIN_PATH, LOG_LEVEL_PATH, LOGS_PATH, METRICS_PATH, PLAN_PATH,
+    RESERVATIONS_PATH, ROTATE_PATH, SESSIONS_PATH, SNAPSHOT_PATH, TARGETS_PATH, TRAEFIK_PATH, WRITES_PATH,
 };
 use drover_schemas::rbac::ServiceAccount;
 use drover_schemas::{Allocation, Job, KINDS, Kind, Node, Service};
@@ -26,6 +26,8 @@ pub(super) enum Route {
     Collection(Scope),
     Object(Target, Subresource),
     Task(Target, TaskService),
+    /// The search for the logs that nodes keep. Its scope is of allocations.
+    Logs(Scope),
     TaskToken(Target),
     AccountToken(Target),
     Dispatch(Target),
@@ -140,6 +142,7 @@ static TABLE: LazyLock<Table> = LazyLock::new(|| {
     table.add(PLAN_PATH, "POST", |_| Route::Plan);
     table.add(SESSIONS_PATH, "POST", |_| Route::Session);
     table.add(RESERVATIONS_PATH, "GET", |parts| Route::Reservations(parts.scope(Kind::of::<Allocation>())));
+    table.add(format!("{LOGS_PATH}/{{namespace}}"), "GET", |parts| Route::Logs(parts.scope(Kind::of::<Allocation>())));
     table.add(TARGETS_PATH, "GET", |_| Route::Targets);
     for (path, topic) in [(METRICS_PATH, Topic::Metrics), (DEBUG_PATH, Topic::Debug), (LOG_LEVEL_PATH, Topic::LogLevel)]
     {
@@ -252,6 +255,7 @@ impl Route {
             Self::Writes => "writes",
             Self::Heartbeat { .. } => "heartbeats",
             Self::Task(..) | Self::Pods(_) | Self::Observe(Some(_), _) | Self::CallAnswer { .. } => "calls",
+            Self::Logs(_) => "calls",
             Self::Plan => "plans",
             _ => "other",
         }

@@ -167,7 +167,7 @@ pub(crate) struct NodeArgs {
     /// Allow containers to mount the host's paths and Docker's volumes, and artifacts to be the host's files
     #[arg(long)]
     pub allow_host_paths: bool,
-    /// How long to keep the folders and logs of finished allocations, and unused images and artifacts
+    /// How long to keep the logs of finished allocations, their folders until they are collected, and unused images and artifacts
     #[arg(long, value_name = "DURATION", default_value = "24h")]
     pub keep_for: Duration,
     /// How many finished allocations keep their folders and logs

@@ -249,6 +249,18 @@ pub(crate) struct LogsArgs {
     /// Start this many lines before the end
     #[arg(long, value_name = "LINES")]
     pub tail: Option<u64>,
+    /// Only the lines of this last span, such as 10m, or from this time on, such as 2026-01-31T12:00:00Z
+    #[arg(long, value_name = "DURATION|TIME")]
+    pub since: Option<crate::logs::Since>,
+    /// Put its time before each line
+    #[arg(long)]
+    pub timestamps: bool,
+    /// The run before the task's last restart, or else the slot's allocation before this one
+    #[arg(short, long, conflicts_with = "follow")]
+    pub previous: bool,
+    /// List the allocations that have logs, collected ones too
+    #[arg(long, conflicts_with_all = ["follow", "tail", "since", "timestamps", "previous", "stdout", "stderr"])]
+    pub list: bool,
     /// Only standard output
     #[arg(long, conflicts_with = "stderr")]
     pub stdout: bool,

@@ -91,7 +91,7 @@ fn ports_networks_mounts_and_the_rest_have_their_effect() {
         let shown = image.docker(&["inspect", "--format", format, &image.containers()[0]]).succeeds();
         assert_eq!(
             shown,
-            format!("{mode} web map[max-file:2 max-size:65536]\n"),
+            format!("{mode} web map[compress:false max-file:2 max-size:65536]\n"),
             "Docker's copy of the log is bounded too"
         );
     }

@@ -215,7 +215,11 @@ fn it_reads_logs_and_runs_commands_through_pods(store: Store) {
     until("it has written", || kubectl.ok(&format!("logs {pod} --tail=1")) == "two\n");
     assert_eq!(kubectl.ok(&format!("logs {pod} -c first -f")), "prepared\n");
     assert_eq!(kubectl.ok("logs -l drover.dev/job=web"), "one\ntwo\n");
-    kubectl.run(&format!("logs {pod} --previous")).fails_with("previous is not supported");
+    kubectl.run(&format!("logs {pod} --previous")).fails_with("no previous run");
+    let stamped = kubectl.ok(&format!("logs {pod} --timestamps --since=1h --tail=1"));
+    assert!(stamped.starts_with("20") && stamped.ends_with("Z two\n"), "{stamped}");
+    assert_eq!(kubectl.ok(&format!("logs {pod} --since-time=2200-01-01T00:00:00Z")), "");
+    assert_eq!(kubectl.ok(&format!("logs {pod} --limit-bytes=5")), "one\nt");
 
     assert_eq!(kubectl.ok(&format!("exec {pod} -- printenv DROVER_TASK")), "main\n");
     let ran =

@@ -27,7 +27,7 @@ fn is_for_any_user(method: &str, path: &str) -> bool {
 
 fn is_for_viewers(method: &str, path: &str) -> bool {
     let kinds = "jobs jobversions allocations deployments services volumes traefik traefik/{namespace} nodes pods configmaps events namespaces resourcequotas serviceaccounts leases";
-    let parts = "jobs/status jobs/scale deployments/status volumes/status nodes/status allocations/status allocations/log allocations/usage pods/log jobs/why allocations/why nodes/why nodes/usage nodes/metrics targets reservations";
+    let parts = "jobs/status jobs/scale deployments/status volumes/status nodes/status allocations/status allocations/log allocations/usage pods/log logs/{namespace} jobs/why allocations/why nodes/why nodes/usage nodes/metrics targets reservations";
     let resource = path.replace("/namespaces/{namespace}", "").replace("/{name}", "");
     let resource = resource.split_once("/v1/").map_or("", |(_, resource)| resource);
     is_for_any_user(method, path)

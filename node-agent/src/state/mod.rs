@@ -3,6 +3,7 @@
 //! ```text
 //! state/UID.json   the allocation and its state machine
 //! runs/UID/        the supervisors' sockets and files, and the logs
+//! logs/UID/        the logs, once the server has collected the allocation
 //! allocs/UID/      what the tasks work in
 //! artifacts/       downloads that have a checksum
 //! volumes/, csi/   see `volumes`
@@ -165,6 +166,9 @@ impl DataDir {
     pub fn remove(&self, uid: &str) -> Result<(), FileError> {
         if let Err(cause) = crate::network::dismantle(&self.runs(uid)) {
             tracing::warn!("the network of allocation {uid} is left as it is: {cause}");
+        }
+        if let Err(cause) = crate::logs::kept::keep(self, uid) {
+            tracing::warn!("the logs of allocation {uid} cannot be kept: {}", drover_client::chain(&cause));
         }
         for folder in [self.work(uid), self.runs(uid)] {
             remove_tree(&folder).map_err(files::failed("remove", &folder))?;

@@ -121,9 +121,10 @@ pub struct Steward {
 
 /// What of an allocation is worth saving: the rest changes with every report.
 fn essence(allocation: &Allocation) -> Arc<Allocation> {
-    let ObjectMeta { name, namespace, uid, labels, owner_references, .. } = allocation.metadata.clone();
+    let ObjectMeta { name, namespace, uid, labels, owner_references, creation_timestamp, .. } =
+        allocation.metadata.clone();
     Allocation::new(
-        ObjectMeta { name, namespace, uid, labels, owner_references, ..ObjectMeta::default() },
+        ObjectMeta { name, namespace, uid, labels, owner_references, creation_timestamp, ..ObjectMeta::default() },
         allocation.spec.clone(),
     )
     .into()

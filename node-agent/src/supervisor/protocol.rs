@@ -1,7 +1,7 @@
 //! What agents and supervisors say to each other, one JSON value a line, and the files of a run.
 //!
 //! A supervisor keeps running its old binary after an upgrade. So these are formats: add to them and change nothing.
-//! Either side ignores a line that it does not understand. `Launch` alone always stays within one release.
+//! Either side ignores a line that it does not understand. `Launch` and `Attach` always stay within one release.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -29,6 +29,8 @@ pub(crate) const OWNER_VARIABLE: &str = "DROVER_AGENT_DIR";
 pub(crate) enum Command {
     /// The first line of the first connection. A supervisor that does not get it ends without a trace.
     Launch(Box<Launch>),
+    /// In place of `Launch`: the process only writes the log of a container.
+    Attach(Box<crate::logs::attach::Attach>),
     Stop {
         signal: Signal,
         grace: Duration,
@@ -118,16 +120,16 @@ pub(crate) struct End {
     pub outcome: Outcome,
 }
 
-/// `TASK.NUMBER.sock`, `.launched`, `.stopping` and `.ended`, in the folder of an allocation's runs.
+/// `TASK.NUMBER.sock`, `.launched`, `.stopping`, `.copied` and `.ended`, in the folder of an allocation's runs.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RunFiles {
     pub dir: PathBuf,
     pub task: String,
-    number: u32,
+    pub number: u32,
 }
 
 impl RunFiles {
-    const SUFFIXES: [&str; 4] = ["sock", "launched", "stopping", "ended"];
+    const SUFFIXES: [&str; 5] = ["sock", "launched", "stopping", "copied", "ended"];
 
     pub fn new(dir: &Path, task: &str, number: u32) -> Self {
         Self { dir: dir.into(), task: task.into(), number }
@@ -163,6 +165,11 @@ impl RunFiles {
     /// For a container, which cannot remember that it was told to stop.
     pub fn stopping(&self) -> PathBuf {
         self.path("stopping")
+    }
+
+    /// For a container: how far the process that is attached to it has copied its output.
+    pub fn copied(&self) -> PathBuf {
+        self.path("copied")
     }
 
     pub fn ended(&self) -> PathBuf {

@@ -21,7 +21,7 @@ use super::sys::{self, SingleThreaded};
 use super::tree::Tree;
 use crate::cgroups::Cgroup;
 use crate::driver::{Exit, Outcome, Progress};
-use crate::logs::LogWriter;
+use crate::logs::{self, LogWriter};
 use crate::state::file;
 
 const LAUNCH_WITHIN: Duration = Duration::from_secs(60);
@@ -65,7 +65,12 @@ pub(super) fn run(process: &SingleThreaded, listener: UnixListener) -> io::Resul
         commands = agent.receive();
     }
     let mut commands = commands.into_iter();
-    let Some(Command::Launch(launch)) = commands.next() else { return Ok(()) };
+    let launch = match commands.next() {
+        Some(Command::Launch(launch)) => launch,
+        Some(Command::Attach(order)) => return logs::attach::run(&order, &listener, &agent),
+        _ => return Ok(()),
+    };
+    logs::begin_run(&launch.files, launch.logs);
     let files = launch.files.clone();
     let mut audience = Audience { listener, links: vec![agent], progress: None, outcome: None };
     let outcome = match Supervisor::launch(process, *launch, &audience) {

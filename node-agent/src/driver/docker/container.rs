@@ -143,12 +143,15 @@ pub(super) fn table(entries: &BTreeMap<String, Text>) -> HashMap<String, String>
     entries.iter().map(|(key, value)| (key.clone(), value.0.clone())).collect()
 }
 
-/// Docker's own copy of the log only has to bridge an agent's absence. For other drivers it keeps a bounded cache.
+/// Docker's own copy of the log only has to bridge a restart of Docker. For other drivers it keeps a bounded cache.
 fn logging(task: &Task) -> HostConfigLogConfig {
-    let kind = task.config.logging.as_ref().map_or("json-file", |logging| &logging.kind);
+    // Unlike `json-file`, `local` keeps bytes that are not UTF-8.
+    let kind = task.config.logging.as_ref().map_or("local", |logging| &logging.kind);
     let bounds =
         [("max-size", task.logs.max_file_size().0.to_string()), ("max-file", task.logs.max_files().to_string())];
     let bounds = bounds.into_iter().filter(|_| ["json-file", "local"].contains(&kind));
+    // Docker refuses to compress a log of one file.
+    let bounds = bounds.chain((kind == "local").then(|| ("compress", "false".to_owned())));
     let given = task.config.logging.iter().flat_map(|logging| table(&logging.config));
     let config = bounds.map(|(key, value)| (key.into(), value)).chain(given).collect();
     HostConfigLogConfig { typ: Some(kind.into()), config: Some(config) }

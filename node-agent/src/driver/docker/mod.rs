@@ -7,12 +7,13 @@ mod anchor;
 mod container;
 mod images;
 mod mount;
+mod output;
 mod streams;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bollard::errors::Error;
@@ -32,7 +33,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 pub use self::container::Permissions;
 pub(crate) use self::container::label;
 use self::images::Images;
-use super::{Driver, Exit, ExitStatus, Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep, Terminal};
+use super::{Driver, Exit, ExitStatus, Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep, Spawner, Terminal};
 use crate::housekeeping::Limits;
 use crate::state::{blocking, file};
 use crate::supervisor::protocol::{End, RunFiles};
@@ -53,6 +54,7 @@ pub(crate) struct Docker {
     /// Where the agent serves DNS.
     dns: Vec<SocketAddr>,
     images: Images,
+    spawner: Arc<Spawner>,
     /// Where Docker keeps images, once it has said.
     pub root: OnceLock<PathBuf>,
 }
@@ -110,9 +112,16 @@ struct Attempt<'a> {
 }
 
 impl Docker {
-    pub fn new(images: PathBuf, node: String, boot: String, permissions: Permissions, dns: Vec<SocketAddr>) -> Self {
+    pub fn new(
+        images: PathBuf,
+        node: String,
+        boot: String,
+        permissions: Permissions,
+        dns: Vec<SocketAddr>,
+        spawner: Arc<Spawner>,
+    ) -> Self {
         let socket = std::env::var("DOCKER_HOST").unwrap_or_else(|_| DEFAULT_SOCKET.into());
-        Self { socket, node, boot, permissions, dns, images: Images::open(images), root: OnceLock::new() }
+        Self { socket, node, boot, permissions, dns, spawner, images: Images::open(images), root: OnceLock::new() }
     }
 
     fn connect(&self) -> Result<bollard::Docker, Failure> {
@@ -183,6 +192,9 @@ impl Docker {
             pid: state.pid.and_then(|pid| pid.try_into().ok()).unwrap_or(0),
             at: time(&state.started_at),
         };
+        if let Some(spec) = spec.filter(|_| state.status == Some(Status::CREATED)) {
+            output::attach(&self.spawner, &self.socket, &run.name, run.id, spec).await;
+        }
         match state.status {
             Some(Status::CREATED) if spec.is_none() || *orders.borrow() != Order::Run => {
                 without_start(Outcome::cancelled())
@@ -198,14 +210,14 @@ impl Docker {
                 (run.report)(started);
                 let until_exit = async {
                     // A log that cannot be read is no reason to lose sight of the container.
-                    let _ = streams::copy_log(&docker, &run.name, run.id, logs, true).await;
+                    let _ = output::copy_log(&docker, &run.name, run.id, logs, true).await;
                     docker.wait_container(&run.name, None).next().await;
                 };
                 obey(&docker, run, orders, until_exit).await.map(|()| None)
             }
             _ => {
                 if let Err(failure @ Failure::Unavailable(_)) =
-                    streams::copy_log(&docker, &run.name, run.id, logs, false).await
+                    output::copy_log(&docker, &run.name, run.id, logs, false).await
                 {
                     return Err(failure);
                 }

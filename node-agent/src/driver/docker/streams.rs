@@ -1,71 +1,17 @@
-//! What flows out of a container and into it: its log, exec sessions, and its usage.
-
-use std::cmp::Ordering;
+//! What flows out of a container and into it: exec sessions, and its usage.
 
 use bollard::container::LogOutput;
 use bollard::exec::StartExecResults;
 use bollard::models::{ContainerStatsResponse, ExecConfig};
-use bollard::query_parameters::{LogsOptions, ResizeExecOptions, StatsOptions};
+use bollard::query_parameters::{ResizeExecOptions, StatsOptions};
 use drover_client::Frame;
-use drover_schemas::protocol::{LogStream, Usage};
-use drover_schemas::{Cpu, LogPolicy, Memory};
+use drover_schemas::protocol::Usage;
+use drover_schemas::{Cpu, Memory};
 use futures::{StreamExt, TryStreamExt};
-use jiff::Timestamp;
 use tokio::io::AsyncWriteExt;
 
 use super::Failure;
-use crate::driver::{RunId, Terminal};
-use crate::logs::LogWriter;
-use crate::state::blocking;
-
-const RECORDS_AT_ONCE: usize = 256;
-
-/// Copies what Drover's log does not have yet. With `follow` it goes on until the container ends.
-///
-/// Records keep Docker's own times, so the log itself says where to resume after any crash.
-pub(super) async fn copy_log(
-    docker: &bollard::Docker,
-    name: &str,
-    id: &RunId,
-    policy: LogPolicy,
-    follow: bool,
-) -> Result<(), Failure> {
-    let writer = LogWriter::new(&id.dir, &id.task, policy);
-    let (last, mut writer) = blocking(move || (writer.last_times(), writer)).await?;
-    // The pieces of a long line share one time, so they are counted.
-    let last = last.map(|last| last.and_then(|(time, count)| Some((time.parse::<Timestamp>().ok()?, count))));
-    // The two streams can be a moment out of order. One that has no recent record has none before the other's.
-    let newest = last.into_iter().flatten().map(|(time, _)| time).max();
-    let mut known = last.map(|own| own.or(newest.map(|time| (time, 0))));
-    let since = newest.map_or(0, |time| i32::try_from(time.as_second() - 1).unwrap_or(0));
-    let options = LogsOptions { follow, stdout: true, stderr: true, timestamps: true, since, ..LogsOptions::default() };
-    let mut batches = docker.logs(name, Some(options)).ready_chunks(RECORDS_AT_ONCE);
-    while let Some(batch) = batches.next().await {
-        let batch: Vec<LogOutput> = batch.into_iter().collect::<Result<_, _>>()?;
-        let append = move || {
-            for record in batch {
-                let stream =
-                    if matches!(record, LogOutput::StdErr { .. }) { LogStream::Stderr } else { LogStream::Stdout };
-                let mut parts = record.as_ref().splitn(2, |byte| *byte == b' ');
-                let (time, text) =
-                    (String::from_utf8_lossy(parts.next().unwrap_or_default()), parts.next().unwrap_or_default());
-                let known = &mut known[usize::from(stream == LogStream::Stderr)];
-                *known =
-                    known.zip(time.parse::<Timestamp>().ok()).and_then(|((last, count), time)| match time.cmp(&last) {
-                        Ordering::Less => Some((last, count)),
-                        Ordering::Equal => Some((last, count.checked_sub(1)?)),
-                        Ordering::Greater => None,
-                    });
-                if known.is_none() {
-                    writer.append(&time, stream, text);
-                }
-            }
-            (known, writer)
-        };
-        (known, writer) = blocking(append).await?;
-    }
-    Ok(())
-}
+use crate::driver::Terminal;
 
 pub(super) async fn exec(docker: &bollard::Docker, name: &str, terminal: Terminal) -> Result<i32, Failure> {
     let Terminal { options, input: mut frames, output: to_client } = terminal;

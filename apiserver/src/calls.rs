@@ -18,6 +18,7 @@ use crate::error::ApiError;
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 /// Between the answer to one heartbeat and the next heartbeat.
 const TURNAROUND: Duration = Duration::from_millis(500);
+const LATE_BY: Duration = Duration::from_secs(3);
 
 type Answer = (CallOutcome, Body);
 
@@ -61,6 +62,12 @@ impl Calls {
 
     pub fn holds(&self, node: &str) -> bool {
         self.lines.lock().get(node).is_some_and(|line| *line.held_until.lock() > Some(Instant::now()))
+    }
+
+    /// Also if its next heartbeat is late, as on a busy machine, for a caller that does not ask again.
+    pub fn has_just_held(&self, node: &str) -> bool {
+        let held_until = self.lines.lock().get(node).and_then(|line| *line.held_until.lock());
+        held_until.is_some_and(|until| until + LATE_BY > Instant::now())
     }
 
     pub async fn place(

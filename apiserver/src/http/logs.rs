@@ -157,7 +157,7 @@ async fn ask_own_nodes(api: &Api, search: &LogSearch) -> Result<FoundLogs, ApiEr
     let (all, _) = api.storage.cache.list(&Filter::of_kind(Kind::of::<Node>()));
     let mut unanswered: BTreeSet<String> = all.iter().map(|node| node.name().to_owned()).collect();
     let mut asks = Vec::new();
-    for node in unanswered.iter().filter(|node| api.calls.holds(node)).cloned() {
+    for node in unanswered.iter().filter(|node| api.calls.has_just_held(node)).cloned() {
         asks.push(async move { (ask_node(api, &node, search).await, node) });
     }
     let mut answers =

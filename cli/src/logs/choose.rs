@@ -76,11 +76,15 @@ fn has_slot(job: &Job, Source { log, .. }: &Source) -> bool {
 /// Whether the server may have collected an allocation that is later than these, so that the nodes have to be asked.
 ///
 /// It collects a job's allocations in the order in which they ended, except for a group's last failure and lost ones.
-pub(super) fn may_lack_later(latest: &[&Source], job: &Job) -> bool {
-    let is_going = |source: &&Source| source.is(Allocation::should_run);
+/// `starting` is how many of its allocations no agent has taken on yet.
+pub(super) fn may_lack_later(latest: &[&Source], starting: usize, job: &Job) -> bool {
+    if job.spec.is_launcher() || job.status.serial == 0 {
+        return job.spec.is_launcher();
+    }
+    let (placed, is_going) = (latest.len() + starting, |source: &&Source| source.is(Allocation::should_run));
     let lacks_slots = match job.spec.job_type.is_per_node() {
-        true => latest.is_empty() || !latest.iter().all(is_going),
-        false => latest.len() < job.spec.groups.iter().map(|group| group.count() as usize).sum::<usize>().max(1),
+        true => placed == 0 || !latest.iter().all(is_going),
+        false => placed < job.spec.groups.iter().map(|group| group.count() as usize).sum::<usize>().max(1),
     };
     let outlasts = |it: &Allocation| matches!(it.status.phase, AllocationPhase::Failed | AllocationPhase::Lost);
     lacks_slots || latest.iter().any(|source| source.is(outlasts) && source.log.serial < job.status.serial)

@@ -59,9 +59,11 @@ pub(super) async fn find(client: &Client, typed: Scope, wants_all: bool) -> Resu
     if job.spec.is_launcher() {
         children.labels = format!("{}={}", names::PARENT_LABEL, subject.name.as_deref().unwrap_or_default());
     }
-    let mut sources = started(children.fetch(client).await?);
+    let allocations: Vec<Allocation> = children.fetch(client).await?;
+    let starting = allocations.iter().filter(|it| it.should_run() && !it.status.acknowledged).count();
+    let mut sources = started(allocations);
     let latest = choose::latest(&sources, job.metadata.uid.as_deref().unwrap_or_default(), Some(&job));
-    if wants_all || choose::may_lack_later(&latest, &job) {
+    if wants_all || choose::may_lack_later(&latest, starting, &job) {
         let search = LogSearch { job: subject.name.clone(), ..LogSearch::default() };
         choose::add_kept(&mut sources, kept(client, search).await?);
     }

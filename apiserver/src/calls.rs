@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
-use drover_schemas::protocol::{Call, CallRequest};
+use drover_schemas::protocol::{Call, CallOutcome, CallRequest};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{timeout, timeout_at};
@@ -20,9 +20,9 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const TURNAROUND: Duration = Duration::from_millis(500);
 /// The heartbeat that carried a call may have been on a half-open connection. Only the first answer to a call is taken.
 const DELIVER_AGAIN_AFTER: Duration = Duration::from_millis(1500);
+const LATE_BY: Duration = Duration::from_secs(3);
 
-/// The agent's body, or its reason for having none.
-type Answer = Result<Body, String>;
+type Answer = (CallOutcome, Body);
 
 #[derive(Default)]
 pub(crate) struct Calls {
@@ -72,6 +72,12 @@ impl Calls {
         self.lines.lock().get(node).is_some_and(|line| *line.held_until.lock() > Some(Instant::now()))
     }
 
+    /// Also if its next heartbeat is late, as on a busy machine, for a caller that does not ask again.
+    pub fn has_just_held(&self, node: &str) -> bool {
+        let held_until = self.lines.lock().get(node).and_then(|line| *line.held_until.lock());
+        held_until.is_some_and(|until| until + LATE_BY > Instant::now())
+    }
+
     pub async fn place(
         &self,
         node: &str,
@@ -80,7 +86,13 @@ impl Calls {
         request: CallRequest,
         input: Option<Body>,
     ) -> Result<Body, ApiError> {
-        let call = Call { id: uuid::Uuid::new_v4().simple().to_string(), allocation, task, request };
+        let call = Call { id: String::new(), allocation, task, request, search: None };
+        self.ask(node, call, input).await.map(|(_, body)| body)
+    }
+
+    /// It gives the call its id. An outcome with an error is returned as one.
+    pub async fn ask(&self, node: &str, call: Call, input: Option<Body>) -> Result<Answer, ApiError> {
+        let call = Call { id: uuid::Uuid::new_v4().simple().to_string(), ..call };
         let (answer, answered) = oneshot::channel();
         let line = self.line(node);
         {
@@ -90,7 +102,10 @@ impl Calls {
         }
         line.ring.notify_waiters();
         match timeout(ANSWER_WITHIN, answered).await {
-            Ok(Ok(answer)) => answer.map_err(ApiError::missing),
+            Ok(Ok((CallOutcome { error: Some(cause), is_bad_request, .. }, _))) => {
+                Err(if is_bad_request { ApiError::bad_request(cause) } else { ApiError::missing(cause) })
+            }
+            Ok(Ok(answer)) => Ok(answer),
             _ => {
                 Err(ApiError::unavailable(format!("the agent of node {node} did not answer within {ANSWER_WITHIN:?}")))
             }

@@ -9,14 +9,15 @@ mod container;
 mod ending;
 mod images;
 mod mount;
+mod output;
 mod stop;
 mod streams;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bollard::errors::Error;
@@ -35,7 +36,7 @@ pub use self::container::Permissions;
 pub(crate) use self::container::label;
 use self::ending::Signals;
 use self::images::Images;
-use super::{Driver, Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep, Terminal, throttling};
+use super::{Driver, Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep, Spawner, Terminal, throttling};
 use crate::state::{blocking, file};
 use crate::supervisor::protocol::{End, RunFiles};
 
@@ -54,6 +55,7 @@ pub(crate) struct Docker {
     /// Where the agent serves DNS.
     dns: Vec<SocketAddr>,
     images: Images,
+    spawner: Arc<Spawner>,
     signals: Signals,
     /// Whether the agent offers this driver.
     pub(super) is_offered: bool,
@@ -114,10 +116,17 @@ struct Attempt<'a> {
 }
 
 impl Docker {
-    pub fn new(images: PathBuf, node: String, boot: String, permissions: Permissions, dns: Vec<SocketAddr>) -> Self {
+    pub fn new(
+        images: PathBuf,
+        node: String,
+        boot: String,
+        permissions: Permissions,
+        dns: Vec<SocketAddr>,
+        spawner: Arc<Spawner>,
+    ) -> Self {
         let socket = std::env::var("DOCKER_HOST").unwrap_or_else(|_| DEFAULT_SOCKET.into());
         let (images, signals) = (Images::open(images), Signals::default());
-        Self { socket, node, boot, permissions, dns, images, signals, is_offered: false, root: OnceLock::new() }
+        Self { socket, node, boot, permissions, dns, spawner, images, signals, is_offered: false, root: OnceLock::new() }
     }
 
     fn connect(&self) -> Result<bollard::Docker, Failure> {
@@ -174,6 +183,9 @@ impl Docker {
             pid: state.pid.and_then(|pid| pid.try_into().ok()).unwrap_or(0),
             at: time(&state.started_at),
         };
+        if let Some(spec) = spec.filter(|_| state.status == Some(Status::CREATED)) {
+            output::attach(&self.spawner, &self.socket, &run.name, run.id, spec).await;
+        }
         match state.status {
             Some(Status::CREATED) if spec.is_none() || *orders.borrow() != Order::Run => {
                 without_start(Outcome::cancelled())
@@ -189,7 +201,7 @@ impl Docker {
                 (run.report)(started);
                 let until_exit = async {
                     // A log that cannot be read is no reason to lose sight of the container.
-                    let _ = streams::copy_log(&docker, &run.name, run.id, logs, true).await;
+                    let _ = output::copy_log(&docker, &run.name, run.id, logs, true).await;
                     docker.wait_container(&run.name, None).next().await;
                 };
                 let has_quota = found.host_config.as_ref().and_then(|it| it.cpu_quota).is_some_and(|quota| quota > 0);
@@ -198,7 +210,7 @@ impl Docker {
             }
             _ => {
                 if let Err(failure @ Failure::Unavailable(_)) =
-                    streams::copy_log(&docker, &run.name, run.id, logs, false).await
+                    output::copy_log(&docker, &run.name, run.id, logs, false).await
                 {
                     return Err(failure);
                 }

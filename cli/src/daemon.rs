@@ -128,6 +128,11 @@ async fn start_agent(
         anyhow::ensure!(!devices.values().flatten().any(|known| *known == device), "--device names {device} twice");
         devices.entry(name).or_default().push(device);
     }
+    let mut host_volumes = BTreeMap::new();
+    for (name, volume) in node.host_volumes {
+        let earlier = host_volumes.insert(name.clone(), volume.clone());
+        anyhow::ensure!(earlier.is_none_or(|it| it == volume), "--host-volume gives two folders the name {name}");
+    }
     let config = drover_node_agent::Config {
         labels: node.labels.into_iter().collect(),
         overrides: Overrides {
@@ -135,7 +140,7 @@ async fn start_agent(
             memory,
             advertise,
             networks: node.host_networks,
-            datacenter,
+            datacenter: datacenter.clone(),
             pool: node.node_pool,
             class: node.node_class,
             cores: node.cores,
@@ -156,12 +161,14 @@ async fn start_agent(
             allows_link_local: node.allow_link_local,
             allows_host_paths: node.allow_host_paths,
         },
-        host_volumes: node.host_volumes.into_iter().collect(),
+        host_volumes,
         networks: NetworkSettings {
             plugin_dirs: node.cni_path,
             config_dir: node.cni_config_dir,
             bridge: node.bridge_name,
             subnet: node.bridge_subnet,
+            dns_upstreams: node.dns_upstream,
+            datacenter,
         },
         devices,
         dns: node.dns,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use drover_schemas::attributes::label_of;
 use drover_schemas::protocol::{Verb, Write};
 use drover_schemas::variables::{Subject, replace};
-use drover_schemas::{InstanceSet, ObjectMeta, Service, ServiceSpec};
+use drover_schemas::{InstanceSet, ObjectMeta, Service, ServiceSpec, Text};
 use serde_json::json;
 
 use crate::collector::is_gone;
@@ -46,7 +46,7 @@ pub(crate) fn plan(view: &View, name: &Named, now: Now) -> Plan {
 }
 
 /// `None` if nothing offers it.
-fn instances(view: &View, name: &Named) -> Option<ServiceSpec> {
+fn instances<'a>(view: &'a View, name: &'a Named) -> Option<ServiceSpec> {
     let (mut is_offered, mut found) = (false, Vec::new());
     for (job, allocation) in view.providers(name) {
         let (spec, group) = (&allocation.spec, &allocation.template().group);
@@ -68,21 +68,23 @@ fn instances(view: &View, name: &Named) -> Option<ServiceSpec> {
             let of_node = |name: &str| view.nodes.get(&spec.node_name)?.labels.get(&label_of(name)?).cloned();
             Some(replace(&subject.replace_in_tag(tag), of_node))
         };
-        let tags = service.tags_of(spec.canary).iter().map(|tag| match group.is_like_nomad() && tag.contains("${") {
-            true => filled(tag).map_or(Cow::from(&**tag), Cow::from),
-            false => Cow::from(&**tag),
-        });
-        let tags: Vec<Cow<'_, str>> = tags.collect();
+        let shown = |text: &'a Text| match group.is_like_nomad() && text.contains("${") {
+            true => filled(text).map_or(Cow::from(&**text), Cow::from),
+            false => Cow::from(&**text),
+        };
+        let meta = Vec::from_iter(service.meta_of(spec.canary).iter().map(|(key, value)| (key, shown(value))));
+        let tags = (Vec::from_iter(service.tags_of(spec.canary).iter().map(shown)), meta);
         found.push((!is_healthy, &spec.node_name, &reported.endpoint, (&*job.name, &*group.name, spec.canary, tags)));
     }
     found.sort_unstable();
     let mut sets = BTreeMap::new();
     for (is_unhealthy, node, endpoint, kind) in found.into_iter().take(MOST_INSTANCES) {
-        let set = sets.entry(kind).or_insert_with_key(|(job, group, canary, tags)| InstanceSet {
+        let set = sets.entry(kind).or_insert_with_key(|(job, group, canary, (tags, meta))| InstanceSet {
             job: (*job).into(),
             group: (*group).into(),
             canary: *canary,
             tags: tags.iter().map(Cow::to_string).collect(),
+            meta: meta.iter().map(|(key, value)| ((*key).clone(), value.to_string())).collect(),
             ..InstanceSet::default()
         });
         if is_unhealthy { &mut set.unhealthy } else { &mut set.healthy }

@@ -18,6 +18,7 @@ use drover_schemas::{FieldPath, Problem};
 
 use self::draft::Draft;
 pub use self::language::{Inputs, assigned_in};
+pub use self::mapping::volume_name;
 pub use self::remark::{Place, Remark};
 use self::tree::{Attribute, Block};
 

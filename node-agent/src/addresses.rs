@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use drover_schemas::{AddressMode, Allocation, AllocationSpec};
+use drover_schemas::{AddressMode, Allocation, AllocationSpec, Driver, GroupService, InstanceStatus};
 
+use crate::driver::RunId;
+use crate::network;
 use crate::runner::Host;
 
 #[derive(Clone, Default)]
@@ -32,18 +34,52 @@ impl Addresses {
     /// Without a port, its number is 0.
     pub fn endpoint(&self, spec: &AllocationSpec, port: Option<&str>) -> SocketAddr {
         let address = port.and_then(|port| self.chosen(spec, port)).or(self.advertised);
-        let number = port.and_then(|port| spec.ports.get(port)).copied();
+        let number = port.and_then(|port| spec.ports.get(port).copied().or_else(|| port.parse().ok()));
         SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), number.unwrap_or(0))
     }
 }
 
 impl Host {
-    /// Within the group's network only once the allocation has an address there.
-    pub fn endpoint_of(&self, allocation: &Allocation, port: Option<&str>, mode: AddressMode) -> SocketAddr {
+    /// Within the group's network, or the task's container, only once that has an address.
+    pub fn endpoint_of(&self, allocation: &Allocation, port: Option<&str>, mode: AddressMode, task: &str) -> SocketAddr {
         let (spec, outer) = (&allocation.spec, self.addresses.endpoint(&allocation.spec, port));
-        let named = spec.group.ports.iter().find(|it| Some(&*it.name) == port);
-        let inside = || named.map_or_else(|| port?.parse().ok(), |named| named.to);
-        let inner = self.networks.address(allocation).filter(|_| mode == AddressMode::Alloc);
-        inner.map_or(outer, |address| SocketAddr::new(address, inside().unwrap_or(outer.port())))
+        let inside = spec.group.ports.iter().find(|it| Some(&*it.name) == port).and_then(|named| named.to);
+        match mode {
+            AddressMode::Host => outer,
+            AddressMode::Alloc => {
+                self.networks.address(allocation).map_or(outer, |it| SocketAddr::new(it, inside.unwrap_or(outer.port())))
+            }
+            AddressMode::Driver => {
+                let located = self.networks.containers.of(allocation.metadata.uid.as_deref().unwrap_or_default(), task);
+                SocketAddr::new(located.and_then(|(_, it)| it).unwrap_or(outer.ip()), inside.unwrap_or(outer.port()))
+            }
+        }
+    }
+
+    pub fn endpoint_of_service(&self, allocation: &Allocation, service: &GroupService) -> SocketAddr {
+        let task = service.task_in(&allocation.spec.group).map_or("", |task| &task.name);
+        self.endpoint_of(allocation, service.port.as_deref(), service.address_mode, task)
+    }
+
+    /// Gives each instance its endpoint. That stays empty, which lists nothing, while a container's address is not known.
+    pub async fn locate(&self, allocation: &Allocation, runs: &[RunId], instances: &mut [InstanceStatus]) {
+        let (group, uid) = (&allocation.spec.group, allocation.metadata.uid.as_deref().unwrap_or_default());
+        if runs.is_empty() {
+            self.networks.containers.forget(uid);
+        }
+        for instance in instances {
+            let Some(service) = group.services.iter().find(|service| service.name == instance.name) else { continue };
+            let container = service.task_in(group).filter(|it| it.driver == Driver::Docker && service.address_mode == AddressMode::Driver);
+            instance.endpoint.clear();
+            if let Some(task) = container {
+                if let Some(run) = runs.iter().find(|run| run.task == task.name) {
+                    let _ = network::locate(self, run).await;
+                }
+                if self.networks.containers.of(uid, &task.name).is_none() {
+                    continue;
+                }
+            }
+            instance.endpoint = self.endpoint_of_service(allocation, service).to_string();
+        }
     }
 }

@@ -154,6 +154,7 @@ impl Agent {
         parts.spawn(housekeeping);
         parts.spawn(cores::keep(host.clone(), session.allocations.clone()));
         parts.spawn(volumes::keep(host.clone(), session.allocations.clone()));
+        parts.spawn(crate::network::keep_firewall(host.clone()));
         if !config.dns.is_empty() {
             parts.spawn(dns::serve(host.clone(), config.dns));
         }

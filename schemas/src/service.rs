@@ -42,6 +42,9 @@ pub struct InstanceSet {
     /// The tags of each.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
+    /// The meta of each.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub meta: BTreeMap<String, String>,
     /// `ADDRESS:PORT` of those whose checks pass, by node.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub healthy: Endpoints,

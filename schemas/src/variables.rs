@@ -73,6 +73,8 @@ impl<G> Subject<'_, G> {
         let Self { spec, group, task, .. } = self;
         let mut all = Variables::new();
         let mut set = |name: &str, value: String| drop(all.insert(format!("NOMAD_{name}"), value));
+        // Nomad's spelling of no cores.
+        set("CPU_CORES", " ".into());
         for (ours, theirs) in RENAMED.into_iter().chain(ALIKE.map(|name| (name, name))) {
             own.get(&format!("DROVER_{ours}")).into_iter().for_each(|value| set(theirs, value.clone()));
         }
@@ -92,7 +94,8 @@ impl<G> Subject<'_, G> {
 
         for (name, number) in &spec.ports {
             let (outer, inside) = (SocketAddr::new((self.address_of)(name), *number), self.port_inside(name));
-            let inside = inside.unwrap_or(*number);
+            // A `to` that nothing maps is in the task's `env`.
+            let inside = kept(&format!("NOMAD_PORT_{name}")).and_then(|it| it.parse().ok()).or(inside).unwrap_or(*number);
             let mut values = vec![("PORT", inside.to_string()), ("ALLOC_PORT", inside.to_string())];
             values.push(("HOST_PORT", number.to_string()));
             values.extend(["IP", "HOST_IP"].map(|what| (what, outer.ip().to_string())));
@@ -138,7 +141,8 @@ pub fn plain_name(name: &str) -> String {
 }
 
 fn set_both(all: &mut Variables, name: String, value: String) {
-    all.extend([(format!("NOMAD_{}", plain_name(&name)), value.clone()), (format!("NOMAD_{name}"), value)]);
+    let with_dots = Vec::from_iter(name.split('.').map(plain_name)).join(".");
+    all.extend([plain_name(&name), with_dots, name].map(|name| (format!("NOMAD_{name}"), value.clone())));
 }
 
 /// Replaces each `${NAME}` that has a value, once.

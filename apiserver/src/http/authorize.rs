@@ -262,6 +262,12 @@ fn node_may(node: &str, Request { api, route, head, query, .. }: &Request) -> Re
         Route::Collection(scope) => match head.method {
             Method::GET if scope.kind == allocations => query.filter(scope)?.fields.pinned(NODE_FIELD) == Some(node),
             Method::GET if [Kind::of::<Service>(), Kind::of::<Volume>()].contains(&scope.kind) => true,
+            // A template's `tree` lists them. Only a group that may read any of them covers the empty name.
+            Method::GET if scope.kind == Kind::of::<drover_schemas::ConfigMap>() => {
+                let filter = query.filter(scope)?;
+                let name = filter.fields.pinned(NAME_FIELD).unwrap_or_default();
+                scope.namespace.as_deref().is_some_and(|it| node_reads(node, scope.kind, it, name, &api.storage.cache))
+            }
             Method::GET => (scope.namespace.as_deref().zip(query.filter(scope)?.fields.pinned(NAME_FIELD)))
                 .is_some_and(|(namespace, name)| node_reads(node, scope.kind, namespace, name, &api.storage.cache)),
             Method::POST => scope.kind == nodes,

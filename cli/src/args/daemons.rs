@@ -146,9 +146,12 @@ pub(crate) struct NodeArgs {
     /// A folder that jobs of any namespace may mount as a volume. End it with :ro to allow only reading
     #[arg(long = "host-volume", value_name = "NAME=PATH", value_parser = host_volume)]
     pub host_volumes: Vec<(String, HostVolume)>,
-    /// Answer DNS queries for NAME.service.drover there, from anyone. Containers use an address with port 53
+    /// Answer DNS queries for NAME.service.drover and .consul there. Containers use an address with port 53
     #[arg(long, value_name = "ADDRS", value_delimiter = ',', value_parser = dns_address)]
     pub dns: Vec<SocketAddr>,
+    /// Where it forwards this machine's queries for other names [default: the name servers of /etc/resolv.conf]
+    #[arg(long, value_name = "ADDRS", value_delimiter = ',', value_parser = upstream_address)]
+    pub dns_upstream: Vec<SocketAddr>,
     /// The most that one artifact may be, as downloaded and as unpacked
     #[arg(long, value_name = "AMOUNT", default_value = "10Gi")]
     pub artifact_max_size: Memory,
@@ -254,6 +257,10 @@ fn dns_address(text: &str) -> Result<SocketAddr, String> {
     address.ok_or_else(|| "give one of the host's own addresses, such as 127.0.0.1:8600 or 172.17.0.1".into())
 }
 
+fn upstream_address(text: &str) -> Result<SocketAddr, String> {
+    dns_address(text).map_err(|_| "give a name server's address, such as 10.0.0.2 or 127.0.0.1:5353".into())
+}
+
 fn host_network(text: &str) -> Result<(String, Network), String> {
     let (name, network) =
         text.split_once('=').filter(|(_, it)| !it.is_empty()).ok_or("give it as private=10.0.0.0/8")?;
@@ -290,7 +297,10 @@ fn subnet(text: &str) -> Result<String, String> {
 fn host_volume(text: &str) -> Result<(String, HostVolume), String> {
     let (name, path) = text.split_once('=').filter(|(_, it)| it.starts_with('/')).ok_or("give it as data=/srv/data")?;
     let (path, read_only) = path.strip_suffix(":ro").map_or((path, false), |path| (path, true));
-    names::long_name(name).map(|()| (name.into(), HostVolume { path: path.into(), read_only }))
+    // As a job file's `source` is spelled, so that the two meet.
+    let is_nomads = name.contains(|c: char| c.is_ascii_alphanumeric());
+    let name = if is_nomads { drover_jobspec::volume_name(name) } else { name.into() };
+    names::long_name(&name).map(|()| (name, HostVolume { path: path.into(), read_only }))
 }
 
 fn at_least(seconds: u64) -> impl Fn(&str) -> Result<Duration, String> + Clone {

@@ -34,9 +34,10 @@ fn dig(server: &str, words: &str) -> Vec<String> {
 #[test]
 fn dig_finds_the_healthy_instances_also_while_the_server_is_away() {
     let (mut cluster, dns) = (Cluster::start(Store::Embedded, 0), own_address().to_string());
+    let (address, upstream) = (format!("{dns}:18600"), format!("{dns}:18601"));
     cluster.add_agent(
         "a",
-        &["--dns", &format!("{dns}:18600"), "--host-network", "six=::1", "--host-network", "local=127.0.0.0/8"],
+        &["--dns", &address, "--dns-upstream", &upstream, "--host-network", "six=::1", "--host-network", "local=127.0.0.0/8"],
     );
     cluster.add_agent("b", &["--advertise", "127.0.0.2"]);
     let in_network = |name: &str| {
@@ -140,11 +141,10 @@ server.wait_for_termination()
 }
 
 #[test]
-fn a_container_resolves_services_through_its_agent() {
+fn a_container_has_its_agent_as_its_only_name_server() {
     let dns = own_address().to_string();
-    let Some(bench) = Bench::of("docker", &["--dns", &dns]) else { return };
-    // The host's own resolvers, which follow the agent's, are not the test's to ask.
-    let first = format!("set -e; awk '/^nameserver/ {{print $2; exit}}' /etc/resolv.conf | grep -x {dns}");
+    let Some(bench) = Bench::of("docker", &["--dns", &dns, "--dns-upstream", &format!("{dns}:18601")]) else { return };
+    let first = format!("set -e; test \"$(grep ^nameserver /etc/resolv.conf)\" = 'nameserver {dns}'");
     let script = format!("{first}; while :; do nslookup -type=a web.service.drover {dns} || true; sleep 0.1; done");
     let job = bench.job(service("web", 1, &script)).with_task(json!({"config": {"networkMode": "host"}}));
     bench.cluster.apply_and_wait(&job.with_group(json!({"services": [{"name": "web"}]})));

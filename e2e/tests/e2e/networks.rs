@@ -1,14 +1,17 @@
 //! Groups whose tasks share a network.
 
+pub mod hosts;
+
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 
 use drover_e2e::docker::{Image, has_docker};
-use drover_e2e::{Cluster, Ran, Store, eventually, has, has_root, own_address, until};
+use drover_e2e::{Cluster, Daemon, Ran, Sandbox, Store, eventually, has, has_root, own_address, until};
 use drover_schemas::AllocationPhase;
 use serde_json::{Value, json};
 
+use self::hosts::{Node, TestHost};
 use crate::manifests::*;
 
 const PLUGINS: &str = "/usr/lib/cni";
@@ -29,6 +32,11 @@ impl Bridge {
         let [.., high, low] = own_address().octets();
         let (name, prefix) = (format!("drovert{high}x{low}"), format!("198.18.{low}"));
         (has_root() && has("the CNI plugins", std::path::Path::new(PLUGINS).exists())).then_some(Self { name, prefix })
+    }
+
+    /// For an agent on a test host.
+    fn flags(&self) -> String {
+        format!("--drivers exec --advertise 198.19.0.1 --bridge-name {} --bridge-subnet {}.0/24", self.name, self.prefix)
     }
 
     pub fn add_agent(&self, cluster: &mut Cluster, flags: &[&str]) {
@@ -203,4 +211,101 @@ fn when_docker_loses_a_network_a_lone_container_gets_a_new_one_and_a_split_group
         cluster.run(&["delete", "job", name]).succeeds();
         assert_eq!(bridge.traces(), "");
     }
+}
+
+/// It serves on port 80, which is published as 8080, and on port 81, which is not.
+fn bridged_server() -> Value {
+    let serve = "echo up > index.html; python3 -m http.server 81 & exec python3 -m http.server 80";
+    let checks = ["http", "81"].map(|port| json!({"type": "tcp", "port": port, "addressMode": "alloc"}));
+    let group = json!({
+        "network": {"mode": "bridge"}, "ports": [{"name": "http", "static": 8080, "to": 80}],
+        "services": [{"name": "web", "port": "http", "checks": checks}], "update": {"minHealthyTime": "0s"},
+    });
+    job("j", "service", 1, &[isolated("main", serve)]).with_group(group)
+}
+
+#[test]
+fn a_published_port_and_no_other_answers_a_second_host_where_either_backend_drops_what_is_forwarded() {
+    let Some(bridge) = Bridge::create() else { return };
+    let sandbox = Sandbox::create();
+    let [host, second] = ["node", "second"].map(|name| TestHost::create(&sandbox, name));
+    host.join(&sandbox, &second);
+    second.shell(&sandbox, "ip route add default via 198.19.0.1").succeeds();
+    let with_both = |script: &str| host.shell(&sandbox, &format!("for it in iptables-nft iptables-legacy; do {script}; done")).succeeds();
+    with_both("$it -P FORWARD DROP");
+    let mut node = Node::start(&sandbox, &host, &[], &bridge.flags());
+    node.apply_and_wait(&bridged_server());
+    let fetch = |address: &str, seconds: u32| second.shell(&sandbox, &format!("curl -s --noproxy '*' -m {seconds} {address}"));
+    assert_eq!(fetch("198.19.0.1:8080", 30).succeeds(), "up\n");
+
+    let (refused, timed_out) = (Some(7), Some(28));
+    let inner = node.run(&["exec", "j", "--", "printenv", "DROVER_ALLOC_IP"]).succeeds();
+    assert_eq!([80, 81].map(|port| fetch(&format!("{}:{port}", inner.trim()), 1).code), [timed_out; 2]);
+    assert_eq!(node.run(&["exec", "j", "--", "curl", "-m", "30", "198.19.0.2:1"]).code, refused, "it reaches out");
+
+    // An earlier release has left its allocations without the rules.
+    node.agent.kill();
+    with_both("$it -S FORWARD | grep 'comment.*drover-' | sed s/^-A/-D/ | xargs -L 1 $it");
+    assert_eq!(fetch("198.19.0.1:8080", 1).code, timed_out);
+    node.agent.restart();
+    until("it answers again", || fetch("198.19.0.1:8080", 1).stdout == "up\n");
+
+    node.run(&["delete", "job", "j"]).succeeds();
+    let left = with_both("$it-save");
+    assert!(!left.contains(&format!("{}.", bridge.prefix)), "{left}");
+}
+
+/// Answers each query with 192.0.2.7, over UDP and TCP.
+const UPSTREAM: &str = r#"
+import socketserver, threading
+def reply(query):
+    question = query[12:query.index(0, 12) + 5]
+    return query[:2] + bytes.fromhex("8180 0001 0001 0000 0000") + question + bytes.fromhex("c00c 0001 0001 00000000 0004 c0000207")
+def datagram(request, client, _):
+    request[1].sendto(reply(request[0]), client)
+def stream(connection, *_):
+    file = connection.makefile("rb")
+    answer = reply(file.read(int.from_bytes(file.read(2), "big")))
+    connection.sendall(len(answer).to_bytes(2, "big") + answer)
+servers = socketserver.UDPServer(("127.0.0.3", 53), datagram), socketserver.TCPServer(("127.0.0.3", 53), stream)
+threading.Thread(target=servers[0].serve_forever).start()
+print("ready", flush=True)
+servers[1].serve_forever()
+"#;
+
+#[test]
+fn the_agent_is_a_tasks_only_name_server_and_forwards_for_no_other_machine() {
+    let Some(bridge) = Bridge::create() else { return };
+    let sandbox = Sandbox::create();
+    let [host, second] = ["node", "second"].map(|name| TestHost::create(&sandbox, name));
+    host.join(&sandbox, &second);
+    let mut upstream = host.enter(&sandbox);
+    upstream.args(["python3", "-c", UPSTREAM]);
+    let mut upstream = Daemon::start(upstream, sandbox.path("upstream.log"));
+    upstream.await_output("ready");
+    // The host names the agent itself, a server that is down, and one that works.
+    let servers = ["198.19.0.1", "127.0.0.2", "127.0.0.3"].map(|address| format!("nameserver {address}\n"));
+    std::fs::write(sandbox.path("resolv.conf"), servers.concat()).unwrap();
+    let wrapper = ["unshare", "--mount", "sh", "-ec", "mount --bind resolv.conf /etc/resolv.conf; exec \"$@\"", "sh"];
+    let node = Node::start(&sandbox, &host, &wrapper, &format!("{} --dns 198.19.0.1", bridge.flags()));
+    node.apply_and_wait(&bridged_server());
+
+    let inside = |script: &str| node.run(&["exec", "j", "--", "sh", "-c", script]).stdout;
+    assert_eq!(inside("cat /etc/resolv.conf"), servers[0]);
+    for name in ["web.service.drover", "web.service.consul", "web.service.dc1.consul"] {
+        until(&format!("{name} is found"), || inside(&format!("dig +short {name}")) == "198.19.0.1\n");
+    }
+    for words in ["shop.test", "+tcp shop.test", "elsewhere.service.consul"] {
+        assert_eq!(inside(&format!("dig +short +time=30 {words}")), "192.0.2.7\n", "{words}");
+    }
+
+    let outside = |words: &str| second.shell(&sandbox, &format!("dig +time=30 @198.19.0.1 {words}")).succeeds();
+    assert!(["shop.test", "+tcp shop.test"].iter().all(|words| outside(words).contains("status: REFUSED")));
+    for (words, status) in [("none.service.drover", "NXDOMAIN"), ("web.service.drover AAAA", "NOERROR")] {
+        let said = outside(words);
+        assert!(said.contains(&format!("status: {status}")) && said.contains("SOA\tns.drover."), "{said}");
+    }
+    upstream.kill();
+    assert!(inside("dig +time=30 shop.test").contains("status: SERVFAIL"));
+    node.run(&["delete", "job", "j"]).succeeds();
 }

@@ -98,6 +98,38 @@ fn a_container_serves_its_template_passes_its_check_and_has_its_options() {
 }
 
 #[test]
+fn a_numeric_port_is_listed_and_checked_at_the_containers_address_and_a_volume_keeps_nomads_name() {
+    if !has_docker() {
+        return;
+    }
+    let (image, mut cluster) = (Image::build(None), Cluster::start(Store::Embedded, 0));
+    let pages = cluster.sandbox.path("pages");
+    std::fs::create_dir_all(pages.join("folder")).unwrap();
+    std::fs::write(pages.join("folder/index.html"), "mirrored").unwrap();
+    cluster.add_agent("a", &["--drivers", "docker", "--host-volume", &format!("root_mirror={}", pages.display())]);
+    run(&cluster, "numbered.nomad.hcl", &["--var", &format!("image={}", image.name)]).succeeds();
+    let allocation = cluster.api.running("numbered").remove(0);
+    let endpoint: std::net::SocketAddr = allocation.status.services[0].endpoint.parse().unwrap();
+    assert_eq!((get(endpoint, "/folder/"), endpoint.port()), (Some("mirrored".into()), 8080));
+    assert!(allocation.spec.ports.is_empty(), "nothing is published on the node");
+    cluster.run(&["delete", "job", "numbered"]).succeeds();
+}
+
+#[test]
+fn a_schedule_in_the_local_zone_keeps_the_servers_time() {
+    let sandbox = drover_e2e::Sandbox::create();
+    let mut server = sandbox.command(&["server", "--data-dir", "s", "--listen", &format!("{}:17646", drover_e2e::own_address())]);
+    server.env("TZ", "Asia/Kolkata");
+    let mut server = drover_e2e::Daemon::start(server, sandbox.path("server.log"));
+    server.await_output("listening on");
+    let file = "job \"weekly\" {\ntype = \"batch\"\nperiodic {\ncrons = [\"0 12 * january-December monday\"]\ntime_zone = \"Local\"\n}
+        task \"t\" {\ndriver = \"raw_exec\"\nconfig { command = \"true\" }\n}\n}";
+    Ran::of(&mut sandbox.command(&["--kubeconfig", "s/kubeconfig", "apply", "-f", "-"]), file.as_bytes()).succeeds();
+    let api = drover_e2e::Api::from_kubeconfig(&sandbox.path("s/kubeconfig"));
+    until("the next run is at noon in India", || api.get("jobs/weekly")["status"].to_string().contains("T06:30:00"));
+}
+
+#[test]
 fn the_tasks_of_a_group_in_bridge_mode_talk_over_localhost() {
     let Some(bridge) = Bridge::create().filter(|_| has_docker()) else { return };
     let (image, mut cluster) = (Image::build(None), Cluster::start(Store::Embedded, 0));

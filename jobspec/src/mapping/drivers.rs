@@ -35,7 +35,7 @@ pub fn named(name: &At<String>, fields: &Fields) -> Option<Driver> {
 
 pub fn raw_exec(fields: &mut Fields) -> Draft {
     fields.refuse(&["cgroup_v1_override", "cgroup_v2_override"], "give the agent a --cgroup-parent");
-    fields.ignore(&["oom_score_adj"], "a process keeps its agent's");
+    fields.ignore(&["oom_score_adj"], "a process has 0");
     fields.ignore(&["denied_envvars"], "a task gets next to nothing of its agent's environment");
     program(fields)
 }

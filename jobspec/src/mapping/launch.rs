@@ -40,5 +40,16 @@ fn cron(line: At<String>, fields: &Fields) -> At<String> {
         fields.log.refuse(&line.place, message);
     }
     let start = usize::from(parts.len() == 6 && parts[0] == "0");
-    line.with(parts[start..].join(" "))
+    line.with(with_short_names(&parts[start..].join(" ")))
+}
+
+/// Nomad also takes the full name of a day or a month.
+fn with_short_names(line: &str) -> String {
+    const NAMES: &str = "sunday monday tuesday wednesday thursday friday saturday january february march april june july \
+        august september october november december";
+    let shortened = |line: String, name: &str| match line.to_ascii_lowercase().find(name) {
+        Some(_) => line.to_ascii_lowercase().replace(name, &name[..3]),
+        None => line,
+    };
+    NAMES.split(' ').fold(line.into(), shortened)
 }

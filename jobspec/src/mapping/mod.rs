@@ -25,6 +25,7 @@ use drover_schemas::{JobSpec, JobType, LONGEST_LAUNCHER_NAME};
 
 use self::fields::{Fields, Log};
 use self::names::Statics;
+pub use self::names::long as volume_name;
 use self::placement::Wishes;
 use crate::draft::{Draft, Table, Unless};
 use crate::{Block, Remark};
@@ -32,6 +33,17 @@ use crate::{Block, Remark};
 const NO_ROLLOUTS: &str = "a batch job has no rollouts, and is not moved";
 /// The blocks of a job that are the defaults of its groups'.
 const INHERITED: [&str; 3] = ["reschedule", "update", "migrate"];
+/// What a task finds on Nomad, and here does not or not always.
+const LACKED: [(&str, &str); 8] = [
+    ("NOMAD_PARENT_CGROUP", "a task does not get this variable; read /proc/self/cgroup"),
+    ("NOMAD_ALLOC_INTERFACE_", "a task does not get this variable; the interface is eth0"),
+    ("NOMAD_IPv4_", "a task does not get this variable; use NOMAD_IP_"),
+    ("NOMAD_IPv6_", "a task does not get this variable; use NOMAD_IP_"),
+    ("NOMAD_UNIX_ADDR", "there is no Task API; use identity, and Drover's API"),
+    ("/api.sock", "there is no Task API; use identity, and Drover's API"),
+    ("alloc/logs", "the tasks' output is not in this folder; read it with drover logs"),
+    (".service.consul", "such names are answered by an agent with --dns, for the namespace default"),
+];
 
 pub struct Mapped {
     /// The objects that the job needs.
@@ -72,7 +84,7 @@ impl Context {
 
 pub fn job(mut block: Block, mhz_per_core: NonZeroU32) -> Mapped {
     let log = Log::default();
-    warn_of_misspelled_references(&block, &log);
+    warn_of_references(&block, &log);
     // In the oldest spelling a task stands alone, and is a group of its own name.
     for task in block.blocks.iter_mut().filter(|it| it.kind == "task") {
         let group =
@@ -140,7 +152,7 @@ fn map(mut fields: Fields, mhz_per_core: NonZeroU32) -> (Vec<Draft>, Draft) {
 }
 
 /// They would pass for references that a node resolves.
-fn warn_of_misspelled_references(block: &Block, log: &Log) {
+fn warn_of_references(block: &Block, log: &Log) {
     for attribute in &block.attributes {
         let text = attribute.value.to_string();
         for (typed, meant) in [("locals", "local"), ("vars", "var"), ("variable", "var"), ("variables", "var")] {
@@ -151,8 +163,11 @@ fn warn_of_misspelled_references(block: &Block, log: &Log) {
                 );
             }
         }
+        for (mention, instead) in LACKED.iter().filter(|(mention, _)| text.contains(mention)) {
+            log.warn(&attribute.place, format!("{mention}: {instead}"));
+        }
     }
-    block.blocks.iter().for_each(|inner| warn_of_misspelled_references(inner, log));
+    block.blocks.iter().for_each(|inner| warn_of_references(inner, log));
 }
 
 fn pass_over(fields: &mut Fields, job_type: JobType) {

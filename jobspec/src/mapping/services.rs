@@ -42,7 +42,7 @@ impl Setting<'_> {
             return None;
         }
         fields.choice("provider", &["consul", "nomad"]);
-        fields.ignore(&["meta", "canary_meta", "weights", "kind"], "an instance has only its address and its tags");
+        fields.ignore(&["weights", "kind"], "an instance has only its address, its tags and its meta");
         fields.ignore(&["address", "tagged_addresses"], "an instance is listed by the address of its port");
         fields.ignore(&["enable_tag_override", "identity"], "the service is Drover's own, and not Consul's");
         only_usual(&mut fields, "cluster", "default", "the service is Drover's own, and not Consul's");
@@ -53,7 +53,7 @@ impl Setting<'_> {
             let message = "a service has one name for all its instances; put what differs between them in a tag";
             log.refuse(&given.place, format!("name: {}: {message}", quoted(&given.value)));
         }
-        let (port, mode) = self.address(&mut fields, task.as_deref());
+        let (port, mode) = self.address(&mut fields, task.as_deref(), None);
         let name = unique(&names::short(&given.value, 63), port.as_ref().map(|it| &*it.value), &mut self.taken, |it| {
             names::short(it, 63)
         });
@@ -69,26 +69,52 @@ impl Setting<'_> {
         let checks = fields
             .blocks("check")
             .into_iter()
-            .map(|it| self.check(it, &statics, task.as_deref(), port.as_ref(), &mut taken));
+            .map(|it| self.check(it, &statics, task.as_deref(), (port.as_ref(), mode.as_ref()), &mut taken));
         let checks = Vec::from_iter(checks);
         let restart = check_restart(&mut fields).filter(|_| !checks.is_empty());
+        let restarts = restart.is_some() || checks.iter().any(|check| check.get("checkRestart").is_some());
+        if let [first, _, ..] = &self.lasting_tasks[..]
+            && restarts
+            && task.is_none()
+        {
+            let restarted = named_task.as_ref().unwrap_or(first);
+            log.warn(&place, format!("check_restart restarts the check's task or else {}, and not the whole group", quoted(restarted)));
+        }
         let [tags, canary_tags] = ["tags", "canary_tags"].map(|name| tags(&mut fields, name));
         let draft = Draft::new(&place).and("name", given.with(name)).and("port", port).and("addressMode", mode);
         let draft = draft.and("task", named_task.and_then(|it| self.other_than_first(&it))).and("tags", tags);
-        Some(draft.and("canaryTags", canary_tags).and("checks", checks).and("checkRestart", restart))
+        let draft = draft.and("canaryTags", canary_tags).and("meta", fields.table("meta"));
+        Some(draft.and("canaryMeta", fields.table("canary_meta")).and("checks", checks).and("checkRestart", restart))
     }
 
     fn other_than_first(&self, task: &str) -> Option<String> {
         (self.lasting_tasks.first().is_none_or(|first| first != task)).then(|| names::part(task))
     }
 
-    /// The name of the port, and the mode unless it is the host's.
-    fn address(&self, fields: &mut Fields, task: Option<&str>) -> (Option<At<String>>, Option<At<&'static str>>) {
+    /// The name or the number of the port, and the mode unless it is the host's. A check has the port `of_service` if it
+    /// names none.
+    fn address(
+        &self,
+        fields: &mut Fields,
+        task: Option<&str>,
+        of_service: Option<&At<String>>,
+    ) -> (Option<At<String>>, Option<At<&'static str>>) {
+        let port = fields.text("port").map(|port| {
+            port.map(|port| match port.parse() {
+                Ok(number) => self.network.leading_to(number).unwrap_or(port),
+                Err(_) => self.network.name_of(&port, task),
+            })
+        });
         let mode = fields
             .choice("address_mode", &["auto", "host", "alloc", "alloc_ipv6", "driver"])
             .unless("auto")
             .unless("host");
-        let inner = mode.clone().filter(|_| self.network.mode.is_some()).map(|it| it.with("alloc"));
+        let inner = mode.as_ref().and_then(|mode| match &*mode.value {
+            _ if self.network.mode.is_some() => Some(mode.with("alloc")),
+            // A port that the node publishes is reached there, also from other nodes.
+            "driver" if port.as_ref().or(of_service).is_some_and(is_number) => Some(mode.with("driver")),
+            _ => None,
+        });
         if let Some(mode) = mode.filter(|it| inner.is_none() || it.value == "alloc_ipv6") {
             let address =
                 if inner.is_some() { "the allocation's first address" } else { "the node's address and port" };
@@ -96,19 +122,6 @@ impl Setting<'_> {
                 .log
                 .warn(&mode.place, format!("address_mode {} has no effect: it is reached by {address}", mode.value));
         }
-        let port = fields.text("port").and_then(|port| {
-            let Ok(number) = port.value.parse::<i64>() else {
-                return Some(port.with(self.network.name_of(&port.value, task)));
-            };
-            let name = self.network.leading_to(number).or(inner.as_ref().map(|_| port.value.clone()));
-            if name.is_none() {
-                fields.log.refuse(
-                    &port.place,
-                    format!("port: give the label of a port of the group, with static or to = {number}"),
-                );
-            }
-            name.map(|name| port.with(name))
-        });
         (port, inner)
     }
 
@@ -117,7 +130,7 @@ impl Setting<'_> {
         mut fields: Fields,
         statics: &Statics,
         task: Option<&str>,
-        of_service: Option<&At<String>>,
+        (of_service, mode_of_service): (Option<&At<String>>, Option<&At<&'static str>>),
         taken: &mut HashSet<String>,
     ) -> Draft {
         let kind = fields.text("type").map(|it| it.map(|it| it.to_lowercase()));
@@ -133,13 +146,10 @@ impl Setting<'_> {
         only_usual(&mut fields, "on_update", "require_healthy", EVERY_CHECK_COUNTS);
         let mut draft = Draft::new(&fields.place).and("name", name).and("type", kind.clone());
         if !is("script") {
-            let (port, mode) = self.address(&mut fields, task);
-            // A bare number is not published on the node.
-            let is_bare = port
-                .as_ref()
-                .or(of_service)
-                .is_some_and(|it| it.value.parse::<u16>().is_ok() && self.network.mode.is_some());
-            let mode = mode.or(is_bare.then(|| At { value: "alloc", place: fields.place.clone() }));
+            let (port, mode) = self.address(&mut fields, task, of_service);
+            // The service's number means something only at the service's address.
+            let shares_number = of_service.is_some_and(|it| is_number(it) && port.as_ref().is_none_or(|own| own.value == it.value));
+            let mode = mode.or(mode_of_service.filter(|_| shares_number).cloned());
             draft.set("port", port.filter(|own| of_service.is_none_or(|it| it.value != own.value)));
             draft.set("addressMode", mode);
         }
@@ -193,6 +203,10 @@ const OF_SOME_TYPES: [&str; 13] = [
     "command",
     "args",
 ];
+
+fn is_number(port: &At<String>) -> bool {
+    port.value.parse::<u16>().is_ok()
+}
 
 pub fn only_usual(fields: &mut Fields, name: &'static str, usual: &str, why: &str) {
     if let Some(other) = fields.text(name).unless(usual) {

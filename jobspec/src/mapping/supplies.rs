@@ -1,6 +1,7 @@
 //! What a task is given: templates, artifacts, secrets and a token.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use drover_schemas::template::SourceKind;
 use drover_schemas::{ALGORITHMS, Duration, TaskIdentity, TaskTemplate, template};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
@@ -9,8 +10,16 @@ use super::names::Statics;
 use crate::draft::{Always, At, Draft, Unless};
 use crate::language::quoted;
 
-const UNKNOWN_OF_INSTANCES: [&str; 5] =
-    [".Datacenter", ".AllocID", ".ServiceMeta", ".NodeMeta", ".NodeTaggedAddresses"];
+/// The fields that Nomad's templates find and Drover's do not, by what is read.
+const UNKNOWN_FIELDS: [(SourceKind, &str, &str); 3] = [
+    (
+        SourceKind::Service,
+        "an instance of a service",
+        "Datacenter AllocID NodeID NodeMeta NodeTaggedAddresses ServiceTaggedAddresses Checks Weights",
+    ),
+    (SourceKind::ConfigMap, "a key", "CreateIndex ModifyIndex LockIndex Flags Session"),
+    (SourceKind::Secret, "a Secret", "Metadata Parent metadata RequestID LeaseID LeaseDuration Renewable Warnings Auth WrapInfo"),
+];
 
 /// The task that is supplied.
 pub struct Recipient<'a> {
@@ -50,18 +59,15 @@ impl Recipient<'_> {
         let [left_delimiter, right_delimiter] = [&left, &right].map(|it| it.clone().map(|it| it.value));
         let parsed = TaskTemplate { left_delimiter, right_delimiter, ..TaskTemplate::default() };
         let program = data.as_ref().and_then(|data| parsed.program(&data.value).ok());
-        if let Some(data) =
-            data.as_ref().filter(|_| program.as_ref().is_some_and(|it| it.reads.has(template::SourceKind::Service)))
-        {
-            for field in UNKNOWN_OF_INSTANCES.iter().filter(|field| data.value.contains(*field)) {
-                log.warn(
-                    &data.place,
-                    format!("an instance of a service has no {field}, so that is printed as <no value>"),
-                );
+        if let Some((data, program)) = data.as_ref().zip(program.as_ref()) {
+            for (_, owner, unknown) in UNKNOWN_FIELDS.iter().filter(|(kind, ..)| program.reads.has(*kind)) {
+                for field in unknown.split(' ').filter(|field| program.fields.contains(*field)) {
+                    log.warn(&data.place, format!("{owner} has no .{field}, so that is printed as <no value>"));
+                }
             }
         }
         let is_lenient =
-            fields.switch("error_on_missing_key").is_none() && program.as_ref().is_none_or(|it| it.has_fields);
+            fields.switch("error_on_missing_key").is_none() && program.as_ref().is_none_or(|it| !it.fields.is_empty());
         let can_change = program.is_none_or(|it| it.reads != Default::default());
 
         let mut mode = fields
@@ -74,7 +80,7 @@ impl Recipient<'_> {
             log.warn(&mode.place, "a task that is meant to end is not restarted when its template changes");
         }
         let signal = if mode.value == "signal" {
-            fields.text("change_signal").map(|it| it.map(|it| it.to_uppercase()))
+            Some(fields.text("change_signal").or_default_to("SIGHUP".into(), &place).map(|it| it.to_uppercase()))
         } else {
             None
         };

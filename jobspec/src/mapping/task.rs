@@ -82,7 +82,7 @@ impl Outline {
         let resources = resources::read(resources, driver, hard_limit, context.mhz_per_core);
         // To Nomad, CPU is a share.
         let is_shared = driver != Driver::RawExec && !has_cpu_limit && resources.get("cores").is_none();
-        config.set("cpuHardLimit", is_shared.then_some(false));
+        config.set("cpuHardLimit", has_cpu_limit.then_some(true).or(is_shared.then_some(false)));
 
         shared.wishes.read(&mut fields, false);
         let offer = |fields| Offer { fields, statics: statics.clone(), task: Some(label.value.clone()) };
@@ -213,9 +213,13 @@ fn own_restart(task: &mut Fields, context: &Context, shared: &Shared) -> Option<
 }
 
 fn kill_signal(fields: &mut Fields, driver: Driver) -> Option<At<String>> {
-    let usual = if matches!(driver, Driver::Docker | Driver::Qemu) { "SIGTERM" } else { "SIGINT" };
-    Some(fields.text("kill_signal").or_default_to(usual.into(), &fields.place).map(|it| it.to_uppercase()))
-        .unless("SIGTERM")
+    let given = fields.text("kill_signal").map(|it| it.map(|it| it.to_uppercase()));
+    match driver {
+        // Without one, a container gets its image's.
+        Driver::Docker => given,
+        Driver::Qemu => given.unless("SIGTERM"),
+        _ => Some(given.or_default_to("SIGINT".into(), &fields.place)).unless("SIGTERM"),
+    }
 }
 
 /// Nomad waits for the group's, and then for the task's.

@@ -190,3 +190,32 @@ fn what_a_server_adds_to_a_job_keeps_it_from_no_node() {
     let signals = "constraint {\nattribute = \"${attr.os.signals}\"\nset_contains = \"SIGHUP\"\n}";
     assert_eq!(group("", signals, "")["constraints"], Value::Null);
 }
+
+#[test]
+fn a_numeric_port_is_taken_in_every_address_mode() {
+    let of = |mode: &str| {
+        let service = format!("service {{\nname = \"s\"\nport = 80\naddress_mode = {mode:?}\ncheck {{ type = \"tcp\" }}\n}}");
+        group("", "", &service)["services"][0].take()
+    };
+    assert_eq!(of("host"), json!({"name": "s", "port": "80", "checks": [{"type": "tcp"}]}));
+    let checks = json!([{"type": "tcp", "addressMode": "driver"}]);
+    assert_eq!(of("driver"), json!({"name": "s", "port": "80", "addressMode": "driver", "checks": checks}));
+}
+
+#[test]
+fn a_template_that_names_no_signal_sends_sighup() {
+    let template = task("template {\ndata = \"a\"\ndestination = \"local/a\"\nchange_mode = \"signal\"\n}");
+    assert_eq!(template["templates"][0]["changeSignal"], "SIGHUP");
+}
+
+#[test]
+fn a_schedule_takes_the_full_names_of_days_and_months() {
+    let text = file("type = \"batch\"\nperiodic { cron = \"0 3 * March,may MONDAY-friday\" }", "", "");
+    assert_eq!(job(&text)["spec"]["periodic"]["cron"], "0 3 * mar,may mon-fri");
+}
+
+#[test]
+fn a_container_keeps_the_signal_and_the_cpu_limit_that_it_asks_for() {
+    let container = task("driver = \"docker\"\nkill_signal = \"SIGTERM\"\nconfig {\nimage = \"i\"\ncpu_hard_limit = true\n}");
+    assert_eq!([&container["killSignal"], &container["config"]["cpuHardLimit"]], [&json!("SIGTERM"), &json!(true)]);
+}

@@ -71,6 +71,14 @@ fn what_does_not_change_what_runs_is_warned_of() {
     assert_said(&conversion.unwrap().warnings, &expected);
 }
 
+#[test]
+fn what_a_task_would_look_for_in_vain_is_warned_of() {
+    let data = r#"{{ range service `db` }}{{ .Weights.Passing }}{{ .ServiceMeta.a }}{{ end }}"#;
+    let task = format!("env {{ A = \"${{NOMAD_PARENT_CGROUP}}\" }}\ntemplate {{\ndestination = \"a\"\ndata = {data:?}\n}}");
+    let expected = ["8: NOMAD_PARENT_CGROUP: a task does not get", "11: an instance of a service has no .Weights"];
+    assert_said(&convert(&file("", "", &task)).unwrap().warnings, &expected);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 300, ..ProptestConfig::default() })]
 

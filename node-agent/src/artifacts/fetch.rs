@@ -44,7 +44,7 @@ async fn in_time<T>(work: impl Future<Output = T>) -> Result<T, Failure> {
 }
 
 /// Where clouds hand out a machine's credentials.
-fn is_link_local(address: IpAddr) -> bool {
+pub(crate) fn is_link_local(address: IpAddr) -> bool {
     const NAT64: [u16; 6] = [0x64, 0xff9b, 0, 0, 0, 0];
     // Amazon's is of the private range.
     const AMAZON: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);

@@ -21,6 +21,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
+pub(crate) use self::fetch::is_link_local;
 use self::fetch::Failure;
 use crate::environment;
 use crate::housekeeping::Limits;

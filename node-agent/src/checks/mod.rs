@@ -1,6 +1,7 @@
 //! Repeats an allocation's checks, and says what they find. The state machine decides what follows from that.
 
 mod probe;
+mod request;
 
 use std::mem::discriminant;
 use std::sync::Arc;

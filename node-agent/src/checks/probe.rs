@@ -8,27 +8,29 @@ use drover_client::Frame;
 use drover_schemas::protocol::ExecOptions;
 use drover_schemas::{AddressMode, Allocation, Check, CheckKind, CheckTls, Driver, Task, Text};
 use futures::{StreamExt, stream};
-use http::HeaderValue;
-use http::header::{CONNECTION, HOST, USER_AGENT};
-use http_body_util::Full;
-use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 
+use super::request;
 use crate::driver::{RunId, RunSpec, Terminal};
 use crate::environment::{self, Variables};
 use crate::runner::Host;
-use crate::{grpc, tls};
+use crate::{grpc, network, tls};
 
 /// Docker's proxy accepts a connection itself, and closes it within this time if nothing listens in the container.
 const PROXY_CLOSES_WITHIN: Duration = Duration::from_millis(100);
 const KEPT_OUTPUT: usize = 200;
 
-/// Its number, and the address of its host network if it names one.
-type Port = (u16, Option<IpAddr>);
+pub(crate) struct Port {
+    number: u16,
+    /// That of its host network if it names one, or the allocation's own.
+    address: Option<IpAddr>,
+    /// The run at whose container's address it is.
+    container: Option<RunId>,
+}
 
 /// Of gRPC's health protocol.
 const SERVING: i32 = 1;
@@ -51,13 +53,13 @@ impl Probe {
         supplied: &Variables,
     ) -> Result<Self, String> {
         let name = check.port.clone().unwrap_or_default();
-        let number = || allocation.spec.ports.get(&name).copied().ok_or_else(|| format!("there is no port {name:?}"));
-        let port = || match check.address_mode {
-            AddressMode::Host => number().map(|number| (number, host.addresses.chosen(&allocation.spec, &name))),
-            AddressMode::Alloc => {
-                let inner = host.endpoint_of(allocation, Some(&name), AddressMode::Alloc);
-                Ok((inner.port(), Some(inner.ip())))
-            }
+        let (mode, outer) = (check.address_mode, host.addresses.chosen(&allocation.spec, &name));
+        let port = || {
+            let endpoint = host.endpoint_of(allocation, Some(&name), mode, &task.name);
+            let container = (mode == AddressMode::Driver && task.driver == Driver::Docker).then(|| run.clone());
+            let address = if mode == AddressMode::Alloc { Some(endpoint.ip()) } else { outer };
+            let number = Some(endpoint.port()).filter(|it| *it != 0).ok_or_else(|| format!("there is no port {name:?}"))?;
+            Ok::<_, String>(Port { number, address, container })
         };
         let (tls, expand) =
             (check.tls.clone(), |text: &str| environment::expand_as_nomad(host, allocation, task, text));
@@ -77,7 +79,7 @@ impl Probe {
                         && task.config.ports.contains(&name)
                         && task.config.network_mode.as_deref() != Some("host")
                 };
-                Self::Tcp { port: port()?, is_proxied: allocation.spec.group.tasks.iter().any(maps) }
+                Self::Tcp { port: port()?, is_proxied: mode != AddressMode::Driver && allocation.spec.group.tasks.iter().any(maps) }
             }
             CheckKind::Grpc => {
                 Self::Grpc { port: port()?, tls, service: check.grpc_service.clone().unwrap_or_default() }
@@ -113,22 +115,20 @@ impl Probe {
     pub async fn run(&self, host: &Host) -> Result<(), String> {
         match self {
             Self::Http { port, tls, request } => {
-                let stream = connect(host, *port).await?;
-                let address = stream.peer_addr().map_err(|error| error.to_string())?.to_string();
-                ask(secured(stream, tls.as_ref(), b"http/1.1").await?, &address, http::Request::clone(request)).await
+                request::check(connect(host, port).await?, tls.as_ref(), http::Request::clone(request)).await
             }
             Self::Tcp { port, is_proxied } => {
-                let mut stream = connect(host, *port).await?;
+                let mut stream = connect(host, port).await?;
                 let is_closed =
                     *is_proxied && matches!(timeout(PROXY_CLOSES_WITHIN, stream.read_u8()).await, Ok(Err(_)));
                 if is_closed {
-                    Err(format!("nothing in the container takes connections from port {}", port.0))
+                    Err(format!("nothing in the container takes connections from port {}", port.number))
                 } else {
                     Ok(())
                 }
             }
             Self::Grpc { port, tls, service } => {
-                let stream = secured(connect(host, *port).await?, tls.as_ref(), b"h2").await?;
+                let stream = secured(connect(host, port).await?, tls.as_ref(), b"h2").await?;
                 // A lone string and a lone number are the request and the answer, on the wire.
                 match grpc::call(stream, "/grpc.health.v1.Health/Check", service.clone()).await {
                     Ok(SERVING) => Ok(()),
@@ -145,7 +145,11 @@ impl Probe {
 }
 
 /// A task may listen on loopback alone, or on the node's address alone, unless its port names a host network.
-async fn connect(host: &Host, (port, chosen): Port) -> Result<TcpStream, String> {
+async fn connect(host: &Host, port: &Port) -> Result<TcpStream, String> {
+    let (port, chosen) = match &port.container {
+        Some(run) => (port.number, network::locate(host, run).await?.or(port.address)),
+        None => (port.number, port.address),
+    };
     let usual = [Some(Ipv4Addr::LOCALHOST.into()), host.addresses.advertised, Some(Ipv6Addr::LOCALHOST.into())];
     let addresses: Vec<IpAddr> = chosen.map_or_else(|| usual.into_iter().flatten().collect(), |address| vec![address]);
     let mut first_error = None;
@@ -158,7 +162,7 @@ async fn connect(host: &Host, (port, chosen): Port) -> Result<TcpStream, String>
     Err(format!("port {port}: {}", first_error.unwrap_or(std::io::ErrorKind::Other)))
 }
 
-async fn secured(
+pub(super) async fn secured(
     stream: TcpStream,
     settings: Option<&CheckTls>,
     protocol: &[u8],
@@ -167,30 +171,6 @@ async fn secured(
     let name = server_name.clone().or_else(|| Some(stream.peer_addr().ok()?.ip().to_string())).unwrap_or_default();
     let stream = tls::secure(stream, name, !skip_verify, protocol).await.map_err(|error| format!("TLS: {error}"))?;
     Ok(Either::Right(Box::new(stream)))
-}
-
-async fn ask(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    address: &str,
-    request: http::Request<Bytes>,
-) -> Result<(), String> {
-    let (title, mut request) = (format!("{} {}", request.method(), request.uri()), request.map(Full::new));
-    let failed = |error: &(dyn std::error::Error + 'static)| format!("{title}: {}", drover_client::chain(error));
-    let headers = request.headers_mut();
-    headers.entry(HOST).or_insert(address.parse().map_err(|error| failed(&error))?);
-    headers.entry(USER_AGENT).or_insert(HeaderValue::from_static("drover-check"));
-    headers.insert(CONNECTION, HeaderValue::from_static("close"));
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(|error| failed(&error))?;
-    // The body is read to its end, so that the task does not see each check as a client that broke off.
-    let exchange = async move {
-        let response = sender.send_request(request).await?;
-        let status = response.status();
-        http_body_util::BodyStream::new(response.into_body()).for_each(async |_| ()).await;
-        Ok::<_, hyper::Error>(status)
-    };
-    let status = tokio::join!(exchange, connection).0.map_err(|error| failed(&error))?;
-    if status.is_success() { Ok(()) } else { Err(format!("{title}: {status}")) }
 }
 
 async fn script(host: &Host, run: RunId, spec: RunSpec, command: Vec<String>) -> Result<(), String> {

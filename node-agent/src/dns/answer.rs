@@ -7,10 +7,12 @@ use std::sync::Arc;
 use drover_schemas::ServiceSpec;
 use drover_schemas::names::DEFAULT_NAMESPACE;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::rr::rdata::{A, AAAA, SRV};
+use hickory_proto::rr::rdata::{A, AAAA, SOA, SRV};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 
 const DOMAIN: &str = "drover";
+/// A name in it that Drover does not have is forwarded, since a Consul may still run beside it.
+const CONSUL: &str = "consul";
 /// Nobody is to remember an instance that has gone.
 const TTL: u32 = 0;
 /// What fits in a datagram that is not split on its way.
@@ -25,20 +27,45 @@ pub(super) enum Transport {
     Tcp,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Asker<'a> {
+    pub transport: Transport,
+    pub may_forward: bool,
+    /// That of this node.
+    pub datacenter: &'a str,
+}
+
+pub(super) enum Outcome {
+    Reply(Vec<u8>),
+    /// The name is another server's. `failure` is the reply if none answers.
+    Forward { failure: Vec<u8> },
+}
+
 /// `None` for what is not a query.
-pub(super) fn answer(bytes: &[u8], directory: Option<&Directory>, transport: Transport) -> Option<Vec<u8>> {
+pub(super) fn answer(bytes: &[u8], directory: Option<&Directory>, asker: Asker<'_>) -> Option<Outcome> {
+    let Asker { transport, may_forward, datacenter } = asker;
     let asked = Message::from_vec(bytes).ok().filter(|it| it.metadata.message_type == MessageType::Query)?;
     let mut reply = Message::response(asked.metadata.id, asked.metadata.op_code);
     reply.metadata.recursion_desired = asked.metadata.recursion_desired;
+    reply.metadata.recursion_available = may_forward;
     let found = match &asked.queries[..] {
         _ if asked.metadata.op_code != OpCode::Query => Err(ResponseCode::NotImp),
-        [query] => resolve(reply.add_query(query.clone()).queries.first()?, directory),
+        [query] => resolve(reply.add_query(query.clone()).queries.first()?, directory, datacenter),
         _ => Err(ResponseCode::FormErr),
     };
-    reply.metadata.authoritative = matches!(found, Ok(_) | Err(ResponseCode::NXDomain));
-    reply.metadata.response_code = found.as_ref().err().copied().unwrap_or(ResponseCode::NoError);
     if asked.edns.is_some() {
         reply.set_edns(Edns::new().set_max_payload(LARGEST_DATAGRAM).clone());
+    }
+    let domain = asked.queries.first().map(|query| query.name.trim_to(1).to_lowercase()).unwrap_or_default();
+    let is_consuls = domain.iter().eq([CONSUL.as_bytes()]);
+    if may_forward && found.as_ref().is_err_and(|code| *code == ResponseCode::Refused || is_consuls) {
+        reply.metadata.response_code = ResponseCode::ServFail;
+        return Some(Outcome::Forward { failure: reply.to_vec().ok()? });
+    }
+    reply.metadata.authoritative = matches!(found, Ok(_) | Err(ResponseCode::NXDomain));
+    reply.metadata.response_code = found.as_ref().err().copied().unwrap_or(ResponseCode::NoError);
+    if reply.metadata.authoritative && !found.as_ref().is_ok_and(|records| !records.is_empty()) {
+        reply.authorities.push(start_of_authority(domain));
     }
     let room = if transport == Transport::Udp { asked.max_payload().min(LARGEST_DATAGRAM) } else { u16::MAX };
     let mut records = found.unwrap_or_default();
@@ -51,7 +78,7 @@ pub(super) fn answer(bytes: &[u8], directory: Option<&Directory>, transport: Tra
         let is_whole =
             |bytes: &Vec<u8>| bytes.len() <= room.into() && (transport == Transport::Udp || bytes[2] & 2 == 0);
         if let Some(bytes) = reply.to_vec().ok().filter(is_whole) {
-            return Some(bytes);
+            return Some(Outcome::Reply(bytes));
         }
         // A smaller, random choice, with which a client that cannot ask again over TCP gets by.
         records.truncate(records.len().checked_sub(1)? * 3 / 4);
@@ -59,16 +86,27 @@ pub(super) fn answer(bytes: &[u8], directory: Option<&Directory>, transport: Tra
     }
 }
 
+/// It tells a resolver for how long it may remember that a name has no answer, which is not at all.
+fn start_of_authority(domain: Name) -> Record {
+    let below = |label: &str| domain.prepend_label(label).unwrap_or_default();
+    let data = SOA::new(below("ns"), below("hostmaster"), 1, 3600, 600, 86400, TTL);
+    Record::from_rdata(domain, TTL, RData::SOA(data))
+}
+
 /// Each answer, with the address of its target if it has one.
-fn resolve(query: &Query, directory: Option<&Directory>) -> Result<Vec<(Record, Option<Record>)>, ResponseCode> {
+fn resolve(query: &Query, directory: Option<&Directory>, datacenter: &str) -> Result<Vec<(Record, Option<Record>)>, ResponseCode> {
     let labels: Vec<String> = query.name.iter().map(|label| String::from_utf8_lossy(label).to_lowercase()).collect();
     let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
     let endpoints = match &labels[..] {
-        [before @ .., "service", namespace, DOMAIN] if !before.is_empty() => instances(before, namespace, directory)?,
-        [before @ .., "service", DOMAIN] if !before.is_empty() => instances(before, DEFAULT_NAMESPACE, directory)?,
+        [before @ .., "service", place, CONSUL] if !before.is_empty() && place.eq_ignore_ascii_case(datacenter) => {
+            instances(before, DEFAULT_NAMESPACE, directory)?
+        }
+        [before @ .., "service", namespace, DOMAIN | CONSUL] if !before.is_empty() => instances(before, namespace, directory)?,
+        [before @ .., "service", DOMAIN | CONSUL] if !before.is_empty() => instances(before, DEFAULT_NAMESPACE, directory)?,
+        [DOMAIN] if query.query_type == RecordType::SOA => return Ok(vec![(start_of_authority(query.name.clone()), None)]),
         [digits, "addr", DOMAIN] => [SocketAddr::new(address_of(digits).ok_or(ResponseCode::NXDomain)?, 0)].into(),
         // A resolver that asks label by label would take NXDOMAIN for all that is below.
-        [DOMAIN] | [_, DOMAIN] | ["service", _, DOMAIN] => BTreeSet::new(),
+        [DOMAIN] | [_, DOMAIN] | ["service", _, DOMAIN] | ["service", CONSUL] => BTreeSet::new(),
         [.., DOMAIN] => return Err(ResponseCode::NXDomain),
         _ => return Err(ResponseCode::Refused),
     };
@@ -104,6 +142,8 @@ fn instances(
         [tag @ .., name] => (tag.join("."), *name),
         [] => return Err(ResponseCode::NXDomain),
     };
+    // As a job file's names are spelled.
+    let name = name.replace('_', "-");
     let service =
         directory.ok_or(ResponseCode::ServFail)?.get(&format!("{namespace}/{name}")).ok_or(ResponseCode::NXDomain)?;
     let sets =
@@ -147,7 +187,25 @@ mod tests {
     }
 
     fn ask(name: &str, kind: RecordType, transport: Transport) -> Message {
-        Message::from_vec(&answer(&query(name, kind), Some(&directory()), transport).unwrap()).unwrap()
+        let asker = Asker { transport, may_forward: false, datacenter: "dc1" };
+        let Some(Outcome::Reply(reply)) = answer(&query(name, kind), Some(&directory()), asker) else { panic!("{name}") };
+        Message::from_vec(&reply).unwrap()
+    }
+
+    const LOCAL: Asker<'_> = Asker { transport: Transport::Udp, may_forward: true, datacenter: "dc1" };
+
+    #[test]
+    fn only_names_that_are_not_drovers_are_forwarded() {
+        for (name, expected) in [
+            ("example.org.", true),
+            ("none.service.consul.", true),
+            ("web.service.dc2.consul.", true),
+            ("web.service.consul.", false),
+            ("none.service.drover.", false),
+        ] {
+            let outcome = answer(&query(name, RecordType::A), Some(&directory()), LOCAL);
+            assert_eq!(matches!(outcome, Some(Outcome::Forward { .. })), expected, "{name}");
+        }
     }
 
     #[test]
@@ -163,11 +221,14 @@ mod tests {
             ("other.web.service.drover.", A, NoError, ""),
             ("service.team.drover.", A, NoError, ""),
             ("web.service.team.drover.", A, NXDomain, ""),
+            ("v1.2.web.service.dc1.consul.", A, NoError, "10.0.0.1"),
+            ("none.service.consul.", A, NXDomain, ""),
             ("example.org.", A, Refused, ""),
         ] {
             let reply = ask(name, kind, Transport::Udp);
             let found: BTreeSet<String> = reply.answers.iter().map(|record| record.data.to_string()).collect();
             assert_eq!((reply.metadata.response_code, &*Vec::from_iter(found).join(",")), (code, expected), "{name}");
+            assert_eq!(reply.authorities.len(), usize::from(expected.is_empty() && code != Refused), "{name}");
         }
     }
 
@@ -195,7 +256,7 @@ mod tests {
                 let at = random.usize(..bytes.len());
                 bytes[at] = random.u8(..);
             }
-            answer(&bytes, Some(&directory), Transport::Udp)
+            answer(&bytes, Some(&directory), LOCAL)
         });
         assert!(answered.count() > 1000);
     }

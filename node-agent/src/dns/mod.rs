@@ -1,6 +1,9 @@
-//! Serves DNS for the cluster's services, from the last view that the agent has had of them.
+//! Serves DNS for the cluster's services, from the last view that the agent has had of them, and forwards this
+//! machine's queries for other names.
 
 mod answer;
+mod forward;
+mod machine;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -12,11 +15,13 @@ use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use self::answer::{Directory, Transport, answer};
+use self::answer::{Asker, Directory, Outcome, Transport, answer};
+use self::forward::{Turns, forward};
+use self::machine::{Machine, name_servers};
 use crate::mirror;
 use crate::runner::Host;
 use crate::state::{blocking, file};
@@ -24,40 +29,45 @@ use crate::state::{blocking, file};
 const PORT: u16 = 53;
 const VIEW_FILE: &str = "services.json";
 const SAVE_EVERY: Duration = Duration::from_secs(1);
-const BIND_AGAIN_AFTER: Duration = Duration::from_secs(2);
+/// The first task on a bridge brings its address up, and has no other name server.
+const BIND_AGAIN_AFTER: Duration = Duration::from_millis(200);
+/// How long what is known of the machine holds, and how long if it does not have a client.
+const LOOK_AGAIN_AFTER: [Duration; 2] = [Duration::from_secs(5), Duration::from_millis(200)];
 const QUERY_WITHIN: Duration = Duration::from_secs(10);
 const MOST_CONNECTIONS: usize = 256;
+const MOST_DATAGRAMS: usize = 1024;
 const LONGEST_QUERY: usize = 1232;
 
 /// `None` until there has been one.
 type View = watch::Receiver<Option<Directory>>;
 
+struct Resolver {
+    host: Arc<Host>,
+    view: View,
+    /// With when it was looked at.
+    machine: Mutex<Option<(Instant, Machine)>>,
+    turns: Turns,
+}
+
 pub(crate) async fn serve(host: Arc<Host>, addresses: Vec<SocketAddr>) {
     let path = host.dir.0.join(VIEW_FILE);
     let (keeper, view) = watch::channel(blocking(move || file::read(&path).ok().flatten()).await.ok().flatten());
-    let listeners = join_all(addresses.into_iter().map(|address| listen(&host, address, view.clone())));
+    let resolver = Arc::new(Resolver { host: host.clone(), view: view.clone(), machine: Mutex::default(), turns: Turns::default() });
+    let listeners = join_all(addresses.into_iter().map(|address| listen(resolver.clone(), address)));
     tokio::join!(follow(&host, &keeper), save(&host, view.clone()), listeners);
 }
 
-/// None if the agent serves no DNS that the container can reach, so that Docker decides.
+/// The agent's addresses that a container can ask. Without any, Docker decides.
 pub(crate) fn resolvers(addresses: &[SocketAddr], is_on_host_network: bool) -> Vec<String> {
-    let is_served = addresses.iter().any(|it| it.port() == PORT && (is_on_host_network || !it.ip().is_loopback()));
-    if is_served { reachable_resolvers(addresses, is_on_host_network) } else { Vec::new() }
+    let is_reachable = |it: &&SocketAddr| it.port() == PORT && (is_on_host_network || !it.ip().is_loopback());
+    addresses.iter().filter(is_reachable).map(|it| it.ip().to_string()).collect()
 }
 
-/// What a container is given: the agent first, which refuses other names, and then the host's own.
-pub(crate) fn reachable_resolvers(addresses: &[SocketAddr], is_on_host_network: bool) -> Vec<String> {
-    let is_reachable = |address: &IpAddr| is_on_host_network || !address.is_loopback();
-    let own: Vec<IpAddr> =
-        addresses.iter().filter(|it| it.port() == PORT).map(SocketAddr::ip).filter(is_reachable).collect();
-    let named_in = |path: &str| {
-        let text = std::fs::read_to_string(path).unwrap_or_default();
-        let named = text.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok());
-        Some(named.filter(is_reachable).collect::<Vec<IpAddr>>()).filter(|all| !all.is_empty())
-    };
-    // The second has the servers behind systemd's stub.
-    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].into_iter();
-    own.iter().copied().chain(files.filter_map(named_in).next().unwrap_or_default()).map(|it| it.to_string()).collect()
+/// For a task in its group's network: the agent, or else the host's servers. Never both, since musl asks all at once
+/// and takes the first answer.
+pub(crate) fn reachable_resolvers(addresses: &[SocketAddr]) -> Vec<String> {
+    let own = resolvers(addresses, false);
+    if own.is_empty() { name_servers(|it| !it.is_loopback()).iter().map(IpAddr::to_string).collect() } else { own }
 }
 
 async fn follow(host: &Host, view: &watch::Sender<Option<Directory>>) {
@@ -74,8 +84,8 @@ async fn save(host: &Host, mut view: View) {
     }
 }
 
-async fn listen(host: &Host, address: SocketAddr, view: View) {
-    let topic = format!("dns {address}");
+async fn listen(resolver: Arc<Resolver>, address: SocketAddr) {
+    let (host, topic) = (&resolver.host, format!("dns {address}"));
     let (datagrams, connections) = loop {
         match tokio::try_join!(UdpSocket::bind(address), TcpListener::bind(address)) {
             Ok(sockets) => break sockets,
@@ -87,29 +97,70 @@ async fn listen(host: &Host, address: SocketAddr, view: View) {
         sleep(BIND_AGAIN_AFTER).await;
     };
     host.complaints.lock().remove(&topic);
-    let (mut query, mut conversations) = ([0; LONGEST_QUERY], JoinSet::new());
+    let (datagrams, mut query) = (Arc::new(datagrams), [0; LONGEST_QUERY]);
+    let (mut replies, mut conversations) = (JoinSet::new(), JoinSet::new());
     loop {
         tokio::select! {
-            received = datagrams.recv_from(&mut query) => {
+            received = datagrams.recv_from(&mut query), if replies.len() < MOST_DATAGRAMS => {
                 let Ok((length, client)) = received else { continue };
-                let reply = answer(&query[..length], view.borrow().as_ref(), Transport::Udp);
-                reply.iter().for_each(|reply| _ = datagrams.try_send_to(reply, client));
+                let (resolver, socket, query) = (resolver.clone(), datagrams.clone(), query[..length].to_vec());
+                replies.spawn(async move {
+                    let reply = resolver.reply(&query, client.ip(), Transport::Udp).await;
+                    reply.iter().for_each(|reply| _ = socket.try_send_to(reply, client));
+                });
             }
             accepted = connections.accept(), if conversations.len() < MOST_CONNECTIONS => match accepted {
-                Ok((stream, _)) => drop(conversations.spawn(converse(stream, view.clone()))),
+                Ok((stream, client)) => drop(conversations.spawn(converse(stream, client.ip(), resolver.clone()))),
                 Err(_) => sleep(Duration::from_millis(10)).await,
             },
             Some(_) = conversations.join_next() => {}
+            Some(_) = replies.join_next() => {}
         }
     }
 }
 
-async fn converse(mut stream: TcpStream, view: View) {
-    let mut exchange = async || {
-        let mut query = vec![0; stream.read_u16().await.ok()?.into()];
-        stream.read_exact(&mut query).await.ok()?;
-        let reply = answer(&query, view.borrow().as_ref(), Transport::Tcp)?;
-        stream.write_all(&[&u16::try_from(reply.len()).ok()?.to_be_bytes(), &reply[..]].concat()).await.ok()
-    };
-    while let Ok(Some(())) = timeout(QUERY_WITHIN, exchange()).await {}
+async fn converse(mut stream: TcpStream, client: IpAddr, resolver: Arc<Resolver>) {
+    loop {
+        let exchange = async {
+            let query = read_message(&mut stream).await?;
+            write_message(&mut stream, &resolver.reply(&query, client, Transport::Tcp).await?).await
+        };
+        let Ok(Some(())) = timeout(QUERY_WITHIN, exchange).await else { return };
+    }
+}
+
+async fn read_message(stream: &mut TcpStream) -> Option<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await.ok()?.into()];
+    stream.read_exact(&mut message).await.ok().map(|_| message)
+}
+
+async fn write_message(stream: &mut TcpStream, message: &[u8]) -> Option<()> {
+    stream.write_all(&[&u16::try_from(message.len()).ok()?.to_be_bytes(), message].concat()).await.ok()
+}
+
+impl Resolver {
+    async fn reply(&self, query: &[u8], client: IpAddr, transport: Transport) -> Option<Vec<u8>> {
+        let upstreams = self.upstreams_for(client).await;
+        let asker = Asker { transport, may_forward: !upstreams.is_empty(), datacenter: &self.host.networks.settings.datacenter };
+        let outcome = answer(query, self.view.borrow().as_ref(), asker)?;
+        match outcome {
+            Outcome::Reply(reply) => Some(reply),
+            Outcome::Forward { failure } => {
+                let Some(_turn) = self.turns.take(client) else { return Some(failure) };
+                Some(forward(query, &upstreams, transport).await.unwrap_or(failure))
+            }
+        }
+    }
+
+    /// There are none for another machine, so that the agent is no open resolver.
+    async fn upstreams_for(&self, client: IpAddr) -> Vec<SocketAddr> {
+        let is_local = |machine: &Machine| machine.has(client) || self.host.networks.has_address(client);
+        let mut known = self.machine.lock().await;
+        if known.as_ref().is_none_or(|(at, machine)| at.elapsed() > LOOK_AGAIN_AFTER[usize::from(!is_local(machine))]) {
+            let host = self.host.clone();
+            let machine = blocking(move || Machine::find(&host)).await.unwrap_or_default();
+            *known = Some((Instant::now(), machine));
+        }
+        known.as_ref().filter(|(_, machine)| is_local(machine)).map(|(_, it)| it.upstreams.clone()).unwrap_or_default()
+    }
 }

@@ -1,6 +1,7 @@
 //! The networks that a node offers: its bridge, and those of its CNI configuration. Looking at them blocks.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use drover_schemas::{DriverStatus, names};
@@ -16,6 +17,10 @@ pub struct NetworkSettings {
     pub config_dir: PathBuf,
     pub bridge: String,
     pub subnet: String,
+    /// Where the agent's DNS forwards to. If there is none, the host's name servers.
+    pub dns_upstreams: Vec<SocketAddr>,
+    /// The node's, which a name of Consul's may have in it.
+    pub datacenter: String,
 }
 
 impl NetworkSettings {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -93,6 +93,15 @@ impl Attachment {
         listed.filter_map(|it| it["address"].as_str()?.split('/').next()?.parse().ok()).min()
     }
 
+    /// Its address, if its network is one whose traffic the host's firewall is to let through.
+    pub fn forwarded(&self) -> Option<Ipv4Addr> {
+        let is_wanted = self.list.plugins.iter().any(|plugin| plugin.get("type").is_some_and(|it| it == "firewall"));
+        self.address().and_then(|address| match address {
+            IpAddr::V4(address) if is_wanted => Some(address),
+            _ => None,
+        })
+    }
+
     fn call(
         &self,
         verb: &str,
@@ -112,7 +121,7 @@ impl Attachment {
         command.env("CNI_NETNS", namespace.unwrap_or("".as_ref()));
         command.env("CNI_PATH", std::env::join_paths(&self.plugin_dirs).map_err(|error| error.to_string())?);
         let failed = |cause: String| format!("the CNI plugin {}: {cause:.400}", request["type"]);
-        let (succeeded, said) = converse(command, &request.to_string()).map_err(|error| failed(error.to_string()))?;
+        let (succeeded, said) = converse(command, &request.to_string(), LONGEST_ANSWER).map_err(|error| failed(error.to_string()))?;
         let answer: Value = serde_json::from_str(&said).unwrap_or_default();
         let explained = ["msg", "details"].into_iter().filter_map(|field| answer[field].as_str());
         let explained = Vec::from_iter(explained).join(": ");
@@ -149,7 +158,7 @@ impl FirstJoin {
 }
 
 /// Through files in memory, so that a plugin which neither reads nor ends cannot hold the caller.
-fn converse(mut command: Command, request: &str) -> std::io::Result<(bool, String)> {
+pub(super) fn converse(mut command: Command, request: &str, longest_answer: u64) -> std::io::Result<(bool, String)> {
     let file = || memfd_create("cni", MFdFlags::MFD_CLOEXEC).map(File::from);
     let (mut input, mut output) = (file()?, file()?);
     input.write_all(request.as_bytes()).and_then(|()| input.rewind())?;
@@ -167,6 +176,6 @@ fn converse(mut command: Command, request: &str) -> std::io::Result<(bool, Strin
         }
     };
     output.rewind()?;
-    let said = std::io::read_to_string(output.take(LONGEST_ANSWER))?;
+    let said = std::io::read_to_string(output.take(longest_answer))?;
     Ok((status.success(), if said.is_empty() && !status.success() { status.to_string() } else { said }))
 }

@@ -3,6 +3,8 @@
 
 mod catalog;
 mod cni;
+mod containers;
+mod firewall;
 mod names;
 mod namespace;
 
@@ -10,6 +12,8 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use drover_schemas::{Allocation, Dns, Driver, Network, Task, Text};
 use serde::{Deserialize, Serialize};
@@ -18,6 +22,8 @@ use tokio::sync::watch;
 
 pub use self::catalog::NetworkSettings;
 use self::cni::Attachment;
+use self::containers::Containers;
+pub(crate) use self::containers::locate;
 pub(crate) use self::namespace::{Setback, dismantle};
 use self::namespace::{Standing, Wanted};
 use crate::driver::{Bind, RunSpec};
@@ -25,11 +31,17 @@ use crate::environment;
 use crate::runner::Host;
 use crate::state::blocking;
 
+const LOOK_AT_FIREWALL_EVERY: Duration = Duration::from_secs(10);
+/// Lets the networks that an agent recalls at its start share one look.
+const GATHER_FOR: Duration = Duration::from_millis(500);
+const FIREWALL_TOPIC: &str = "firewall";
+
 #[derive(Default)]
 pub(crate) struct Networks {
     pub settings: NetworkSettings,
     /// Where the agent serves DNS.
-    dns: Vec<SocketAddr>,
+    pub dns: Vec<SocketAddr>,
+    pub containers: Containers,
     /// By the allocation's uid.
     standing: watch::Sender<HashMap<String, Standing>>,
 }
@@ -43,7 +55,7 @@ pub(crate) struct Joined {
 
 impl Networks {
     pub fn new(settings: NetworkSettings, dns: Vec<SocketAddr>) -> Self {
-        Self { settings, dns, standing: watch::Sender::default() }
+        Self { settings, dns, ..Self::default() }
     }
 
     pub fn standing(&self, allocation: &Allocation) -> Option<Standing> {
@@ -52,6 +64,11 @@ impl Networks {
 
     pub fn address(&self, allocation: &Allocation) -> Option<IpAddr> {
         self.standing(allocation)?.address
+    }
+
+    /// Whether it is the address of one of this node's allocations.
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.standing.borrow().values().any(|it| it.address == Some(address))
     }
 
     /// Returns once its network is another than `seen`, and so never for a group that has none.
@@ -70,6 +87,27 @@ pub(crate) fn recall(host: &Host, uid: &str) {
     }
 }
 
+/// Puts back the rules that the firewall lacks: for networks that an earlier release has built, after a reload of the
+/// firewall, and when Docker has begun to use the other backend.
+pub(crate) async fn keep_firewall(host: Arc<Host>) {
+    let mut standing = host.networks.standing.subscribe();
+    loop {
+        let wanted = Vec::from_iter(standing.borrow_and_update().iter().filter_map(|(uid, it)| Some((uid.clone(), it.forwarded?))));
+        let node = host.clone();
+        let repair = move || {
+            let chains = if wanted.is_empty() { Vec::new() } else { firewall::chains().collect::<Result<_, _>>()? };
+            let lacking = wanted.iter().filter(|(uid, address)| chains.iter().any(|chain| chain.lacks(uid, *address)));
+            lacking.map(|(uid, _)| namespace::open_firewall(&node.dir.runs(uid), uid, &node.boot)).fold(Ok(()), Result::and)
+        };
+        match blocking(repair).await {
+            Ok(Err(cause)) => host.complaints.lock().insert(FIREWALL_TOPIC.into(), format!("other machines may not reach its groups' ports: {cause}")),
+            _ => host.complaints.lock().remove(FIREWALL_TOPIC),
+        };
+        let _ = tokio::time::timeout(LOOK_AT_FIREWALL_EVERY, standing.changed()).await;
+        tokio::time::sleep(GATHER_FOR).await;
+    }
+}
+
 fn uid_of(allocation: &Allocation) -> &str {
     allocation.metadata.uid.as_deref().unwrap_or_default()
 }
@@ -85,7 +123,7 @@ pub(crate) fn joined(host: &Host, allocation: &Allocation) -> Result<Option<Join
 
 /// Builds the network of the task's group, unless it stands.
 pub(crate) async fn provide(
-    host: &std::sync::Arc<Host>,
+    host: &Arc<Host>,
     allocation: &Allocation,
     task: &Task,
     network: &Network,
@@ -128,6 +166,7 @@ pub(crate) async fn provide(
         namespace::build(&host.dir.runs(&uid), wanted, || {
             Ok(settings.lists(&mode)?.into_iter().map(attach).collect())
         })?;
+        namespace::open_firewall(&host.dir.runs(&uid), &uid, &host.boot)?;
         recall(&host, &uid);
         Ok(())
     };

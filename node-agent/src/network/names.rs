@@ -15,7 +15,7 @@ pub(super) fn resolver(group: &Dns, config: &TaskConfig, agents: &[SocketAddr]) 
         Some(given.iter().flat_map(|text| text.split_whitespace()).map(String::from).collect::<Vec<_>>())
     };
     let servers =
-        choose(&config.dns_servers, &group.servers).unwrap_or_else(|| dns::reachable_resolvers(agents, false));
+        choose(&config.dns_servers, &group.servers).unwrap_or_else(|| dns::reachable_resolvers(agents));
     let mut text: String = servers.iter().map(|server| format!("nameserver {server}\n")).collect();
     for (keyword, given) in [
         ("search", choose(&config.dns_search_domains, &group.searches)),

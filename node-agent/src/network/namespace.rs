@@ -4,7 +4,7 @@
 //! has joined. That record is written before any plugin is called, so that whatever one has done can be undone.
 
 use std::fs::File;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -15,6 +15,7 @@ use nix::sys::statfs::{NSFS_MAGIC, statfs};
 use serde::{Deserialize, Serialize};
 
 use super::cni::Attachment;
+use super::firewall;
 use crate::mounts;
 use crate::state::file;
 
@@ -29,6 +30,8 @@ struct Record {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Standing {
     pub address: Option<IpAddr>,
+    /// The address for which the firewall needs rules.
+    pub forwarded: Option<Ipv4Addr>,
 }
 
 pub(super) struct Wanted {
@@ -87,7 +90,18 @@ pub(super) fn standing(runs: &Path, boot: &str) -> Result<Option<Standing>, Stri
     let record = record(runs);
     let stands = record.as_ref().is_none_or(|it| it.is_complete && it.boot == boot) && is_kept(runs)?;
     let mut addresses = record.iter().flat_map(|it| &it.attachments).filter_map(Attachment::address);
-    Ok(stands.then(|| Standing { address: addresses.find(|address| !address.is_loopback()) }))
+    let forwarded = record.iter().flat_map(|it| &it.attachments).find_map(Attachment::forwarded);
+    Ok(stands.then(|| Standing { address: addresses.find(|address| !address.is_loopback()), forwarded }))
+}
+
+/// Gives a network that stands the rules that the firewall lacks for it.
+pub(super) fn open_firewall(runs: &Path, uid: &str, boot: &str) -> Result<(), String> {
+    if !record_path(runs).exists() {
+        return Ok(());
+    }
+    let _lock = lock(runs)?;
+    let standing = standing(runs, boot)?.filter(|_| !closing_path(runs).exists());
+    standing.and_then(|it| it.forwarded).map_or(Ok(()), |address| firewall::open(uid, address))
 }
 
 pub(super) fn build(
@@ -144,7 +158,10 @@ fn undo(runs: &Path) -> Result<(), String> {
     record(runs)
         .iter()
         .flat_map(|it| it.attachments.iter().rev())
-        .try_for_each(|attachment| attachment.delete(present))?;
+        .try_for_each(|attachment| {
+            attachment.forwarded().map_or(Ok(()), |address| firewall::close(&attachment.container, address))?;
+            attachment.delete(present)
+        })?;
     mounts::detach(&namespace);
     [namespace, record_path(runs)].iter().for_each(|path| drop(std::fs::remove_file(path)));
     Ok(())

@@ -161,7 +161,7 @@ async fn tend_storage((host, allocation): (Arc<Host>, Arc<Allocation>)) -> Input
 async fn leave((host, allocation): (Arc<Host>, Arc<Allocation>)) -> Input {
     let (spec, namespace) = (&allocation.spec, allocation.metadata.namespace.as_deref().unwrap_or_default());
     for service in &spec.group.services {
-        let own = (&*spec.node_name, host.endpoint_of(&allocation, service.port.as_deref(), service.address_mode));
+        let own = (&*spec.node_name, host.endpoint_of_service(&allocation, service));
         let source = Source { kind: SourceKind::Service, name: service.name.clone() };
         let is_unlisted = |heard: &Option<Content>| match heard {
             Some(Content::Service(listed)) => listed.instances().all(|it| (it.node, it.endpoint) != own),

@@ -78,12 +78,9 @@ impl Runner {
             task.last_output =
                 self.last_output.as_ref().and_then(|all| all.get(&task.name)).cloned().unwrap_or_default();
         }
-        let allocation = &self.steward.record().allocation;
-        for instance in &mut status.services {
-            let service = allocation.spec.group.services.iter().find(|service| service.name == instance.name);
-            let (port, mode) = service.map(|it| (it.port.as_deref(), it.address_mode)).unwrap_or_default();
-            instance.endpoint = self.host.endpoint_of(allocation, port, mode).to_string();
-        }
+        let Record { allocation, machine, .. } = self.steward.record();
+        let runs = Vec::from_iter(machine.runs(&allocation.spec).map(|run| self.id_of(&run)));
+        self.host.locate(allocation, &runs, &mut status.services).await;
         if let Some(supplies) = self.supplies() {
             let of_tasks = status
                 .tasks

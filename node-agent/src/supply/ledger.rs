@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use drover_client::files;
-use drover_schemas::template::SourceKind;
+use drover_schemas::template::{Dialect, SourceKind};
 use drover_schemas::{ChangeMode, Group, Place, Task, short_hash};
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,9 @@ pub(super) struct Ledger {
     /// Or else a revision, which is stored on disk, would let a short password be guessed.
     salt: u64,
     pub tasks: BTreeMap<String, Entry>,
+    /// Whether the agent that began it knew of dialects. If not, its templates go on rendering what they did.
+    #[serde(default)]
+    has_dialect: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -74,7 +77,7 @@ impl Ledger {
     pub fn open(dir: &DataDir, uid: &str, boot: String) -> Self {
         let path = dir.runs(uid).join(PRIVATE_DIR).join("delivered.json");
         let stored = file::read::<Self>(&path).ok().flatten().filter(|stored| stored.boot == boot);
-        Self { path, ..stored.unwrap_or_else(|| Self { boot, salt: fastrand::u64(..), ..Self::default() }) }
+        Self { path, ..stored.unwrap_or_else(|| Self { boot, salt: fastrand::u64(..), has_dialect: true, ..Self::default() }) }
     }
 
     pub async fn save(&self) -> Result<(), String> {
@@ -84,6 +87,14 @@ impl Ledger {
             file::write_atomically(&ledger.path, &ledger)
         };
         blocking(write).await.map_err(|error| error.to_string())?.map_err(|error| drover_client::chain(&error))
+    }
+
+    pub fn dialect(&self, group: &Group) -> Dialect {
+        match (self.has_dialect, group.is_like_nomad()) {
+            (false, _) => Dialect::Initial,
+            (true, false) => Dialect::Native,
+            (true, true) => Dialect::Nomad,
+        }
     }
 
     pub fn supply_of(&self, task: &str) -> Option<Supply> {

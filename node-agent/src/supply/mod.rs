@@ -149,8 +149,9 @@ impl Courier {
             environment::for_templates(&self.host, &self.allocation, task),
             self.host.dir.work(self.uid()).join(&task.name),
         );
+        let group = &self.allocation.spec.group;
         let (outcome, sources) =
-            render::apart(task.clone(), self.allocation.spec.group.is_like_nomad(), task_dir, contents.clone(), plain)
+            render::apart(task.clone(), (group.is_like_nomad(), ledger.dialect(group)), task_dir, contents.clone(), plain)
                 .await;
         read.extend(sources);
         let rendered = outcome.map_err(|halt| match halt {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use drover_schemas::template::{self, Content, Contents, Halt, Source, SourceKind};
+use drover_schemas::template::{self, Content, Contents, Dialect, Halt, Source, SourceKind};
 use drover_schemas::{Place, Task, TaskTemplate, short_hash};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -29,13 +29,14 @@ pub(super) struct Rendered {
 
 pub(super) struct Output {
     pub text: String,
+    has_bytes: bool,
     has_secrets: bool,
 }
 
 /// On a thread of its own. Returns the outcome, and the sources on which it depends.
 pub(super) async fn apart(
     task: Task,
-    is_like_nomad: bool,
+    flavor: (bool, Dialect),
     task_dir: PathBuf,
     contents: Contents,
     env: Variables,
@@ -46,7 +47,7 @@ pub(super) async fn apart(
         let (_turn, (done, result)) = (TURNS.acquire().await, oneshot::channel());
         let work = move || {
             let mut read = BTreeSet::new();
-            let _ = done.send((render(&task, is_like_nomad, &task_dir, &contents, &env, &mut read), read));
+            let _ = done.send((render(&task, flavor, &task_dir, &contents, &env, &mut read), read));
         };
         std::thread::Builder::new().name("template".into()).stack_size(STACK_BYTES).spawn(work).ok()?;
         result.await.ok()
@@ -60,16 +61,17 @@ pub(super) async fn apart(
 
 fn render(
     task: &Task,
-    is_like_nomad: bool,
+    (is_like_nomad, dialect): (bool, Dialect),
     task_dir: &Path,
     contents: &Contents,
     env: &Variables,
     read: &mut BTreeSet<Source>,
 ) -> Result<Rendered, Halt> {
-    let mut rendered = Rendered::default();
+    let (mut rendered, mut missing) = (Rendered::default(), Vec::new());
     for (name, (source, key)) in task.env.iter().filter_map(|(name, value)| Some((name, value.source()?))) {
         let content = contents.get(&source).ok_or_else(|| Halt::Unheard(source.clone()))?;
-        let value = content.item(&source, key).map_err(|cause| Halt::Missing(format!("env.{name}: {cause}")))?;
+        let found = content.item(&source, key).map_err(|cause| missing.push(format!("env.{name}: {cause}")));
+        let Ok(value) = found else { continue };
         if value.contains('\0') {
             return Err(Halt::Failed(format!("env.{name}: its value has a NUL character")));
         }
@@ -78,14 +80,21 @@ fn render(
     }
     for spec in &task.templates {
         let within = |cause: String| format!("template {}: {cause}", spec.title());
-        let program = text_of(spec, task_dir).and_then(|text| spec.program(&text));
+        let program = text_of(spec, task_dir).and_then(|text| spec.program(&text)).map(|it| it.in_dialect(dialect));
         let rendering = program.map_err(|cause| Halt::Failed(within(cause)))?.render(contents.clone(), env.clone());
         read.extend(rendering.read.iter().cloned());
-        let text = rendering.outcome.map_err(|halt| match halt {
-            Halt::Missing(cause) => Halt::Missing(within(cause)),
-            Halt::Failed(cause) => Halt::Failed(within(cause)),
-            unheard => unheard,
-        })?;
+        let text = match rendering.outcome {
+            Ok(text) => text,
+            Err(Halt::Missing(cause)) => {
+                missing.push(within(cause));
+                continue;
+            }
+            Err(Halt::Failed(cause)) => return Err(Halt::Failed(within(cause))),
+            Err(unheard) => return Err(unheard),
+        };
+        if spec.env && rendering.has_bytes {
+            return Err(Halt::Failed(within("it decodes what is not text, which no variable can hold".into())));
+        }
         let secrets: Vec<&Source> = rendering.read.iter().filter(|source| source.kind == SourceKind::Secret).collect();
         for content in secrets.iter().filter_map(|source| contents.get(source)) {
             if let Content::Items(items) = content {
@@ -97,9 +106,9 @@ fn render(
                 .env
                 .extend(template::variables(&text, is_like_nomad).map_err(|cause| Halt::Failed(within(cause)))?);
         }
-        rendered.results.push(Output { text, has_secrets: !secrets.is_empty() });
+        rendered.results.push(Output { text, has_bytes: rendering.has_bytes, has_secrets: !secrets.is_empty() });
     }
-    Ok(rendered)
+    if missing.is_empty() { Ok(rendered) } else { Err(Halt::Missing(missing.join("; "))) }
 }
 
 fn text_of(template: &TaskTemplate, task_dir: &Path) -> Result<String, String> {
@@ -134,14 +143,14 @@ impl Output {
         let root = Folder::root_of(place, task_dir)?;
         let (folder, name) = root.holder_of(&place.parts)?;
         if place.is_secret() || !self.has_secrets {
-            return Ok(vec![folder.draft(name, rights, self.text.as_bytes())?]);
+            return Ok(vec![folder.draft(name, rights, &*template::bytes_of(&self.text, self.has_bytes))?]);
         }
         if place.is_shared {
             return Err(std::io::Error::other("what is made from a Secret stays within the task's own folder"));
         }
         let hidden = format!(".template-{}", short_hash(&place.parts));
         let target = format!("{}{SECRETS_DIR}/{hidden}", "../".repeat(place.parts.len() - 1));
-        let file = root.descend(&[SECRETS_DIR])?.draft(&hidden, rights, self.text.as_bytes())?;
+        let file = root.descend(&[SECRETS_DIR])?.draft(&hidden, rights, &*template::bytes_of(&self.text, self.has_bytes))?;
         Ok(vec![file, folder.draft_link(name, target.as_ref())?])
     }
 }

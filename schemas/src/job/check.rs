@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::rules::HAS_NUL;
+use super::service::is_port_number;
 use crate::resource::is_default;
 use crate::{AddressMode, Duration, FieldPath, Group, GroupService, Problem, Task, Text};
 
@@ -18,13 +19,15 @@ pub struct Check {
     /// Names it in the allocation's status. Default: its type and position.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// `http` passes on a status from 200 to 299, `tcp` on a connection, `grpc` on SERVING, and `script` on exit code 0.
+    /// `http` passes on a status from 200 to 399 after any redirects, `tcp` on a connection, `grpc` on SERVING, and
+    /// `script` on exit code 0.
     #[serde(rename = "type")]
     pub kind: CheckKind,
-    /// `http`, `tcp` and `grpc`: another of the group's ports than the service's.
+    /// `http`, `tcp` and `grpc`: another of the group's ports than the service's, or a number in quotes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<String>,
-    /// With `alloc` it dials the address and port within the group's `network`. Default `host`.
+    /// With `alloc` it dials the address and port within the group's `network`, and with `driver` those of its task's
+    /// container. Default `host`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub address_mode: AddressMode,
     /// `http`: the path and query. Default `/`.
@@ -123,12 +126,10 @@ impl Check {
     }
 
     pub(super) fn check(&self, service: &GroupService, group: &Group, path: &FieldPath, problems: &mut Vec<Problem>) {
-        // The service's own port is checked there, but a number of it suits only a check of the same mode.
-        let inherited = service
-            .port
-            .as_deref()
-            .filter(|it| self.kind != CheckKind::Script && service.address_mode.takes_number(it));
-        let port = self.port.as_deref().or(inherited).filter(|it| !self.address_mode.takes_number(it));
+        // The service's own port is checked there, but a number within a network is not the node's.
+        let is_outside = self.address_mode == AddressMode::Host && service.address_mode != AddressMode::Host;
+        let inherited = service.port.as_deref().filter(|it| is_outside && self.kind != CheckKind::Script && is_port_number(it));
+        let port = self.port.as_deref().map_or(inherited, |own| (!is_port_number(own)).then_some(own));
         check_references(port, self.task.as_deref(), group, path, problems);
         self.address_mode.check(group, path, problems);
         let mut refuse = |broken: bool, field: &str, cause: &str| {

@@ -5,7 +5,7 @@ use crate::{
 };
 
 /// Rises with each release that adds a field to a group.
-pub const SPEC_LEVEL: u32 = 3;
+pub const SPEC_LEVEL: u32 = 4;
 /// All that a `config` could have before level 3.
 const EARLY_CONFIG: [&str; 15] = [
     "command",
@@ -29,13 +29,17 @@ impl JobSpec {
     /// What a server must know to plan this group of it.
     pub fn level_with(&self, group: &Group) -> u32 {
         let has_crons = self.periodic.as_ref().is_some_and(|periodic| !periodic.crons.is_empty());
-        self.template(group).level().max(if has_crons { 3 } else { 0 })
+        let is_local = self.periodic.as_ref().is_some_and(|periodic| periodic.is_local());
+        self.template(group).level().max(if has_crons { 3 } else { 0 }).max(if is_local { 4 } else { 0 })
     }
 }
 
 impl Group {
     /// The lowest level that has every field that this group sets.
     pub fn level(&self) -> u32 {
+        if self.services.iter().any(|service| service.needs_level_4(self)) {
+            return 4;
+        }
         if self.compatibility.is_some()
             || self.node_pool.is_some()
             || !self.distinct_properties.is_empty()

@@ -1,5 +1,7 @@
 //! Jobs that launch a copy of themselves on a schedule.
 
+use std::sync::LazyLock;
+
 use croner::Cron;
 use croner::parser::{CronParser, Year};
 use jiff::tz::{TimeZone, TimeZoneDatabase};
@@ -11,6 +13,18 @@ use crate::resource::is_default;
 use crate::{FieldPath, Problem, Time};
 
 const LONGEST_CRON_LINE: usize = 500;
+const LOCAL: &str = "Local";
+
+/// As the C library finds it. This is all that the crate reads of its host.
+static LOCAL_ZONE: LazyLock<TimeZone> = LazyLock::new(|| {
+    let name = std::env::var("TZ").unwrap_or("/etc/localtime".into());
+    let name = name.trim_start_matches(':');
+    let zone = match name.starts_with('/') {
+        true => std::fs::read(name).ok().and_then(|rules| TimeZone::tzif(LOCAL, &rules).ok()),
+        false => TimeZoneDatabase::bundled().get(name).or_else(|_| TimeZone::posix(name)).ok(),
+    };
+    zone.unwrap_or(TimeZone::UTC)
+});
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -23,7 +37,7 @@ pub struct Periodic {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 50))]
     pub crons: Vec<String>,
-    /// The zone of those times, such as `Europe/Berlin`. Default UTC.
+    /// The zone of those times, such as `Europe/Berlin`, or `Local` for that of the leading server. Default UTC.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_zone: Option<String>,
     /// Holds a run back while an earlier one goes on.
@@ -59,6 +73,10 @@ impl Periodic {
         if self.crons.is_empty() { std::slice::from_ref(&self.cron) } else { &self.crons }
     }
 
+    pub(super) fn is_local(&self) -> bool {
+        self.time_zone.as_deref() == Some(LOCAL)
+    }
+
     fn field_of_lines(&self) -> &'static str {
         if self.crons.is_empty() { "cron" } else { "crons" }
     }
@@ -67,6 +85,7 @@ impl Periodic {
         let problem = |field: &str, cause: String| FieldPath::of("spec.periodic").field(field).problem(cause);
         let name = self.time_zone.as_deref().unwrap_or("UTC");
         let zone = TimeZoneDatabase::bundled().get(name).ok().filter(|zone| !zone.is_unknown());
+        let zone = zone.or_else(|| self.is_local().then(|| LOCAL_ZONE.clone()));
         let zone =
             zone.ok_or_else(|| problem("timeZone", format!("{name:?} is not a time zone such as Europe/Berlin")))?;
         let parse = |line: &String| {

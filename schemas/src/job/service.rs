@@ -1,5 +1,7 @@
 //! The services that a group offers.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +10,8 @@ use crate::resource::is_default;
 use crate::{Check, CheckRestart, FieldPath, Group, Problem, Task, Text, short_hash, traefik};
 
 const LONGEST_TAG: usize = 2048;
+/// Consul's limits: the entries of `meta`, and the bytes of a key and of a value.
+const META_LIMITS: [usize; 3] = [64, 128, 512];
 
 /// Something that a group offers, and how to tell that it works. Its instances are listed in the Service of its name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -15,11 +19,12 @@ const LONGEST_TAG: usize = 2048;
 pub struct GroupService {
     /// Unique within the group. Other groups and jobs of the namespace may offer it too.
     pub name: String,
-    /// The group's port on which it is offered and checked, by name. With `addressMode: alloc` it can be a number in
-    /// quotes, which is then not published on the node.
+    /// The group's port on which it is offered and checked, by name. A number in quotes is taken as it is, and is neither
+    /// reserved nor published on the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<String>,
-    /// With `alloc` its instances are listed by their address and port within the group's `network`. Default `host`.
+    /// With `alloc` its instances are listed by their address and port within the group's `network`, and with
+    /// `driver` by those of the task's container. Default `host`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub address_mode: AddressMode,
     /// The task that offers it, which its checks run beside and restart. Default: the first main task.
@@ -33,6 +38,12 @@ pub struct GroupService {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 200))]
     pub canary_tags: Option<Vec<Text>>,
+    /// Listed with its instances. Templates read it as `.ServiceMeta`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub meta: BTreeMap<String, Text>,
+    /// What a canary has in place of `meta`, until it is promoted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub canary_meta: BTreeMap<String, Text>,
     /// The instance and its allocation are healthy only while all of them pass.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 20))]
@@ -48,16 +59,20 @@ pub enum AddressMode {
     #[default]
     Host,
     Alloc,
+    Driver,
+}
+
+pub(super) fn is_port_number(port: &str) -> bool {
+    port.parse::<std::num::NonZeroU16>().is_ok()
 }
 
 impl AddressMode {
-    pub(super) fn takes_number(self, port: &str) -> bool {
-        self == Self::Alloc && port.parse::<std::num::NonZeroU16>().is_ok()
-    }
-
     pub(super) fn check(self, group: &Group, parent: &FieldPath, problems: &mut Vec<Problem>) {
         if self == Self::Alloc && group.network.as_ref().is_none_or(crate::Network::is_closed) {
             problems.push(parent.field("addressMode").problem("the group has no network in which it has an address"));
+        }
+        if self == Self::Driver && group.network.is_some() {
+            problems.push(parent.field("addressMode").problem("the group's tasks share its network; write alloc"));
         }
     }
 }
@@ -69,6 +84,21 @@ impl GroupService {
 
     pub fn tags_of(&self, is_canary: bool) -> &[Text] {
         self.canary_tags.as_deref().filter(|_| is_canary).unwrap_or(&self.tags)
+    }
+
+    pub fn meta_of(&self, is_canary: bool) -> &BTreeMap<String, Text> {
+        if is_canary && !self.canary_meta.is_empty() { &self.canary_meta } else { &self.meta }
+    }
+
+    /// Whether it has what came with level 4.
+    pub(super) fn needs_level_4(&self, group: &Group) -> bool {
+        let is_late = |mode: AddressMode, port: Option<&String>| match mode {
+            AddressMode::Host => port.is_some_and(|port| group.ports.iter().all(|it| it.name != *port)),
+            other => other == AddressMode::Driver,
+        };
+        !(self.meta.is_empty() && self.canary_meta.is_empty())
+            || is_late(self.address_mode, self.port.as_ref())
+            || self.checks.iter().any(|check| is_late(check.address_mode, check.port.as_ref()))
     }
 
     /// Each check with its full name, and with what it takes from the service.
@@ -88,7 +118,7 @@ impl GroupService {
 
     pub(super) fn check(&self, group: &Group, path: &FieldPath, problems: &mut Vec<Problem>) {
         check_references(
-            self.port.as_deref().filter(|it| !self.address_mode.takes_number(it)),
+            self.port.as_deref().filter(|it| !is_port_number(it)),
             self.task.as_deref(),
             group,
             path,
@@ -115,6 +145,13 @@ impl GroupService {
                         .err()
                         .map(|cause| path.field(field).item(index).problem(cause)),
                 );
+            }
+        }
+        for (field, meta) in [("meta", &self.meta), ("canaryMeta", &self.canary_meta)] {
+            let [entries, of_key, of_value] = META_LIMITS;
+            if meta.len() > entries || meta.iter().any(|(key, value)| !(1..=of_key).contains(&key.len()) || value.len() > of_value) {
+                let limits = format!("it can have {entries} entries, with keys of 1 to {of_key} bytes and values of up to {of_value}");
+                problems.push(path.field(field).problem(limits));
             }
         }
         if self.check_restart.is_some() && self.checks.is_empty() {

@@ -2,46 +2,42 @@
 
 use std::collections::BTreeMap;
 
-use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, URL_SAFE};
+use base64::engine::general_purpose::{GeneralPurpose, PAD, STANDARD, URL_SAFE};
+use base64::{Engine, alphabet};
 use gotmpl::Value;
-use serde_json::json;
 
-use super::budget::{Budget, LARGEST, TOO_LARGE};
+use super::budget::{LARGEST, TOO_LARGE};
+use super::printing::{self, shown};
+use super::values::{bytes_of, plain, texts};
+use super::{Dialect, Run, case, json, yaml};
 
 const OF_TEXT: &str = "toUpper toLower toTitle trimSpace trim trimPrefix trimSuffix split replaceAll regexMatch \
     regexReplaceAll base64Encode base64Decode base64URLEncode base64URLDecode sha256Hex parseBool parseInt parseUint \
-    parseFloat parseJSON sprig_splitList";
+    parseFloat parseJSON sprig_splitList sprig_title sprig_fromJson";
 const OF_NUMBERS: &str = "add subtract multiply divide modulo minimum maximum";
-const OF_VALUES: &str = "join contains in indent loop byTag default toJSON toJSONPretty toYAML slice \
-    containsAny containsAll sprig_list sprig_quote sprig_ternary";
+const OF_VALUES: &str = "join contains in indent loop byTag default toJSON toUnescapedJSON toJSONPretty toYAML slice \
+    containsAny containsAll sprig_join sprig_list sprig_quote sprig_ternary";
 /// Go's own, which go through here so that their results are counted.
 const OF_GO: &str = "print println printf html js urlquery";
 const COMPARISONS: &str = "eq ne lt le gt ge";
 
-/// Sprig's names for helpers that take the same arguments, and one more of Nomad's.
-const ALIASES: [(&str, &str); 16] = [
+/// Sprig's names for helpers that take the same arguments.
+const ALIASES: [(&str, &str); 12] = [
     ("sprig_default", "default"),
     ("sprig_upper", "toUpper"),
     ("sprig_lower", "toLower"),
-    ("sprig_title", "toTitle"),
     ("sprig_trim", "trimSpace"),
     ("sprig_trimPrefix", "trimPrefix"),
     ("sprig_trimSuffix", "trimSuffix"),
     ("sprig_replace", "replaceAll"),
     ("sprig_contains", "contains"),
-    ("sprig_join", "join"),
     ("sprig_b64enc", "base64Encode"),
     ("sprig_b64dec", "base64Decode"),
     ("sprig_sha256sum", "sha256Hex"),
     ("sprig_toJson", "toJSON"),
-    ("sprig_fromJson", "parseJSON"),
-    ("toUnescapedJSON", "toJSON"),
 ];
 
-const WRONG: &str = "it does not take these arguments";
-/// Each can be 64 KiB wide, or repeat the longest argument.
-const MOST_VERBS: usize = 64;
+pub(super) const WRONG: &str = "it does not take these arguments";
 const WORK_OF_A_PATTERN: usize = 16 << 10;
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
@@ -51,35 +47,28 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
         .chain(ALIASES.map(|(alias, _)| alias))
 }
 
-pub(super) fn call(name: &str, args: &[Value], budget: &mut Budget) -> Result<Value, String> {
+pub(super) fn call(name: &str, given: &[Value], run: &mut Run) -> Result<Value, String> {
     let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, own)| own);
     let is_in = |list: &str| list.split(' ').any(|known| known == name);
-    match args {
+    // Only `default` can tell the empty item of a variable from empty text.
+    let args = if name == "default" { given.to_vec() } else { given.iter().map(plain).collect() };
+    match &args[..] {
         _ if is_in(OF_TEXT) => {
-            of_text(name, &args.iter().map(Value::as_str).collect::<Option<Vec<_>>>().ok_or(WRONG)?, budget)
+            of_text(name, &args.iter().map(Value::as_str).collect::<Option<Vec<_>>>().ok_or(WRONG)?, run)
         }
-        _ if is_in(COMPARISONS) => of_go(name, args).map(|said| Value::Bool(said.as_str() == Some("true"))),
-        _ if is_in(OF_GO) => of_go(name, args),
-        [right, left] if is_in(OF_NUMBERS) => of_numbers(name, left, right),
-        _ => of_values(name, args),
+        _ if is_in(COMPARISONS) => compare(name, args),
+        _ if is_in(OF_GO) => printing::call(name, &args, run.dialect),
+        [right, left] if is_in(OF_NUMBERS) => of_numbers(name, left, right, run.dialect),
+        _ => of_values(name, &args, run),
     }
 }
 
-pub(super) const MEMBERS: [&str; 4] = ["Value", "Keys", "Values", "Tuples"];
-
-/// A field of that name comes first.
-pub(super) fn member(args: &[Value]) -> Option<Value> {
-    let tuple = |(key, value): (&std::sync::Arc<str>, &Value)| {
-        Value::from(BTreeMap::from([("K".to_owned(), Value::from(&**key)), ("V".to_owned(), value.clone())]))
-    };
-    Some(match (args.first()?.as_str()?, args.get(1)?) {
-        (name, Value::Map(entries)) if entries.contains_key(name) => entries.get(name)?.clone(),
-        ("Value", text @ (Value::String(_) | Value::Nil)) => text.clone(),
-        ("Keys", Value::Map(entries)) => entries.keys().map(|key| Value::from(&**key)).collect::<Vec<_>>().into(),
-        ("Values", Value::Map(entries)) => entries.values().cloned().collect::<Vec<_>>().into(),
-        ("Tuples", Value::Map(entries)) => entries.iter().map(tuple).collect::<Vec<_>>().into(),
-        _ => return None,
-    })
+/// A whole number can be compared with a float, as which it may have come out of JSON.
+fn compare(name: &str, mut args: Vec<Value>) -> Result<Value, String> {
+    if args.iter().any(|it| matches!(it, Value::Float(_))) {
+        args = args.into_iter().map(|it| it.as_float().map_or(it, Value::Float)).collect();
+    }
+    printing::built_in(name, &args).map(|said| Value::Bool(said.as_str() == Some("true")))
 }
 
 /// For a result that could be as large as the product of two arguments.
@@ -87,29 +76,26 @@ fn fits(times: usize, bytes: usize) -> Result<(), &'static str> {
     if times.saturating_mul(bytes) > LARGEST { Err(TOO_LARGE) } else { Ok(()) }
 }
 
-fn of_text(name: &str, args: &[&str], budget: &mut Budget) -> Result<Value, String> {
-    budget.charge(if name.starts_with("regex") { WORK_OF_A_PATTERN } else { 0 })?;
+fn of_text(name: &str, args: &[&str], run: &mut Run) -> Result<Value, String> {
+    let (dialect, has_bytes) = (run.dialect, run.has_bytes);
+    run.budget.charge(if name.starts_with("regex") { WORK_OF_A_PATTERN } else { 0 })?;
     let regex = |pattern: &str| {
         regex::RegexBuilder::new(pattern).size_limit(1 << 18).build().map_err(|_| "its pattern is not valid")
     };
-    let decoded = |bytes: Result<Vec<u8>, _>| {
-        String::from_utf8(bytes.map_err(|_: base64::DecodeError| "it is not base64")?).map_err(|_| "it is not text")
-    };
     Ok(match (name, args) {
-        ("toUpper", [text]) => text.to_uppercase().into(),
-        ("toLower", [text]) => text.to_lowercase().into(),
-        ("toTitle", [text]) => {
-            text.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_').map(capital).collect::<String>().into()
-        }
+        ("toUpper", [text]) => case::upper(text, dialect).into(),
+        ("toLower", [text]) => case::lower(text, dialect).into(),
+        ("toTitle" | "sprig_title", [text]) => case::title(name, text, dialect).into(),
         ("trimSpace" | "trim", [text]) => text.trim().into(),
+        ("trim", [letters, text]) => {
+            let letters = std::collections::BTreeSet::from_iter(letters.chars());
+            text.trim_matches(|letter| letters.contains(&letter)).into()
+        }
         ("trimPrefix", [prefix, text]) => text.strip_prefix(prefix).unwrap_or(text).into(),
         ("trimSuffix", [suffix, text]) => text.strip_suffix(suffix).unwrap_or(text).into(),
         ("split", [_, text]) if text.trim().is_empty() => Vec::new().into(),
-        ("split", ["", text]) => text.trim().split_inclusive(|_| true).map(Value::from).collect::<Vec<_>>().into(),
-        ("split", [separator, text]) => text.trim().split(separator).map(Value::from).collect::<Vec<_>>().into(),
-        ("sprig_splitList", [separator, text]) if !separator.is_empty() => {
-            text.split(separator).map(Value::from).collect::<Vec<_>>().into()
-        }
+        ("split", [separator, text]) => split(separator, text.trim()),
+        ("sprig_splitList", [separator, text]) => split(separator, text),
         ("replaceAll", [old, new, text]) => {
             fits(text.matches(old).count(), new.len()).map(|()| text.replace(old, new))?.into()
         }
@@ -118,34 +104,45 @@ fn of_text(name: &str, args: &[&str], budget: &mut Budget) -> Result<Value, Stri
             let regex = regex(pattern)?;
             // The search for each match may read all the rest.
             let matches =
-                regex.find_iter(text).try_fold(0, |count, _| budget.charge(text.len() / 4).map(|()| count + 1))?;
+                regex.find_iter(text).try_fold(0, |count, _| run.budget.charge(text.len() / 4).map(|()| count + 1))?;
             fits(matches, new.len()).and(fits(new.matches('$').count(), text.len()))?;
             regex.replace_all(text, *new).into_owned().into()
         }
-        ("base64Encode", [text]) => STANDARD.encode(text).into(),
-        ("base64URLEncode", [text]) => URL_SAFE.encode(text).into(),
-        ("base64Decode", [text]) => decoded(STANDARD.decode(text))?.into(),
-        ("base64URLDecode", [text]) => decoded(URL_SAFE.decode(text))?.into(),
-        ("sha256Hex", [text]) => hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes())).into(),
+        ("base64Encode", [text]) => STANDARD.encode(bytes_of(text, has_bytes)).into(),
+        ("base64URLEncode", [text]) => URL_SAFE.encode(bytes_of(text, has_bytes)).into(),
+        ("base64Decode" | "base64URLDecode", [text]) => {
+            let letters = if name == "base64Decode" { &alphabet::STANDARD } else { &alphabet::URL_SAFE };
+            let engine = GeneralPurpose::new(letters, PAD.with_decode_allow_trailing_bits(true));
+            run.carry(engine.decode(text.replace(['\r', '\n'], "")).map_err(|_| "it is not base64")?).into()
+        }
+        ("sha256Hex", [text]) => {
+            hex::encode(ring::digest::digest(&ring::digest::SHA256, &bytes_of(text, has_bytes))).into()
+        }
         ("parseBool", ["1" | "t" | "T" | "true" | "TRUE" | "True"]) => Value::Bool(true),
         ("parseBool", ["" | "0" | "f" | "F" | "false" | "FALSE" | "False"]) => Value::Bool(false),
         ("parseBool", [_]) => return Err("it is neither true nor false".into()),
+        ("parseFloat", [""]) if dialect == Dialect::Nomad => Value::Float(0.0),
         ("parseInt" | "parseUint" | "parseFloat", [""]) => Value::Int(0),
         ("parseInt", [text]) => Value::Int(text.parse().map_err(|_| "it is not a whole number")?),
         ("parseUint", [text]) => Value::Uint(text.parse().map_err(|_| "it is not a whole number, 0 or more")?),
         ("parseFloat", [text]) => Value::Float(text.parse().map_err(|_| "it is not a number")?),
-        ("parseJSON", [""]) => from_json(json!({})),
-        ("parseJSON", [text]) => from_json(serde_json::from_str(text).map_err(|_| "it is not JSON")?),
+        ("sprig_fromJson", [text]) if dialect == Dialect::Nomad => {
+            json::read(serde_json::from_str(text).unwrap_or_default(), dialect)
+        }
+        ("parseJSON" | "sprig_fromJson", [""]) => Value::from_entries([]),
+        ("parseJSON" | "sprig_fromJson", [text]) => {
+            json::read(serde_json::from_str(text).map_err(|_| "it is not JSON")?, dialect)
+        }
         _ => return Err(WRONG.into()),
     })
 }
 
-fn capital(word: &str) -> String {
-    word.chars().take(1).flat_map(char::to_uppercase).chain(word.chars().skip(1)).collect()
+fn split(separator: &str, text: &str) -> Value {
+    if separator.is_empty() { texts(text.split_inclusive(|_| true)) } else { texts(text.split(separator)) }
 }
 
-fn of_numbers(name: &str, left: &Value, right: &Value) -> Result<Value, String> {
-    let whole = |value: &Value| to_json(value).as_i64();
+fn of_numbers(name: &str, left: &Value, right: &Value, dialect: Dialect) -> Result<Value, String> {
+    let whole = |value: &Value| json::of(value).as_i64();
     if let Some((left, right)) = whole(left).zip(whole(right)) {
         let result = match name {
             "add" => left.checked_add(right),
@@ -158,7 +155,11 @@ fn of_numbers(name: &str, left: &Value, right: &Value) -> Result<Value, String> 
         };
         return result.map(Value::Int).ok_or_else(|| "it divides by zero, or overflows".into());
     }
-    let (left, right) = to_json(left).as_f64().zip(to_json(right).as_f64()).ok_or("it takes two numbers")?;
+    let (given, (left, right)) = ([left, right], left.as_float().zip(right.as_float()).ok_or("it takes two numbers")?);
+    if dialect == Dialect::Nomad && matches!(name, "minimum" | "maximum") {
+        let is_left = if name == "minimum" { left < right } else { left > right };
+        return Ok(given[usize::from(!is_left)].clone());
+    }
     Ok(Value::Float(match name {
         "add" => left + right,
         "subtract" => left - right,
@@ -170,91 +171,73 @@ fn of_numbers(name: &str, left: &Value, right: &Value) -> Result<Value, String> 
     }))
 }
 
-fn of_values(name: &str, args: &[Value]) -> Result<Value, String> {
+fn is_in(whole: &Value, part: &Value, dialect: Dialect) -> bool {
+    match (whole, part) {
+        (Value::String(text), Value::String(part)) => text.contains(&**part),
+        (_, Value::Nil | Value::Bool(_) | Value::List(_) | Value::Map(_)) if dialect == Dialect::Nomad => false,
+        (Value::List(items), _) => items.contains(part),
+        _ => false,
+    }
+}
+
+fn of_values(name: &str, args: &[Value], run: &mut Run) -> Result<Value, String> {
+    let (dialect, is_nomads) = (run.dialect, run.dialect == Dialect::Nomad);
+    let bound = |value: &Value| match value.as_str() {
+        Some("") => Ok(0),
+        Some(digits) => digits.parse().map_err(|_| "it is not a whole number"),
+        None => value.as_int().ok_or(WRONG),
+    };
     let counting = |from: i64, to: i64| {
         fits(to.saturating_sub(from).try_into().unwrap_or(0), size_of::<Value>())
             .map(|()| Value::from((from..to).map(Value::Int).collect::<Vec<_>>()))
     };
     Ok(match (name, args) {
-        ("join", [Value::String(separator), Value::List(items)]) => {
+        ("join" | "sprig_join", [Value::String(separator), Value::List(items)]) => {
             fits(items.len(), separator.len())?;
-            items.iter().map(Value::to_string).collect::<Vec<_>>().join(separator).into()
+            let kept = items.iter().filter(|it| !is_nomads || **it != Value::Nil);
+            Vec::from_iter(kept.map(|it| shown(it, dialect))).join(separator).into()
         }
-        ("contains", [needle, Value::List(items)]) | ("in", [Value::List(items), needle]) => {
-            Value::Bool(items.contains(needle))
-        }
-        ("contains", [Value::String(part), Value::String(text)])
-        | ("in", [Value::String(text), Value::String(part)]) => Value::Bool(text.contains(&**part)),
-        ("indent", [Value::Int(width), Value::String(text)]) => {
-            let width = usize::try_from(*width).map_err(|_| WRONG)?;
+        ("join" | "sprig_join", [_, Value::Nil]) => "".into(),
+        ("sprig_join", [_, lone]) => shown(lone, dialect).into(),
+        ("contains", [part, whole]) | ("in", [whole, part]) => Value::Bool(is_in(whole, part, dialect)),
+        ("indent", [width, Value::String(text)]) => {
+            let width = width.as_int().and_then(|it| usize::try_from(it).ok()).ok_or(WRONG)?;
             fits(text.lines().count().max(1), width)?;
             let indented = |line: &str| " ".repeat(if line == "\n" { 0 } else { width }) + line;
             text.split_inclusive('\n').map(indented).collect::<String>().into()
         }
-        ("loop", [to]) => counting(0, to.as_int().ok_or(WRONG)?)?,
-        ("loop", [from, to]) => counting(from.as_int().ok_or(WRONG)?, to.as_int().ok_or(WRONG)?)?,
+        ("loop", [to]) => counting(0, bound(to)?)?,
+        ("loop", [from, to]) => counting(bound(from)?, bound(to)?)?,
         ("byTag", [Value::List(instances)]) => {
             let mut by_tag: BTreeMap<String, Vec<Value>> = BTreeMap::new();
             for instance in instances.iter() {
                 let Some(Value::List(tags)) = instance.field("Tags") else { continue };
                 tags.iter().for_each(|tag| by_tag.entry(tag.to_string()).or_default().push(instance.clone()));
             }
-            by_tag.into_iter().map(|(tag, all)| (tag, all.into())).collect::<BTreeMap<String, Value>>().into()
+            let by_tag = BTreeMap::from_iter(by_tag.into_iter().map(|(tag, all)| (tag, Value::from(all))));
+            run.with_zero(by_tag.into(), Vec::new().into())
         }
-        ("slice", [value, bounds @ ..]) if bounds.len() <= 2 => {
+        ("slice", [value, bounds @ ..]) if bounds.len() <= 3 => {
             let bounds: Vec<i64> = bounds.iter().map(Value::as_int).collect::<Option<_>>().ok_or(WRONG)?;
             value.slice(bounds.first().copied(), bounds.get(1).copied()).map_err(|_| "it is out of range")?
         }
-        ("containsAny" | "containsAll", [Value::List(needles), Value::List(items)]) => {
-            fits(needles.len(), items.len())?;
-            let found = needles.iter().filter(|needle| items.contains(needle)).count();
+        ("containsAny" | "containsAll", [Value::List(needles), whole]) => {
+            fits(needles.len(), whole.len().unwrap_or(0))?;
+            let found = needles.iter().filter(|needle| is_in(whole, needle, dialect)).count();
             Value::Bool(if name == "containsAny" { found > 0 } else { found == needles.len() })
         }
         ("sprig_list", items) => items.to_vec().into(),
-        ("sprig_quote", [value]) => json!(value.to_string()).to_string().into(),
+        ("sprig_quote", [value]) if !is_nomads => serde_json::json!(value.to_string()).to_string().into(),
+        ("sprig_quote", values) => {
+            let each = values.iter().filter(|it| **it != Value::Nil).map(|it| printing::quoted(&shown(it, dialect)));
+            Vec::from_iter(each.collect::<Result<Vec<_>, _>>()?.iter().map(Value::to_string)).join(" ").into()
+        }
         ("sprig_ternary", [yes, no, Value::Bool(truth)]) => if *truth { yes } else { no }.clone(),
         ("default", [usual, value]) => if value.is_truthy() { value } else { usual }.clone(),
-        ("toJSON", [value]) => to_json(value).to_string().into(),
-        ("toJSONPretty", [value]) => format!("{:#}", to_json(value)).into(),
-        ("toYAML", [value]) => crate::yaml::to_string(&to_json(value)).map_err(|_| WRONG)?.trim_end().into(),
+        ("default", [usual]) => usual.clone(),
+        ("toJSON" | "toUnescapedJSON" | "toJSONPretty", [value]) => json::write(name, value, dialect).into(),
+        ("toYAML", [value]) if is_nomads => yaml::write(value).into(),
+        ("toYAML", [value]) => crate::yaml::to_string(&json::of(value)).map_err(|_| WRONG)?.trim_end().into(),
         _ => return Err(WRONG.into()),
     })
-}
-
-/// The engine offers its own functions only to templates.
-fn of_go(name: &str, args: &[Value]) -> Result<Value, String> {
-    if name == "printf" && args.first().and_then(Value::as_str).is_some_and(|it| it.matches('%').count() > MOST_VERBS) {
-        return Err(format!("it has more than {MOST_VERBS} verbs"));
-    }
-    let each: String = (0..args.len()).map(|position| format!(" (index . {position})")).collect();
-    gotmpl::execute(&format!("{{{{{name}{each}}}}}"), &args.to_vec().into()).map(Value::from).map_err(|_| WRONG.into())
-}
-
-pub(super) fn from_json(value: serde_json::Value) -> Value {
-    use serde_json::Value as Json;
-    match value {
-        Json::Null => Value::Nil,
-        Json::Bool(truth) => Value::Bool(truth),
-        Json::Number(number) => {
-            number.as_i64().map_or_else(|| Value::Float(number.as_f64().unwrap_or(0.0)), Value::Int)
-        }
-        Json::String(text) => text.into(),
-        Json::Array(items) => items.into_iter().map(from_json).collect::<Vec<_>>().into(),
-        Json::Object(entries) => {
-            entries.into_iter().map(|(key, it)| (key, from_json(it))).collect::<BTreeMap<_, _>>().into()
-        }
-    }
-}
-
-fn to_json(value: &Value) -> serde_json::Value {
-    match value {
-        Value::Bool(truth) => json!(truth),
-        Value::Int(number) => json!(number),
-        Value::Uint(number) => json!(number),
-        Value::Float(number) => json!(number),
-        Value::String(text) => json!(text),
-        Value::List(items) => items.iter().map(to_json).collect(),
-        Value::Map(entries) => entries.iter().map(|(key, it)| (key.to_string(), to_json(it))).collect(),
-        _ => serde_json::Value::Null,
-    }
 }

@@ -26,7 +26,7 @@ pub enum Content {
     /// The keys that hold text.
     Items(Arc<BTreeMap<String, String>>),
     Service(Arc<ServiceSpec>),
-    /// The tags of each Service that has an instance, by its name.
+    /// The tags of each Service that has an instance, by its name. Or the names of all ConfigMaps.
     Directory(Arc<BTreeMap<String, BTreeSet<String>>>),
 }
 
@@ -54,16 +54,18 @@ impl SourceKind {
 impl Source {
     /// Stands for the list of a namespace's Services.
     pub const DIRECTORY: Self = Self { kind: SourceKind::Service, name: String::new() };
+    /// Stands for the list of its ConfigMaps.
+    pub const CONFIG_MAPS: Self = Self { kind: SourceKind::ConfigMap, name: String::new() };
 
     pub fn is_directory(&self) -> bool {
-        *self == Self::DIRECTORY
+        self.name.is_empty()
     }
 }
 
 impl fmt::Display for Source {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_directory() {
-            out.write_str("the Services")
+            write!(out, "the {:?}s", self.kind)
         } else {
             write!(out, "the {:?} {:?}", self.kind, self.name)
         }
@@ -71,14 +73,15 @@ impl fmt::Display for Source {
 }
 
 impl Content {
-    pub fn directory_of(services: &BTreeMap<String, Self>) -> Self {
+    pub fn directory_of(objects: &BTreeMap<String, Self>) -> Self {
         let entry = |(name, content): (&String, &Self)| match content {
             Self::Service(it) if !it.sets.is_empty() => {
                 Some((name.clone(), it.sets.iter().flat_map(|set| set.tags.clone()).collect()))
             }
+            Self::Items(_) => Some((name.clone(), BTreeSet::new())),
             _ => None,
         };
-        Self::Directory(Arc::new(services.iter().filter_map(entry).collect()))
+        Self::Directory(Arc::new(objects.iter().filter_map(entry).collect()))
     }
 
     /// Or else what is missing.

@@ -1,10 +1,10 @@
-//! Goes through a parsed template once: checks its names, notes what it reads, and puts in the calls of [`STEP`].
+//! Goes through a parsed template once: checks its names, notes what it reads, and puts in the calls of [`STEP`], [`FIELD`] and [`PRINT`].
 
 use std::collections::BTreeSet;
 
-use gotmpl::parse::{ActionNode, CommandNode, Expr, ListNode, Node, Number, PipeNode, Pos};
+use gotmpl::parse::{ActionNode, CommandNode, Expr, ListNode, Node, Number, PipeNode, Pos, TemplateNode};
 
-use super::{BUILT_IN, MEMBER, Reads, STEP, functions, helpers, lookups};
+use super::{BUILT_IN, FIELD, NO_DOT, PRINT, Reads, STEP, SourceKind, functions, lookups};
 use crate::problem::nearest;
 
 pub(super) fn of(trees: &mut [(String, ListNode)]) -> Result<Survey, String> {
@@ -18,7 +18,7 @@ pub(super) struct Survey {
     /// For each block around the present place, those that it has declared so far.
     variables: Vec<BTreeSet<String>>,
     pub reads: Reads,
-    pub has_fields: bool,
+    pub fields: BTreeSet<String>,
     pub nests_data: bool,
 }
 
@@ -32,7 +32,9 @@ impl Survey {
                 Node::Define(define) => self.list(&mut define.body)?,
                 Node::Action(action) => {
                     self.pipe(&mut action.pipe)?;
-                    nodes.push(step(action.pos));
+                    let (pos, args) = (action.pos, vec![Expr::Identifier(action.pos, PRINT.into())]);
+                    action.pipe.commands.extend(action.pipe.decl.is_empty().then_some(CommandNode { pos, args }));
+                    nodes.push(step(pos));
                 }
                 Node::If(branch) | Node::Range(branch) | Node::With(branch) => {
                     self.variables.push(BTreeSet::new());
@@ -44,7 +46,10 @@ impl Survey {
                 Node::Template(call) if !self.defined.contains(call.name.as_str()) => {
                     return Err(format!("line {}: no template {:?} is defined", call.pos.line, call.name));
                 }
-                Node::Template(call) => call.pipe.iter_mut().try_for_each(|pipe| self.pipe(pipe))?,
+                Node::Template(TemplateNode { pipe: Some(pipe), .. }) => self.pipe(pipe)?,
+                Node::Template(TemplateNode { pos, pipe, .. }) => {
+                    *pipe = Some(calling(*pos, vec![Expr::Identifier(*pos, NO_DOT.into()), Expr::Dot(*pos)]));
+                }
                 Node::Text(_) | Node::Break(_) | Node::Continue(_) => {}
             }
             nodes.push(node);
@@ -67,7 +72,7 @@ impl Survey {
             let mut first_argument = args.get(1).filter(|it| matches!(it, Expr::String(..))).cloned();
             for arg in args {
                 self.expression(arg, first_argument.take().as_ref())?;
-                call_for_member(arg);
+                call_for_fields(arg);
             }
         }
         if pipe.is_assign {
@@ -84,7 +89,7 @@ impl Survey {
 
     fn expression(&mut self, expression: &mut Expr, first_argument: Option<&Expr>) -> Result<(), String> {
         if let Expr::Field(_, fields) | Expr::Variable(_, _, fields) | Expr::Chain(_, _, fields) = expression {
-            self.has_fields |= !fields.is_empty();
+            self.fields.extend(fields.iter().map(ToString::to_string));
             self.nests_data |= fields.windows(2).any(|pair| pair[0] == "Data" && pair[1] == "data");
         }
         let (line, name) = match expression {
@@ -98,6 +103,9 @@ impl Survey {
             let hint = nearest(name, functions().chain(BUILT_IN)).map(|near| format!("; did you mean {near:?}?"));
             return Err(format!("line {line}: there is no function {name:?}{}", hint.unwrap_or_default()));
         }
+        if matches!(name, "tree" | "safeTree") {
+            self.reads.any_of.insert(SourceKind::ConfigMap);
+        }
         match (lookups::kind_read_by(name), first_argument) {
             (None, _) => {}
             (Some(_), Some(Expr::String(_, path))) => {
@@ -110,18 +118,19 @@ impl Survey {
     }
 }
 
-/// Nomad's variables have methods, which the engine's values cannot have.
-fn call_for_member(expression: &mut Expr) {
+/// The engine's own look-up knows neither methods nor zero values.
+fn call_for_fields(expression: &mut Expr) {
     let (Expr::Field(pos, fields) | Expr::Variable(pos, _, fields) | Expr::Chain(pos, _, fields)) = expression else {
         return;
     };
-    let (pos, Some(member)) = (*pos, fields.pop_if(|last| helpers::MEMBERS.contains(&last.as_str()))) else { return };
-    let owner = match std::mem::replace(expression, Expr::Dot(pos)) {
-        Expr::Field(_, fields) if fields.is_empty() => Expr::Dot(pos),
-        other => other,
-    };
-    let args = vec![Expr::Identifier(pos, MEMBER.into()), Expr::String(pos, member.as_str().into()), owner];
-    *expression = Expr::Pipe(pos, calling(pos, args));
+    let (pos, fields) = (*pos, std::mem::take(fields));
+    if fields.is_empty() {
+        return;
+    }
+    let owner = std::mem::replace(expression, Expr::Dot(pos));
+    let names = fields.iter().map(|name| Expr::String(pos, name.as_str().into()));
+    let args = [Expr::Identifier(pos, FIELD.into()), owner].into_iter().chain(names);
+    *expression = Expr::Pipe(pos, calling(pos, args.collect()));
 }
 
 fn calling(pos: Pos, args: Vec<Expr>) -> PipeNode {

@@ -7,6 +7,10 @@ fn parse(text: &str) -> Result<Program, String> {
 }
 
 fn render(text: &str) -> Result<String, Halt> {
+    render_in(Dialect::Native, text)
+}
+
+fn render_in(dialect: Dialect, text: &str) -> Result<String, Halt> {
     let source = |kind, name: &str| Source { kind, name: name.into() };
     let items = |items| Content::Items(Arc::new(serde_json::from_value(items).unwrap()));
     let sets = json!([
@@ -15,15 +19,19 @@ fn render(text: &str) -> Result<String, Halt> {
     ]);
     let contents = [
         (source(SourceKind::ConfigMap, "my-app.web"), items(json!({"port": "80", "json": r#"{"a":[1,2]}"#}))),
+        (source(SourceKind::ConfigMap, "my-app"), items(json!({"empty": ""}))),
         (source(SourceKind::ConfigMap, "gone"), Content::Absent),
         (source(SourceKind::Secret, "kv.db"), items(json!({"password": "hunter2"}))),
         (source(SourceKind::Service, "web"), Content::Service(serde_json::from_value(json!({"sets": sets})).unwrap())),
         (source(SourceKind::Service, "none"), Content::Absent),
     ];
-    let directory =
-        Content::directory_of(&contents.iter().map(|(source, it)| (source.name.clone(), it.clone())).collect());
-    let contents = contents.into_iter().chain([(Source::DIRECTORY, directory)]).collect();
-    let (program, env) = (parse(text).unwrap(), [("A".to_owned(), "a b".to_owned())]);
+    let directories = [Source::DIRECTORY, Source::CONFIG_MAPS].map(|list| {
+        let listed = contents.iter().filter(|(source, _)| source.kind == list.kind);
+        let content = Content::directory_of(&listed.map(|(source, it)| (source.name.clone(), it.clone())).collect());
+        (list, content)
+    });
+    let contents = contents.into_iter().chain(directories).collect();
+    let (program, env) = (parse(text).unwrap().in_dialect(dialect), [("A".to_owned(), "a b".to_owned())]);
     let thread = std::thread::Builder::new().stack_size(64 << 20);
     thread.spawn(move || program.render(contents, env.into()).outcome).unwrap().join().unwrap()
 }
@@ -81,6 +89,35 @@ fn the_functions_read_and_compute_as_nomads_do() {
     ] {
         assert_eq!(render(text), Ok(expected.into()), "{text}");
     }
+}
+
+#[test]
+fn only_a_job_from_nomad_gets_its_oddities_and_an_upgrade_changes_no_result() {
+    for (text, expected) in [
+        (r#"{{ keyOrDefault "my-app/empty" "usual" }}"#, ["", "usual", "usual"]),
+        (r#"{{ range tree "my-app" }}{{ .Key }} {{ end }}"#, ["empty ", "empty web/json web/port ", "empty web/json web/port "]),
+        (r#"{{ parseJSON "3000000" }} {{ toJSON "&" }}"#, [r#"3000000 "&""#, r#"3000000 "&""#, r#"3e+06 "\u0026""#]),
+        (r#"{{ len (nomadService "web") }}"#, ["2", "2", "3"]),
+        (r#"{{ len (index (service "web") 0) }}"#, ["10", "11", "11"]),
+        (r#"{{ "xax" | trim "x" }}{{ trim " b " }}{{ range loop "2" }}{{ . }}{{ end }}"#, ["ab01"; 3]),
+    ] {
+        let results = [Dialect::Initial, Dialect::Native, Dialect::Nomad].map(|it| render_in(it, text).unwrap());
+        assert_eq!(results, expected, "{text}");
+    }
+}
+
+#[test]
+fn all_that_is_missing_is_named_at_once() {
+    let text = r#"{{ key "my-app/a" | parseInt | add 1 }} {{ key (printf "%s/b" (key "my-app/a")) }}
+        {{ with nomadVar "kv/db" }}{{ .user }}{{ end }}
+        {{ range safeLs "gone" }}{{ end }}{{ range safeTree "gone" }}{{ end }}"#;
+    let expected = [
+        r#"line 1: the ConfigMap "my-app" has no key "a" with text"#,
+        r#"line 2: there is no key "user"; if it is optional, set errorOnMissingKey: false"#,
+        r#"line 3: safeLs waits for a key in the ConfigMap "gone""#,
+        r#"line 3: safeTree waits for a key in the ConfigMap "gone""#,
+    ];
+    assert_eq!(render(text), Err(Halt::Missing(expected.join("; "))));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! A run's container has a name that follows from the run, so creating it twice collides. The run's `launched` file is
 //! written before the container is started, and its `ended` file before the container is removed.
 
+mod address;
 mod anchor;
 mod container;
 mod images;

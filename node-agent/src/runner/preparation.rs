@@ -171,7 +171,7 @@ async fn tend_storage((host, allocation): (Arc<Host>, Arc<Allocation>)) -> Input
 async fn leave((host, allocation): (Arc<Host>, Arc<Allocation>), is_ending: bool) -> Input {
     let (spec, namespace) = (&allocation.spec, allocation.metadata.namespace.as_deref().unwrap_or_default());
     for service in &spec.group.services {
-        let own = (&*spec.node_name, host.endpoint_of(&allocation, service.port.as_deref(), service.address_mode));
+        let own = (&*spec.node_name, host.endpoint_of_service(&allocation, service));
         let source = Source { kind: SourceKind::Service, name: service.name.clone() };
         let is_unlisted = |heard: &Option<Heard>| match heard.as_ref().map(|heard| &heard.content) {
             Some(Content::Service(listed)) => {

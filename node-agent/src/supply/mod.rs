@@ -185,7 +185,11 @@ impl Courier {
             self.host.dir.work(self.uid()).join(&task.name),
         );
         let spec = &self.allocation.spec;
-        let flavor = Flavor { is_like_nomad: spec.group.is_like_nomad(), is_finite: task.is_finite(spec.job_type) };
+        let flavor = Flavor {
+            is_like_nomad: spec.group.is_like_nomad(),
+            dialect: ledger.dialect(&spec.group),
+            is_finite: task.is_finite(spec.job_type),
+        };
         let (outcome, sources) = render::apart(task.clone(), flavor, task_dir, contents.clone(), plain).await;
         read.extend(sources);
         let rendered = outcome.map_err(|halt| match halt {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use drover_schemas::template::{self, Content, Contents, Halt, Source, SourceKind};
+use drover_schemas::template::{self, Content, Contents, Dialect, Halt, Source, SourceKind};
 use drover_schemas::{Place, Task, TaskTemplate};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -28,6 +28,7 @@ pub(super) struct Rendered {
 
 pub(super) struct Output {
     pub text: String,
+    pub has_bytes: bool,
     pub has_secrets: bool,
     /// It may have some after the next change.
     pub reads_secrets: bool,
@@ -37,6 +38,7 @@ pub(super) struct Output {
 #[derive(Clone, Copy)]
 pub(super) struct Flavor {
     pub is_like_nomad: bool,
+    pub dialect: Dialect,
     pub is_finite: bool,
 }
 
@@ -68,16 +70,17 @@ pub(super) async fn apart(
 
 fn render(
     task: &Task,
-    Flavor { is_like_nomad, is_finite }: Flavor,
+    Flavor { is_like_nomad, dialect, is_finite }: Flavor,
     task_dir: &Path,
     contents: &Contents,
     env: &Variables,
     read: &mut BTreeSet<Source>,
 ) -> Result<Rendered, Halt> {
-    let mut rendered = Rendered::default();
+    let (mut rendered, mut missing) = (Rendered::default(), Vec::new());
     for (name, (source, key)) in task.env.iter().filter_map(|(name, value)| Some((name, value.source()?))) {
         let content = contents.get(&source).ok_or_else(|| Halt::Unheard(source.clone()))?;
-        let value = content.item(&source, key).map_err(|cause| Halt::Missing(format!("env.{name}: {cause}")))?;
+        let found = content.item(&source, key).map_err(|cause| missing.push(format!("env.{name}: {cause}")));
+        let Ok(value) = found else { continue };
         if value.contains('\0') {
             return Err(Halt::Failed(format!("env.{name}: its value has a NUL character")));
         }
@@ -86,15 +89,22 @@ fn render(
     }
     for spec in &task.templates {
         let within = |cause: String| format!("template {}: {cause}", spec.title());
-        let program = text_of(spec, task_dir).and_then(|text| spec.program(&text));
+        let program = text_of(spec, task_dir).and_then(|text| spec.program(&text)).map(|it| it.in_dialect(dialect));
         let program = program.map_err(|cause| Halt::Failed(within(cause)))?;
         let rendering = program.render(spec.view_of(contents, is_finite), env.clone());
         read.extend(rendering.read.iter().cloned());
-        let text = rendering.outcome.map_err(|halt| match halt {
-            Halt::Missing(cause) => Halt::Missing(within(cause)),
-            Halt::Failed(cause) => Halt::Failed(within(cause)),
-            unheard => unheard,
-        })?;
+        let text = match rendering.outcome {
+            Ok(text) => text,
+            Err(Halt::Missing(cause)) => {
+                missing.push(within(cause));
+                continue;
+            }
+            Err(Halt::Failed(cause)) => return Err(Halt::Failed(within(cause))),
+            Err(unheard) => return Err(unheard),
+        };
+        if spec.env && rendering.has_bytes {
+            return Err(Halt::Failed(within("it decodes what is not text, which no variable can hold".into())));
+        }
         let secrets: Vec<&Source> = rendering.read.iter().filter(|source| source.kind == SourceKind::Secret).collect();
         for content in secrets.iter().filter_map(|source| contents.get(source)) {
             if let Content::Items(items) = content {
@@ -107,9 +117,9 @@ fn render(
                 .extend(template::variables(&text, is_like_nomad).map_err(|cause| Halt::Failed(within(cause)))?);
         }
         let reads_secrets = program.reads.has(SourceKind::Secret);
-        rendered.results.push(Output { text, has_secrets: !secrets.is_empty(), reads_secrets });
+        rendered.results.push(Output { text, has_bytes: rendering.has_bytes, has_secrets: !secrets.is_empty(), reads_secrets });
     }
-    Ok(rendered)
+    if missing.is_empty() { Ok(rendered) } else { Err(Halt::Missing(missing.join("; "))) }
 }
 
 fn text_of(template: &TaskTemplate, task_dir: &Path) -> Result<String, String> {

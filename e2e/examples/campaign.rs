@@ -15,10 +15,10 @@ struct Args {
     #[arg(long, default_value = "1")]
     seed: u64,
     /// Each is a new cluster
-    #[arg(long, default_value = "28")]
+    #[arg(long, default_value = "50")]
     rounds: u64,
     /// In each round
-    #[arg(long, default_value = "38")]
+    #[arg(long, default_value = "40")]
     faults: usize,
     /// [default: 3, and for every fourth seed 1, which has the embedded store]
     #[arg(long)]
@@ -30,7 +30,7 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     earlier: Option<PathBuf>,
     /// How many rounds run at once
-    #[arg(long, default_value = "3")]
+    #[arg(long, default_value = "2")]
     jobs: usize,
 }
 

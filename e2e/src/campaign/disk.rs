@@ -50,6 +50,12 @@ impl Disk {
 
     fn unmount(&self) {
         until("nothing uses the disk", || nix::mount::umount(&self.dir) != Err(nix::errno::Errno::EBUSY));
+        // A task that is being isolated has a copy of every mount for a moment, and the next mount would be of that copy.
+        until("the disk's device is free", || {
+            let devices = std::fs::read_dir("/sys/block").into_iter().flatten().flatten();
+            let mut files = devices.flat_map(|device| std::fs::read_to_string(device.path().join("loop/backing_file")));
+            !files.any(|file| self.image == Path::new(file.trim_end()))
+        });
     }
 
     /// Panics unless the disk is mounted there, since what follows must never be done to the machine's own.
@@ -91,6 +97,15 @@ impl Disk {
 impl Drop for Disk {
     fn drop(&mut self) {
         let _ = nix::mount::umount2(&self.dir, nix::mount::MntFlags::MNT_DETACH);
+    }
+}
+
+/// Of the mounts of this thread, which are not those of its process.
+pub(super) fn unmount_below(dir: &Path) {
+    let table = std::fs::read_to_string("/proc/thread-self/mountinfo").unwrap_or_default();
+    let points = table.lines().rev().filter_map(|line| line.split(' ').nth(4)).map(Path::new);
+    for point in points.filter(|point| point.starts_with(dir) && *point != dir) {
+        let _ = nix::mount::umount2(point, nix::mount::MntFlags::MNT_DETACH);
     }
 }
 

@@ -1,5 +1,7 @@
 //! The real faults, each with its cure.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
 use drover_local::Role;
 use fastrand::Rng;
@@ -9,12 +11,13 @@ use super::disk::files_in;
 use super::rig::{PROXIED_NODE, Rig};
 use crate::guarantees::FaultKind::{
     self, ClockJump, DamageState, FullDisk, HalfOpen, HangSetUp, KillAgent, KillEtcd, KillServer, KillSupervisor,
-    LoseQuorum, OneWayPartition, Partition, PauseAgent, PauseEtcd, PauseServer, PauseSupervisor, PowerLoss, Reboot,
-    StallStream, UnreliableMessages, Upgrade, WipeState,
+    LoseQuorum, LoseVolume, OneWayPartition, Partition, PauseAgent, PauseEtcd, PauseServer, PauseSupervisor, PowerLoss,
+    Reboot, StallStream, UnreliableMessages, Upgrade, WipeState,
 };
+use crate::load::VOLUME;
 use crate::processes;
 
-pub const KINDS: [FaultKind; 19] = [
+pub const KINDS: [FaultKind; 20] = [
     KillAgent,
     PauseAgent,
     KillSupervisor,
@@ -33,6 +36,7 @@ pub const KINDS: [FaultKind; 19] = [
     DamageState,
     Reboot,
     PowerLoss,
+    LoseVolume,
     Upgrade,
 ];
 pub(super) const LONGEST_JUMP_SECONDS: i64 = 20;
@@ -61,6 +65,7 @@ pub(super) fn choose(
     match kind {
         KillAgent | PauseAgent | DamageState | Reboot => some(&nodes, 1, &any),
         KillSupervisor | PauseSupervisor => some(&nodes, 1, &has_tasks),
+        LoseVolume => some(&nodes, 1, &|name| volume_in(&cluster.dir().join(name)).exists()),
         KillServer | PauseServer => some(&servers, 1, &any),
         KillEtcd | PauseEtcd => some(&etcd, 1, &any),
         LoseQuorum => some(&etcd, 2, &any),
@@ -81,7 +86,11 @@ pub(super) fn choose(
     }
 }
 
-fn supervisors(data_dir: &std::path::Path) -> Vec<u32> {
+fn volume_in(data_dir: &Path) -> PathBuf {
+    data_dir.join("volumes/default").join(VOLUME)
+}
+
+fn supervisors(data_dir: &Path) -> Vec<u32> {
     let main_processes = processes::launched_by(data_dir).into_iter();
     main_processes.filter_map(processes::parent).filter(|pid| processes::is_supervisor(*pid)).collect()
 }
@@ -101,11 +110,24 @@ pub(super) fn inflict(kind: FaultKind, members: &[String], rig: &mut Rig, random
             restart
         }
         Reboot | PowerLoss => {
-            members.iter().try_for_each(|name| rig.cluster().kill(name))?;
+            members.iter().try_for_each(|name| rig.switch_off(name))?;
             members.iter().filter(|_| kind == PowerLoss).for_each(|name| rig.disks[name].cut_power(random));
             // An earlier binary may not take a boot id.
             rig.cluster().launch_of(&name)?.program = None;
             restart
+        }
+        LoseVolume => {
+            let (folder, aside) = (volume_in(&dir), dir.join("unmounted"));
+            rig.switch_off(&name)?;
+            std::fs::rename(&folder, &aside)?;
+            rig.cluster().launch_of(&name)?.program = None;
+            rig.cluster().restart(&name)?;
+            Box::new(move |_| {
+                // As a mount does, it takes the place of whatever has been made there.
+                let _ = std::fs::remove_dir_all(&folder);
+                std::fs::rename(&aside, &folder)?;
+                Ok(std::fs::File::open(&folder).and_then(|it| nix::unistd::syncfs(it).map_err(Into::into))?)
+            })
         }
         PauseAgent | PauseServer | PauseEtcd => {
             // One that has just given up for want of etcd is started again when this ends.
@@ -167,8 +189,8 @@ fn partition(kind: FaultKind, name: String, rig: &mut Rig, random: &mut Rng) -> 
 }
 
 /// Garbles, cuts or removes some files of the agent's own. One copy of its identity is spared, as nothing can rebuild it.
-fn damage(dir: &std::path::Path, random: &mut Rng) -> Result<()> {
-    let is_state = |path: &std::path::PathBuf| {
+fn damage(dir: &Path, random: &mut Rng) -> Result<()> {
+    let is_state = |path: &PathBuf| {
         let is_record =
             path.extension().is_some_and(|ending| ["json", "launched", "ended"].iter().any(|it| ending == *it));
         is_record && !path.ends_with("identity.copy.json") && !path.starts_with(dir.join("damaged"))

@@ -1,19 +1,22 @@
 //! A fault campaign: a real cluster under a mixed load, faults that overlap, healing, and then every checker.
 
+mod containers;
 mod disk;
 mod faults;
+mod journal;
+mod logs;
+mod operator;
 mod recorder;
 mod rig;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::Result;
 use drover_client::Access;
 use drover_local::{Role, State};
-use drover_schemas::protocol::Write;
 use fastrand::Rng;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -22,10 +25,11 @@ use self::faults::Cure;
 pub use self::faults::KINDS;
 use self::recorder::{Recorder, now};
 use self::rig::Rig;
+use crate::docker::has_docker;
 use crate::guarantees::{self, Chronicle, Fault, FaultKind};
 use crate::history::History;
-use crate::load::Load;
-use crate::{Api, Witnesses, has, has_root, repository, until};
+use crate::load::{Load, Part, Step};
+use crate::{Api, Witnesses, has, repository, until};
 
 const STEP: Duration = Duration::from_millis(50);
 const MOST_AT_ONCE: usize = 3;
@@ -60,14 +64,10 @@ impl Plan {
         let is_of_etcd =
             |kind: &FaultKind| matches!(kind, FaultKind::KillEtcd | FaultKind::PauseEtcd | FaultKind::LoseQuorum);
         let kinds = KINDS.into_iter().filter(|kind| servers > 1 || !is_of_etcd(kind)).collect();
-        (has_root() && has("libfaketime, named in FAKETIME_LIBRARY", faketime.is_file())).then_some(Self {
-            seed,
-            servers,
-            faults,
-            kinds,
-            earlier: None,
-            faketime,
-        })
+        let can_run = has_docker()
+            && has("the CNI plugins", Path::new("/usr/lib/cni").exists())
+            && has("libfaketime, named in FAKETIME_LIBRARY", faketime.is_file());
+        can_run.then_some(Self { seed, servers, faults, kinds, earlier: None, faketime })
     }
 
     /// On a thread with mounts of its own, so that they cannot outlast it.
@@ -128,20 +128,26 @@ struct Campaign<'a> {
 
 impl<'a> Campaign<'a> {
     fn new(plan: &'a Plan, rig: &'a mut Rig, access: &Access) -> Self {
-        let recorder = Recorder::start(access, rig.sandbox.path("journal"));
+        let recorder = Recorder::start(access, rig.journal());
         recorder.chronicle().skew = faults::LONGEST_JUMP_SECONDS.unsigned_abs() * 1000;
         Self { plan, rig, random: Rng::with_seed(plan.seed), recorder, cures: Vec::new() }
     }
 
     fn run(mut self, access: &Access) -> Result<Chronicle> {
         let witnesses = Witnesses::start(access, 2, Duration::from_millis(40), self.plan.seed);
-        let (journal, nodes) = (self.rig.sandbox.path("journal"), self.rig.cluster().names_of(Role::Node));
-        let mut load = Load::new(self.random.u64(..), &journal.to_string_lossy(), nodes, serde_json::json!({}));
-        let (api, (changes, pending)) = (Api::new(access.clone()), mpsc::sync_channel::<Write>(2));
-        load.first().iter().for_each(|write| assert!(apply(&api, write), "a sound cluster takes the load"));
-        until("the load runs", || self.recorder.chronicle().runs.len() > 4);
-        let operator = api.clone();
-        let operator = std::thread::spawn(move || pending.iter().for_each(|write| _ = apply(&operator, &write)));
+        let nodes = self.rig.cluster().names_of(Role::Node);
+        let mut load = Load::new(self.random.u64(..), self.rig.setting(), nodes, Part::ALL.into());
+        let (api, (changes, pending)) = (Api::new(access.clone()), mpsc::sync_channel::<Step>(2));
+        for step in load.first().iter().chain(&load.queue()) {
+            assert!(operator::take(&api, step), "a sound cluster takes the load");
+        }
+        // Then there is data to lose, and one long log is judged whatever the faults go on to excuse.
+        until("the load has written to its volume, and a container's log is read", || {
+            let Chronicle { runs, logs, .. } = &*self.recorder.chronicle();
+            runs.iter().any(|run| run.has_stored) && logs.iter().any(|log| log.allocation.starts_with("chatty"))
+        });
+        let own_api = api.clone();
+        let operator = std::thread::spawn(move || pending.iter().for_each(|step| _ = operator::take(&own_api, &step)));
 
         let (mut turns, mut struck, mut due) = (VecDeque::new(), 0, now());
         while struck < self.plan.faults || !self.cures.is_empty() {
@@ -165,15 +171,18 @@ impl<'a> Campaign<'a> {
             due = now() + self.random.u64(100..1200);
         }
         drop(changes);
-        let _ = operator.join();
+        operator.join().expect("the load is taken");
 
         let (give_up_at, mut last) = (now() + CONVERGE_WITHIN, load.last());
         while now() < give_up_at && (!last.is_empty() || guarantees::convergence(&self.recorder.so_far()).is_err()) {
             self.tend()?;
-            last.retain(|write| !apply(&api, write));
+            last.retain(|step| !operator::take(&api, step));
             std::thread::sleep(4 * STEP);
         }
-        let chronicle = self.recorder.so_far();
+        let mut chronicle = self.recorder.so_far();
+        if guarantees::convergence(&chronicle).is_ok() {
+            chronicle.logs.extend(self.recorder.read_all_logs());
+        }
         let is_served = api.try_call(http::Method::GET, "jobs", &serde_json::Value::Null).is_ok();
         let writes = if is_served { witnesses.finish(|| ()) } else { History::default() };
         Ok(Chronicle { writes: Some(writes), ..chronicle })
@@ -186,7 +195,8 @@ impl<'a> Campaign<'a> {
         let Some(members) = faults::choose(kind, self.rig, &free, &mut self.random) else { return Ok(false) };
         // One in six outlasts the node timeout.
         let lasts = if self.random.u8(..6) == 0 { self.random.u64(11_000..16_000) } else { self.random.u64(100..3000) };
-        let from = now();
+        // An agent has to start, and come to the task that needs the volume.
+        let (from, lasts) = (now(), if kind == FaultKind::LoseVolume { lasts.max(3000) } else { lasts });
         let cure = faults::inflict(kind, &members, self.rig, &mut self.random)?;
         let mut chronicle = self.recorder.chronicle();
         self.cures.push((chronicle.faults.len(), now() + lasts, cure));
@@ -221,10 +231,4 @@ impl<'a> Campaign<'a> {
         }
         Ok(())
     }
-}
-
-/// Returns whether its outcome is known.
-fn apply(api: &Api, write: &Write) -> bool {
-    let results = api.block_on(api.client.write_all(std::slice::from_ref(write), None));
-    results.is_ok_and(|results| results[0].succeeded() || results[0].is_outdated())
 }

@@ -1,5 +1,6 @@
-//! Writes the chronicle of a real cluster: its changes from a watch, and its runs from the tasks' journal.
+//! Writes the chronicle of a real cluster: its changes from a watch, its runs from the tasks' journal, and their logs.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -7,9 +8,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use drover_client::Access;
 use drover_schemas::protocol::CHANGES_PATH;
+use drover_schemas::{Allocation, Task};
 
-use crate::guarantees::{Change, Chronicle, End, Object, Run};
-use crate::{Api, processes};
+use super::journal::Journal;
+use super::logs;
+use crate::Api;
+use crate::guarantees::{Change, Chronicle, Log, Object};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -18,7 +22,10 @@ pub(super) fn now() -> u64 {
 }
 
 /// Dropping it ends its threads.
-pub(super) struct Recorder(Arc<Shared>);
+pub(super) struct Recorder {
+    shared: Arc<Shared>,
+    api: Api,
+}
 
 #[derive(Default)]
 struct Shared {
@@ -30,6 +37,38 @@ impl Shared {
     fn chronicle(&self) -> MutexGuard<'_, Chronicle> {
         self.chronicle.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
+
+    /// By name, those that exist and that an agent has taken on and still answers for.
+    fn allocations(&self) -> BTreeMap<String, Arc<Allocation>> {
+        let mut all = BTreeMap::new();
+        for Change { exists, object, .. } in &self.chronicle().changes {
+            let Object::Allocation(it) = object else { continue };
+            let name = it.metadata.name.clone().unwrap_or_default();
+            let is_there = *exists && it.metadata.deletion_timestamp.is_none();
+            if is_there && it.status.acknowledged && !it.status.was_given_up() {
+                all.insert(name, it.clone());
+            } else {
+                all.remove(&name);
+            }
+        }
+        all
+    }
+
+    /// Reads each allocation's logs soon after its end, before a later fault can explain what they lack.
+    fn keep_reading_logs(&self, api: &Api) {
+        let mut done = BTreeSet::new();
+        while !self.is_over.load(SeqCst) {
+            for (name, allocation) in self.allocations().into_iter().filter(|(_, it)| it.status.phase.is_final()) {
+                if !done.contains(&name)
+                    && let Some(logs) = logs::read(api, &allocation)
+                {
+                    self.chronicle().logs.extend(logs);
+                    done.insert(name);
+                }
+            }
+            std::thread::sleep(5 * LOOK_EVERY);
+        }
+    }
 }
 
 impl Recorder {
@@ -39,7 +78,9 @@ impl Recorder {
         let nodes = api.get("/apis/drover.dev/v1/nodes");
         let present = nodes["items"].as_array().into_iter().flatten().filter_map(Object::of);
         shared.chronicle().changes.extend(present.map(|object| Change { at: now(), exists: true, object }));
-        let (watcher, reader) = (shared.clone(), shared.clone());
+        let (watcher, reader, log_reader) = (shared.clone(), shared.clone(), shared.clone());
+        let (own_api, log_api) = (api.clone(), Api::new(access.clone()));
+        std::thread::spawn(move || log_reader.keep_reading_logs(&log_api));
         std::thread::spawn(move || {
             api.follow(CHANGES_PATH, crate::witnesses::version(&nodes), &watcher.is_over, |event| {
                 let change = Object::of(&event["object"]).map(|object| Change {
@@ -52,17 +93,34 @@ impl Recorder {
             });
         });
         std::thread::spawn(move || {
-            let mut log = RunLog::default();
+            let mut journal = Journal::open(journal);
             while !reader.is_over.load(SeqCst) {
-                reader.chronicle().runs = log.update(&journal);
+                let runs = journal.update();
+                reader.chronicle().runs = runs;
                 std::thread::sleep(LOOK_EVERY);
             }
         });
-        Self(shared)
+        Self { shared, api: own_api }
     }
 
     pub fn chronicle(&self) -> MutexGuard<'_, Chronicle> {
-        self.0.chronicle()
+        self.shared.chronicle()
+    }
+
+    /// For a cluster at rest. A log that cannot be read then counts as empty.
+    pub fn read_all_logs(&self) -> Vec<Log> {
+        let of_allocation = |(name, allocation): (String, Arc<Allocation>)| {
+            logs::read(&self.api, &allocation).unwrap_or_else(|| {
+                let empty = |task: &Task| Log {
+                    allocation: name.clone(),
+                    task: task.name.clone(),
+                    read_at: now(),
+                    spans: Vec::new(),
+                };
+                allocation.spec.group.tasks.iter().map(empty).collect()
+            })
+        };
+        self.shared.allocations().into_iter().flat_map(of_allocation).collect()
     }
 
     pub fn so_far(&self) -> Chronicle {
@@ -72,51 +130,6 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        self.0.is_over.store(true, SeqCst);
-    }
-}
-
-#[derive(Default)]
-struct RunLog {
-    /// Each with its pid.
-    runs: Vec<(Run, u32)>,
-    lines_read: usize,
-}
-
-impl RunLog {
-    fn update(&mut self, journal: &std::path::Path) -> Vec<Run> {
-        // Before the journal is read, so that one that has ended has had its last words.
-        let time = now();
-        for (run, pid) in self.runs.iter_mut().filter(|(run, _)| run.end == End::Going) {
-            if processes::is_alive(*pid) { run.until = time } else { run.end = End::Vanished }
-        }
-        let text = std::fs::read_to_string(journal).unwrap_or_default();
-        for line in text.split_inclusive('\n').skip(self.lines_read).take_while(|line| line.ends_with('\n')) {
-            self.lines_read += 1;
-            self.take(&line.split_whitespace().collect::<Vec<_>>());
-        }
-        self.runs.iter().map(|(run, _)| run.clone()).collect()
-    }
-
-    fn take(&mut self, words: &[&str]) -> Option<()> {
-        let (what, allocation, node, pid) =
-            (*words.first()?, *words.get(1)?, *words.get(2)?, words.get(3)?.parse().ok()?);
-        // The signal may have ended the `date` that was to give the time.
-        let at = words.get(4).and_then(|word| word.parse().ok());
-        let end = match what {
-            "began" => {
-                self.runs.push((
-                    Run { allocation: allocation.into(), node: node.into(), began: at?, until: at?, end: End::Going },
-                    pid,
-                ));
-                return None;
-            }
-            "succeeded" => End::Succeeded,
-            "failed" => End::Failed,
-            _ => End::Signalled,
-        };
-        let (run, _) = self.runs.iter_mut().rfind(|(run, own)| (&*run.allocation, *own) == (allocation, pid))?;
-        (run.until, run.end) = (at.unwrap_or(run.until), end);
-        Some(())
+        self.shared.is_over.store(true, SeqCst);
     }
 }

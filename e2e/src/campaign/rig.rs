@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 
 use drover_client::{Access, ServerUrl};
 use drover_local::{Cluster, Launch, NodeSpec, Role, Spec};
-use drover_schemas::{Cpu, Memory};
+use drover_node_agent::remains;
 
 use super::Plan;
-use super::disk::Disk;
+use super::containers::{Bridge, Engine};
+use super::disk::{Disk, unmount_below};
+use super::journal::Journal;
+use crate::load::{self, JOURNAL_VOLUME, Setting};
 use crate::{Proxy, Sandbox, binary};
 
 /// It finds an odd host.
@@ -27,18 +30,20 @@ pub(super) struct Rig {
     cluster: Option<Cluster>,
     pub disks: BTreeMap<String, Disk>,
     pub proxy: Option<Proxy>,
+    engine: Engine,
+    bridge: Bridge,
     pub sandbox: Sandbox,
 }
 
 impl Rig {
     pub fn create(plan: &Plan) -> anyhow::Result<Self> {
-        let sandbox = Sandbox::create();
-        let nodes = ["node-1", "node-2", ODD_NODE]
-            .map(|name| NodeSpec { cpu: Some(Cpu(1000)).filter(|_| name != ODD_NODE), ..node(name) });
+        let (sandbox, engine, bridge) = (Sandbox::create(), Engine::start()?, Bridge::create());
+        Journal::prepare(&sandbox.path("journal"))?;
+        let nodes = [node("node-1", 0), node("node-2", 1), NodeSpec { cpu: None, ..node(ODD_NODE, 2) }];
         let spec = Spec { servers: Some(plan.servers), nodes: Some(nodes.into()), ..Spec::default() };
         let cluster = Cluster::create(&sandbox.path("cluster"), &spec, &binary())?;
         let members: Vec<(String, Role)> = cluster.members().iter().map(|it| (it.name.clone(), it.role)).collect();
-        let mut rig = Self { cluster: Some(cluster), disks: BTreeMap::new(), proxy: None, sandbox };
+        let mut rig = Self { cluster: Some(cluster), disks: BTreeMap::new(), proxy: None, engine, bridge, sandbox };
         for (name, role) in members {
             *rig.cluster().launch_of(&name)? = rig.equip(&name, role, plan);
         }
@@ -52,6 +57,8 @@ impl Rig {
 
     /// Returns the way to the servers that no cut affects.
     pub fn start(&mut self, plan: &Plan) -> anyhow::Result<Access> {
+        // An agent that finds no Docker looks again only after a while.
+        self.engine.image();
         self.cluster().start(&|_| Ok(()))?;
         let cluster = self.cluster();
         let servers =
@@ -62,7 +69,7 @@ impl Rig {
         let url = self.proxy.insert(Proxy::to(&access, &dir.join("join.token"), &dir.join("proxy.token"))).url.clone();
         let mut launch = self.equip(PROXIED_NODE, Role::Node, plan);
         launch.flags.extend(["--server", &url, "--token-file", "proxy.token"].map(String::from));
-        self.cluster().add(NodeSpec { cpu: Some(Cpu(1000)), ..node(PROXIED_NODE) }, launch, &|_| Ok(()))?;
+        self.cluster().add(node(PROXIED_NODE, 3), launch, &|_| Ok(()))?;
         Ok(access)
     }
 
@@ -82,13 +89,36 @@ impl Rig {
             ("FAKETIME_DISABLE_SHM", "1"),
             ("NO_FAKE_STAT", "1"),
             ("DROVER_LOG", "debug"),
+            ("DOCKER_HOST", &self.engine.host()),
         ];
-        let flags: &[&str] = if role == Role::Node { &["--drivers", "raw_exec"] } else { &[] };
+        let mut flags = Vec::new();
+        if role == Role::Node {
+            let journal = format!("{JOURNAL_VOLUME}={}", self.journal().display());
+            flags.extend(["--drivers", "raw_exec,exec,docker", "--host-volume", &journal].map(String::from));
+            flags.extend(self.bridge.flags());
+        }
         Launch {
             program: plan.earlier.clone(),
-            flags: flags.iter().map(ToString::to_string).collect(),
+            flags,
             env: env.map(|(name, value)| (name.into(), value.into())).into(),
         }
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.sandbox.path("journal")
+    }
+
+    pub fn setting(&mut self) -> Setting {
+        Setting::Real { journal: self.journal().to_string_lossy().into(), image: self.engine.image().name.clone() }
+    }
+
+    /// As a power cut: a node's containers and the mounts on its disk go too.
+    pub fn switch_off(&mut self, name: &str) -> anyhow::Result<()> {
+        let dir = self.sandbox.path("cluster").join(name);
+        self.cluster().kill(name)?;
+        remains::containers(&dir).into_iter().for_each(|label| self.engine.remove_containers(&label));
+        unmount_below(&dir);
+        Ok(())
     }
 
     fn clock(&self, name: &str) -> PathBuf {
@@ -112,16 +142,16 @@ impl Rig {
     }
 }
 
-fn node(name: &str) -> NodeSpec {
-    NodeSpec { name: Some(name.into()), memory: Some(Memory(1 << 30)), ..NodeSpec::default() }
+fn node(name: &str, position: usize) -> NodeSpec {
+    let capacity = load::capacity(position);
+    NodeSpec { name: Some(name.into()), cpu: Some(capacity.cpu), memory: Some(capacity.memory), ..NodeSpec::default() }
 }
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        let Some(mut cluster) = self.cluster.take() else { return };
         self.disks.values().for_each(|disk| disk.set_full(false));
-        self.disks.keys().for_each(|name| drop(cluster.kill(name)));
+        Vec::from_iter(self.disks.keys().cloned()).iter().for_each(|name| drop(self.switch_off(name)));
         self.disks.clear();
-        let _ = cluster.down();
+        let _ = self.cluster.take().map(Cluster::down);
     }
 }

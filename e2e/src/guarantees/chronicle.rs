@@ -4,7 +4,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use drover_schemas::{Allocation, Job, Node};
+use drover_schemas::template::{Content, Source, SourceKind};
+use drover_schemas::{
+    Allocation, AllocationPhase, Desired, Job, Node, ObjectMeta, Secret, Service, Task, Volume, reason,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -16,6 +19,8 @@ pub struct Chronicle {
     pub changes: Vec<Change>,
     /// From the tasks themselves.
     pub runs: Vec<Run>,
+    /// What the API has given as the tasks' logs, where those are real.
+    pub logs: Vec<Log>,
     pub faults: Vec<Fault>,
     /// Each time that an agent ended by itself, or never came up.
     pub failed_starts: Vec<String>,
@@ -24,6 +29,8 @@ pub struct Chronicle {
     /// The most by which any clock has been wrong.
     pub skew: u64,
     pub ended_at: u64,
+    /// It was ended because it went round in circles.
+    pub was_cut_short: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -39,6 +46,9 @@ pub enum Object {
     Job(Arc<Job>),
     Allocation(Arc<Allocation>),
     Node(Arc<Node>),
+    Secret(Arc<Secret>),
+    Service(Arc<Service>),
+    Volume(Arc<Volume>),
 }
 
 impl Object {
@@ -48,24 +58,71 @@ impl Object {
             "Job" => Self::Job(Deserialize::deserialize(object).ok()?),
             "Allocation" => Self::Allocation(Deserialize::deserialize(object).ok()?),
             "Node" => Self::Node(Deserialize::deserialize(object).ok()?),
+            "Secret" => Self::Secret(Deserialize::deserialize(object).ok()?),
+            "Service" => Self::Service(Deserialize::deserialize(object).ok()?),
+            "Volume" => Self::Volume(Deserialize::deserialize(object).ok()?),
             _ => return None,
         })
     }
+
+    /// What templates call it and read of it, if they can.
+    pub fn as_source(&self) -> Option<(Source, Content)> {
+        let source = |kind, metadata: &ObjectMeta| Source { kind, name: metadata.name.clone().unwrap_or_default() };
+        match self {
+            Self::Secret(it) => {
+                let texts =
+                    it.data.iter().flatten().map(|(key, it)| (key.clone(), String::from_utf8_lossy(&it.0).into()));
+                Some((source(SourceKind::Secret, &it.metadata), Content::Items(Arc::new(texts.collect()))))
+            }
+            Self::Service(it) => {
+                Some((source(SourceKind::Service, &it.metadata), Content::Service(it.spec.clone().into())))
+            }
+            _ => None,
+        }
+    }
 }
 
-/// One process of an allocation's only task.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// One process of one task.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Run {
+    pub id: String,
     pub allocation: String,
+    pub task: String,
     pub node: String,
     pub began: u64,
     /// Its end, or when it was last seen alive.
     pub until: u64,
     pub end: End,
+    /// What its template had rendered when it began.
+    pub read: String,
+    /// How many entries it found in the load's volume, if it has that.
+    pub entries_found: Option<usize>,
+    /// It has added an entry to the volume, and synced it.
+    pub has_stored: bool,
+    /// How many numbered lines it has printed, once it has printed all.
+    pub printed: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// One reading of a task's log, when the task had nothing more to print.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Log {
+    pub allocation: String,
+    pub task: String,
+    pub read_at: u64,
+    pub spans: Vec<Span>,
+}
+
+/// Lines of one run that follow each other in a log, by their numbers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Span {
+    pub run: String,
+    pub first: u32,
+    pub last: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum End {
+    #[default]
     Going,
     Succeeded,
     Failed,
@@ -104,6 +161,8 @@ pub enum FaultKind {
     DamageState,
     Reboot,
     PowerLoss,
+    /// A node boots without the folder of its volume, as with a disk that is not mounted.
+    LoseVolume,
     Upgrade,
     /// These three are only simulated.
     UnreliableMessages,
@@ -114,7 +173,11 @@ pub enum FaultKind {
 impl FaultKind {
     /// On the node that it is done to.
     pub fn ends_tasks(self) -> bool {
-        matches!(self, Self::KillSupervisor | Self::Reboot | Self::PowerLoss | Self::WipeState)
+        self.reboots() || matches!(self, Self::KillSupervisor | Self::WipeState)
+    }
+
+    pub fn reboots(self) -> bool {
+        matches!(self, Self::Reboot | Self::PowerLoss | Self::LoseVolume)
     }
 
     pub fn hides_outcomes(self) -> bool {
@@ -141,6 +204,9 @@ impl Fault {
     }
 }
 
+/// Between a fault's being noted and its effect's being seen.
+const SLACK: u64 = 500;
+
 /// A slot: its job's uid, its group, and its index or node.
 pub(super) type Slot<'a> = (&'a str, &'a str, (u32, &'a str));
 
@@ -151,6 +217,28 @@ pub(super) fn name(allocation: &Allocation) -> &str {
 pub(super) fn slot(allocation: &Allocation) -> Slot<'_> {
     let owner = allocation.metadata.owner_references.iter().flatten().next();
     (owner.map_or("", |owner| &owner.uid), &allocation.spec.group.name, allocation.spec.slot())
+}
+
+pub(super) fn is_lost(allocation: &Allocation) -> bool {
+    allocation.status.phase == AllocationPhase::Lost
+}
+
+pub(super) fn is_unknown(allocation: &Allocation) -> bool {
+    allocation.status.tasks.iter().flat_map(|task| &task.events).any(|event| event.kind == reason::OUTCOME_UNKNOWN)
+}
+
+pub(super) fn ever(life: &[Stage<'_>], test: impl Fn(&Allocation) -> bool) -> bool {
+    life.iter().any(|stage| test(stage.it))
+}
+
+pub(super) fn was_told_to_stop(life: &[Stage<'_>]) -> bool {
+    life.iter().any(|stage| {
+        !stage.exists || stage.it.spec.desired == Desired::Stop || stage.it.metadata.deletion_timestamp.is_some()
+    })
+}
+
+pub(super) fn task_of<'a>(allocation: &'a Allocation, run: &Run) -> &'a Task {
+    allocation.spec.group.tasks.iter().find(|task| task.name == run.task).expect("a run is of a task of its allocation")
 }
 
 /// One state of an allocation.
@@ -195,6 +283,12 @@ impl Chronicle {
         }
         slots.values_mut().for_each(|runs| runs.sort_by_key(|(run, _)| run.began));
         slots
+    }
+
+    /// The faults of a member that have overlapped a span.
+    pub(super) fn faults_on(&self, member: &str, from: u64, until: u64) -> impl Iterator<Item = &Fault> {
+        let overlaps = move |it: &&Fault| it.from <= until + SLACK && from <= it.until.saturating_add(SLACK);
+        self.faults.iter().filter(overlaps).filter(move |fault| fault.is_on(member))
     }
 
     /// How much of a span was free of faults.

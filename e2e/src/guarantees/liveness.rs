@@ -2,13 +2,13 @@
 
 use drover_schemas::{Allocation, AllocationPhase, AllocationSpec, Condition, Job, JobPhase, Node, Time};
 
-use super::chronicle::{name, slot};
+use super::chronicle::{Stage, name, slot};
 use super::safety::fit;
-use super::{Chronicle, End, Object, require};
+use super::{Chronicle, End, Object, Run, fairness, require, restarts};
 
 /// How long a deadline may be overdue while nothing is wrong. After a fault an agent first has to find its way back.
 const OVERDUE_FOR: u64 = 20_000;
-/// How long a cluster must have written nothing to count as at rest.
+/// How long a cluster must have written and started nothing to count as at rest.
 pub const QUIET_FOR: u64 = 6000;
 
 pub fn no_silent_wait(chronicle: &Chronicle) -> Result<(), String> {
@@ -40,7 +40,7 @@ pub fn no_silent_wait(chronicle: &Chronicle) -> Result<(), String> {
             .any(|group| group.unplaced > 0 && (group.reason.is_empty() || group.message.is_empty()));
         require!(!is_silent, "job {:?} has unplaced slots and does not say why", job.metadata.name);
     }
-    Ok(())
+    fairness::each_gets_its_turn(chronicle)
 }
 
 pub fn the_agent_starts(chronicle: &Chronicle) -> Result<(), String> {
@@ -48,16 +48,24 @@ pub fn the_agent_starts(chronicle: &Chronicle) -> Result<(), String> {
 }
 
 pub fn convergence(chronicle: &Chronicle) -> Result<(), String> {
+    restarts::are_few(chronicle)?;
+    require!(!chronicle.was_cut_short, "it goes round in circles");
     let (nodes, allocations) = (chronicle.last_nodes(), chronicle.last_allocations());
     if let Some(node) =
         nodes.iter().find(|node| !node.status.is_ready() || node.status.conditions.holds(Condition::LAGGING))
     {
         return Err(format!("node {:?} is not ready, or lags", node.metadata.name));
     }
-    let mut going: Vec<&str> =
-        chronicle.runs.iter().filter(|run| run.end == End::Going).map(|run| &*run.allocation).collect();
+    let going = chronicle.runs.iter().filter(|run| run.end == End::Going);
+    let mut going: Vec<(&str, &str)> = going.map(|run| (&*run.allocation, &*run.task)).collect();
+    let mut live: Vec<(&str, &str)> = Vec::new();
+    for it in allocations.iter().filter(|it| !it.status.phase.is_final()) {
+        let is_batch = it.spec.job_type.is_finite();
+        let lasting = it.spec.group.tasks.iter().filter(|task| is_batch || !task.is_finite(it.spec.job_type));
+        live.extend(lasting.map(|task| (name(it), &*task.name)));
+    }
     going.sort_unstable();
-    let live: Vec<&str> = allocations.iter().filter(|it| !it.status.phase.is_final()).map(|it| name(it)).collect();
+    live.sort_unstable();
     let odd = going.iter().find(|it| !live.contains(it)).or(live.iter().find(|it| !going.contains(it)));
     require!(going == live, "the processes that run and the allocations that are live differ in {odd:?}");
     let (jobs, lives) = (chronicle.last_jobs(), chronicle.lives());
@@ -69,7 +77,7 @@ pub fn convergence(chronicle: &Chronicle) -> Result<(), String> {
         );
     }
     let runs = chronicle.runs_by_slot(&lives);
-    for Job { metadata, spec, status, .. } in jobs {
+    for Job { metadata, spec, status, .. } in jobs.into_iter().filter(|job| !job.spec.is_launcher()) {
         let (title, uid) = (metadata.name.as_deref().unwrap_or_default(), metadata.uid.as_deref().unwrap_or_default());
         require!(Some(status.observed_generation) == metadata.generation, "job {title} has not been looked at");
         for group in &spec.groups {
@@ -87,10 +95,12 @@ pub fn convergence(chronicle: &Chronicle) -> Result<(), String> {
                 group.count() as usize
             };
             if spec.job_type.is_finite() {
-                let succeeded = runs
-                    .iter()
-                    .filter(|(slot, runs)| is_own(slot) && runs.iter().any(|(run, _)| run.end == End::Succeeded))
-                    .count();
+                let is_done = |runs: &[(&Run, &[Stage<'_>])]| {
+                    let mut main_tasks = group.tasks.iter().filter(|task| task.lifecycle.is_none());
+                    main_tasks
+                        .all(|task| runs.iter().any(|(run, _)| run.task == task.name && run.end == End::Succeeded))
+                };
+                let succeeded = runs.iter().filter(|(slot, runs)| is_own(slot) && is_done(runs)).count();
                 let is_over =
                     status.phase == JobPhase::Failed || (status.phase == JobPhase::Complete && succeeded == wanted);
                 require!(
@@ -116,7 +126,9 @@ pub fn convergence(chronicle: &Chronicle) -> Result<(), String> {
             );
         }
     }
-    let quiet = chronicle.ended_at.saturating_sub(chronicle.changes.last().map_or(0, |change| change.at));
+    let last_start = chronicle.runs.iter().map(|run| run.began).max();
+    let busy_until = chronicle.changes.last().map(|change| change.at).max(last_start).unwrap_or(0);
+    let quiet = chronicle.ended_at.saturating_sub(busy_until);
     require!(quiet >= QUIET_FOR, "it has been at rest for only {quiet} ms");
-    Ok(())
+    restarts::have_left_all_current(chronicle)
 }

@@ -1,15 +1,22 @@
 //! A checker for each guarantee. They judge a [`Chronicle`], and so serve real clusters and the simulation alike.
 
 mod chronicle;
+mod data;
+mod fairness;
 mod liveness;
+mod reruns;
+mod restarts;
 mod safety;
 mod story;
 #[cfg(test)]
 mod tests;
 
-pub use self::chronicle::{Change, Chronicle, End, Fault, FaultKind, Object, Run};
+pub use self::chronicle::{Change, Chronicle, End, Fault, FaultKind, Log, Object, Run, Span};
+pub use self::data::nothing_lost;
 pub use self::liveness::{QUIET_FOR, convergence, no_silent_wait, the_agent_starts};
-pub use self::safety::{no_overcommit, no_rerun, nothing_lost, one_holder, tasks_outlive_drover};
+pub use self::reruns::no_rerun;
+pub(crate) use self::restarts::render;
+pub use self::safety::{no_overcommit, one_holder, tasks_outlive_drover};
 
 /// Fails with the first breach.
 pub type Checker = fn(&Chronicle) -> Result<(), String>;

@@ -1,80 +1,11 @@
 //! What must never happen, whatever the faults.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
-use drover_schemas::{Allocation, AllocationPhase, Desired, JobType, reason};
+use drover_schemas::{Allocation, AllocationPhase, Desired, JobType, TaskState};
 
-use super::chronicle::{Stage, name, slot};
+use super::chronicle::{Stage, ever, is_lost, name, slot, task_of, was_told_to_stop};
 use super::{Chronicle, End, FaultKind, Object, Run, require};
-
-/// Between a fault's being noted and its effect's being seen.
-const SLACK: u64 = 500;
-
-fn ever(life: &[Stage<'_>], test: impl Fn(&Allocation) -> bool) -> bool {
-    life.iter().any(|stage| test(stage.it))
-}
-
-fn is_lost(allocation: &Allocation) -> bool {
-    allocation.status.phase == AllocationPhase::Lost
-}
-
-fn is_unknown(allocation: &Allocation) -> bool {
-    allocation.status.tasks.iter().flat_map(|task| &task.events).any(|event| event.kind == reason::OUTCOME_UNKNOWN)
-}
-
-fn was_told_to_stop(life: &[Stage<'_>]) -> bool {
-    life.iter().any(|stage| {
-        !stage.exists || stage.it.spec.desired == Desired::Stop || stage.it.metadata.deletion_timestamp.is_some()
-    })
-}
-
-pub fn no_rerun(chronicle: &Chronicle) -> Result<(), String> {
-    let lives = chronicle.lives();
-    let mut completed = BTreeSet::new();
-    for stage in chronicle.stages().filter(|stage| stage.it.spec.job_type.is_finite()) {
-        let is_new = lives[name(stage.it)][0].position == stage.position;
-        // A success that is reported late can cross with the placing of its replacement.
-        require!(
-            !(is_new && completed.contains(&slot(stage.it))),
-            "{} is placed in a slot that has completed",
-            name(stage.it)
-        );
-        completed.extend(
-            (stage.it.status.phase == AllocationPhase::Complete && stage.it.status.succeeded).then(|| slot(stage.it)),
-        );
-    }
-    for life in lives.values() {
-        let Some(Stage { it, at, .. }) = life.iter().find(|stage| is_unknown(stage.it)) else { continue };
-        let explains =
-            |fault: &super::Fault| fault.kind.hides_outcomes() && fault.is_on(&it.spec.node_name) && fault.from <= *at;
-        require!(
-            chronicle.faults.iter().any(explains),
-            "the outcome of {} is called unknown, and no fault has hidden it",
-            name(it)
-        );
-    }
-    for runs in chronicle.runs_by_slot(&lives).values() {
-        for (later, (next, next_life)) in runs.iter().enumerate() {
-            for (run, life) in &runs[..later] {
-                let spec = &life[0].it.spec;
-                // An agent that is frozen or cut off cannot know that its allocation has been replaced.
-                let is_straggler = ever(next_life, is_lost) && next_life[0].position < life[0].position;
-                let is_in_doubt = ever(life, is_lost) || ever(life, is_unknown) || is_straggler;
-                let is_allowed = match run.end {
-                    _ if !spec.job_type.is_finite() => true,
-                    End::Failed | End::Signalled => true,
-                    End::Succeeded if run.allocation == next.allocation => false,
-                    // It can be told to stop between its last words and its exit.
-                    _ if is_in_doubt => spec.group.disconnect.replace(),
-                    End::Succeeded => ever(life, |it| it.status.reason == reason::STOPPED),
-                    End::Going | End::Vanished => was_told_to_stop(life),
-                };
-                require!(is_allowed, "{next:?} repeats {run:?}");
-            }
-        }
-    }
-    Ok(())
-}
 
 pub fn one_holder(chronicle: &Chronicle) -> Result<(), String> {
     let mut meant: BTreeMap<_, BTreeMap<&str, &Allocation>> = BTreeMap::new();
@@ -94,7 +25,10 @@ pub fn one_holder(chronicle: &Chronicle) -> Result<(), String> {
         for (later, (next, next_life)) in runs.iter().enumerate() {
             for (run, life) in runs[..later].iter().filter(|(run, _)| run.until > next.began) {
                 let is_declared = |life| ever(life, |it| it.spec.canary || it.spec.surge || is_lost(it));
-                let is_allowed = run.allocation != next.allocation && (is_declared(life) || is_declared(next_life));
+                let is_allowed = match run.allocation == next.allocation {
+                    true => run.task != next.task,
+                    false => is_declared(life) || is_declared(next_life),
+                };
                 require!(is_allowed, "{next:?} began while {run:?} ran");
             }
         }
@@ -104,11 +38,9 @@ pub fn one_holder(chronicle: &Chronicle) -> Result<(), String> {
 
 pub fn tasks_outlive_drover(chronicle: &Chronicle) -> Result<(), String> {
     let lives = chronicle.lives();
+    let mut restarts: BTreeMap<(&str, &str), u32> = BTreeMap::new();
     for run in chronicle.runs.iter().filter(|run| matches!(run.end, End::Signalled | End::Vanished)) {
         let life = lives.get(&*run.allocation).ok_or_else(|| format!("{run:?} is of no allocation"))?;
-        let overlaps = |fault: &&super::Fault| {
-            fault.is_on(&run.node) && fault.from <= run.until + SLACK && run.began <= fault.until + SLACK
-        };
         // A clock that jumps past the deadline of a start ends that start.
         let is_late = || {
             ever(life, |it| {
@@ -117,11 +49,15 @@ pub fn tasks_outlive_drover(chronicle: &Chronicle) -> Result<(), String> {
             })
         };
         let is_struck = chronicle
-            .faults
-            .iter()
-            .filter(overlaps)
+            .faults_on(&run.node, run.began, run.until)
             .any(|fault| fault.kind.ends_tasks() || (fault.kind == FaultKind::ClockJump && is_late()));
-        require!(is_struck || was_told_to_stop(life), "nothing asked for the end of {run:?}");
+        if is_struck || was_told_to_stop(life) || ever(life, |it| has_ended_with_group(it, run)) {
+            continue;
+        }
+        // Each change of its templates that the controllers have let through explains one end.
+        let count = restarts.entry((&run.allocation, &run.task)).or_default();
+        *count += 1;
+        require!(ever(life, |it| it.spec.refreshes >= *count), "nothing asked for the end of {run:?}");
     }
     for life in lives.values() {
         if let Some(Stage { it, at, .. }) = life.iter().find(|stage| is_lost(stage.it)) {
@@ -136,6 +72,14 @@ pub fn tasks_outlive_drover(chronicle: &Chronicle) -> Result<(), String> {
         );
     }
     Ok(())
+}
+
+/// Another task has failed the allocation, or the run is of a sidecar that has nothing left to serve.
+fn has_ended_with_group(allocation: &Allocation, run: &Run) -> bool {
+    let status = &allocation.status;
+    let is_over = status.succeeded || status.phase == AllocationPhase::Failed;
+    status.tasks.iter().any(|task| task.name != run.task && task.state == TaskState::Failed)
+        || (is_over && task_of(allocation, run).is_sidecar())
 }
 
 /// Its job has been changed or deleted, its node drained, or its slot has had an allocation lost or a late success.
@@ -154,6 +98,7 @@ fn has_cause_to_stop(chronicle: &Chronicle, stopped: &Stage<'_>) -> bool {
         Object::Allocation(other) => {
             slot(other) == own && (is_lost(other) || (other.status.succeeded && name(other) != name(stopped.it)))
         }
+        _ => false,
     })
 }
 
@@ -177,7 +122,7 @@ pub fn no_overcommit(chronicle: &Chronicle) -> Result<(), String> {
                     all.keys()
                 );
             }
-            Object::Job(_) => {}
+            _ => {}
         }
     }
     let lives = chronicle.lives();
@@ -192,10 +137,15 @@ pub fn no_overcommit(chronicle: &Chronicle) -> Result<(), String> {
                 && other.began <= run.began
                 && (other.until > run.began || std::ptr::eq(*other, *run))
         });
+        let beside: BTreeMap<&str, &Allocation> = beside.map(|(_, it)| (name(it), *it)).collect();
         require!(
-            capacities.get(&*run.node).is_none_or(|capacity| fit(beside.map(|(_, it)| *it), capacity)),
+            capacities.get(&*run.node).is_none_or(|capacity| fit(beside.into_values(), capacity)),
             "{run:?} began on a node that was full"
         );
+    }
+    // Not even a lost node's writer has a successor.
+    for pair in chronicle.writers().windows(2) {
+        require!(pair[0].until <= pair[1].began, "the volume has two writers: {pair:?}");
     }
     Ok(())
 }
@@ -208,8 +158,4 @@ pub(super) fn fit<'a>(allocations: impl Iterator<Item = &'a Allocation>, capacit
         are_distinct &= spec.ports.values().all(|port| ports.insert(*port));
     }
     are_distinct && cpu <= capacity.cpu.0 && memory <= capacity.memory.0
-}
-
-pub fn nothing_lost(chronicle: &Chronicle) -> Result<(), String> {
-    chronicle.writes.as_ref().map_or(Ok(()), crate::history::History::check)
 }

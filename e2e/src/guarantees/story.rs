@@ -14,8 +14,8 @@ impl Chronicle {
         });
         let runs = self.runs.iter().flat_map(|it| {
             [
-                (it.began, format!("RUN {} began on {}", it.allocation, it.node)),
-                (it.until, format!("RUN {} {:?}", it.allocation, it.end)),
+                (it.began, format!("RUN {}/{} began on {} {}", it.allocation, it.task, it.node, it.read)),
+                (it.until, format!("RUN {}/{} {:?}", it.allocation, it.task, it.end)),
             ]
         });
         let mut lines: Vec<(u64, String)> = changes.chain(faults).chain(runs).collect();
@@ -46,6 +46,16 @@ fn describe(object: &Object) -> String {
                 node.spec.drain.as_ref().map_or("", |_| " draining")
             )
         }
+        Object::Secret(it) => format!("secret {}", it.metadata.name.as_deref().unwrap_or_default()),
+        Object::Service(it) => {
+            let listed: Vec<_> = it.spec.instances().map(|it| (it.endpoint, it.is_healthy)).collect();
+            format!("service {} {listed:?}", it.metadata.name.as_deref().unwrap_or_default())
+        }
+        Object::Volume(it) => {
+            let claims: Vec<_> = it.status.claims.iter().map(|claim| (&claim.allocation, claim.released)).collect();
+            let name = it.metadata.name.as_deref().unwrap_or_default();
+            format!("volume {name} on {} {claims:?} {}", it.status.node_name, it.status.failure)
+        }
         Object::Allocation(it) => {
             let (spec, status) = (&it.spec, &it.status);
             let marks = [
@@ -56,11 +66,14 @@ fn describe(object: &Object) -> String {
                 (status.acknowledged, " acknowledged"),
                 (status.healthy == Some(true), " healthy"),
                 (status.succeeded, " succeeded"),
+                (status.outdated, " outdated"),
+                (spec.refreshes > status.refreshes, " refreshing"),
             ];
             let marks: String = marks.iter().filter(|(holds, _)| *holds).map(|(_, mark)| *mark).collect();
+            let tasks: String = status.tasks.iter().map(|task| format!(" {}:{:?}", task.name, task.state)).collect();
             let late = status.late_phase.map(|phase| format!("/{phase:?}")).unwrap_or_default();
             format!(
-                "{} v{} on {} {:?} {:?}{late}{marks} {} {}",
+                "{} v{} on {} {:?} {:?}{late}{marks}{tasks} {} {}",
                 name(it),
                 spec.job_version,
                 spec.node_name,

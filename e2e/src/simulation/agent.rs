@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use drover_node_agent::steward::{Assignment, Input, Mode, Record, Situation, Steward};
 use drover_schemas::protocol::{Verb, Write, WriteResult};
-use drover_schemas::{Allocation, Condition, Kind};
+use drover_schemas::{Allocation, Condition, Kind, SPEC_LEVEL};
 use serde_json::json;
 
 use super::host::{Host, Launch, RunKey};
+use super::supply::{Sources, Supplies};
 use super::{Event, Simulation};
 use crate::guarantees::Object;
 
@@ -32,18 +33,20 @@ pub(super) struct Node {
 
 #[derive(Default)]
 pub(super) struct Agent {
-    wards: BTreeMap<String, Ward>,
+    pub wards: BTreeMap<String, Ward>,
+    pub sources: Sources,
     /// How much of the log its watch has passed. `None` until it has listed.
-    cursor: Option<usize>,
+    pub cursor: Option<usize>,
     is_notified: bool,
     is_declared: bool,
     heard_at: Option<Instant>,
 }
 
-struct Ward {
-    steward: Option<Steward>,
+pub(super) struct Ward {
+    pub steward: Option<Steward>,
     assigned: Assignment,
     inbox: Vec<Input>,
+    supplies: Supplies,
     /// The runs that a driver sees to, each with what it was given to launch.
     seen_to: BTreeMap<RunKey, Option<Launch>>,
     told: Vec<Input>,
@@ -54,6 +57,8 @@ pub(super) enum AgentEvent {
     Start,
     Heartbeat,
     Changes,
+    Sources,
+    Chores,
     Turn(String),
     Answer(String, Option<WriteResult>),
 }
@@ -66,7 +71,8 @@ impl Node {
 
 impl Ward {
     fn new(steward: Option<Steward>, assigned: Assignment) -> Self {
-        Self { steward, assigned, inbox: Vec::new(), seen_to: BTreeMap::new(), told: Vec::new(), wakes_at: None }
+        let (inbox, supplies, seen_to, told, wakes_at) = Default::default();
+        Self { steward, assigned, inbox, supplies, seen_to, told, wakes_at }
     }
 }
 
@@ -87,9 +93,10 @@ impl Simulation {
         *starts += 1;
         host.records.keys().cloned().collect::<Vec<_>>().iter().for_each(|uid| self.wake_steward(node, uid));
         self.tell_agent(node, 1, AgentEvent::Heartbeat);
+        self.notify_of_sources(node);
     }
 
-    fn tell_agent(&mut self, node: usize, delay: u64, event: AgentEvent) {
+    pub(super) fn tell_agent(&mut self, node: usize, delay: u64, event: AgentEvent) {
         self.after(delay, Event::Agent(node, self.nodes[node].starts, event));
     }
 
@@ -104,7 +111,7 @@ impl Simulation {
         crashes
     }
 
-    fn is_connected(&self, node: usize) -> bool {
+    pub(super) fn is_connected(&self, node: usize) -> bool {
         self.nodes[node].cut == 0 && self.store.down == 0
     }
 
@@ -120,6 +127,8 @@ impl Simulation {
             }
             AgentEvent::Heartbeat => self.beat(node),
             AgentEvent::Changes => self.watch(node),
+            AgentEvent::Sources => self.hear_sources(node),
+            AgentEvent::Chores => self.release_claims(node),
             AgentEvent::Turn(uid) => self.take_turn(node, &uid),
             AgentEvent::Answer(uid, result) => {
                 if let Some(Ward { steward: Some(steward), inbox, .. }) =
@@ -137,6 +146,7 @@ impl Simulation {
             return self.tell_agent(node, 1000, AgentEvent::Heartbeat);
         }
         self.tell_agent(node, HEARTBEAT, AgentEvent::Heartbeat);
+        self.release_claims(node);
         let (name, instant) = (self.nodes[node].name.clone(), self.instant());
         let Some(agent) = &mut self.nodes[node].agent else { return };
         agent.heard_at = Some(instant);
@@ -153,8 +163,14 @@ impl Simulation {
         ));
         let mut status = self.store.node(&name).map(|it| it.status.clone()).unwrap_or_default();
         status.conditions.set(Condition::READY, true, "", "", self.time(self.nodes[node].host.clock_offset));
-        let (capacity, drivers) = (json!({"cpu": "1", "memory": "1Gi"}), json!({"raw_exec": {"healthy": true}}));
-        let status = json!({"conditions": status.conditions, "session": status.session + 1, "capacity": capacity, "drivers": drivers});
+        let (capacity, drivers) = (crate::load::capacity(node), json!({"raw_exec": {"healthy": true}}));
+        let status = json!({
+            "conditions": status.conditions,
+            "session": status.session + 1,
+            "capacity": capacity,
+            "drivers": drivers,
+            "specLevel": SPEC_LEVEL,
+        });
         self.write(&Write::new(nodes, "", &name, Verb::SetStatus, status));
         self.notify_agent(&name);
     }
@@ -278,21 +294,27 @@ impl Simulation {
             self.nodes[node].host.prepared.insert(uid.into());
             ward.inbox.push(Input::Prepared(Ok(())));
         }
+        ward.inbox.extend(self.supply(node, steward.record(), &mut ward.supplies));
         let key = |run: &drover_node_agent::steward::WantedRun<'_>| (uid.to_owned(), run.task.name.clone(), run.number);
         let (runs, mut news) = (steward.runs(&at, |run| ward.seen_to.contains_key(&key(run))), Vec::new());
         let mut earlier = std::mem::take(&mut ward.seen_to);
         for run in runs {
-            let launch =
-                || Launch { allocation: allocation.metadata.name.clone().unwrap_or_default(), task: run.task.clone() };
+            let launch = || Launch { allocation: allocation.clone(), task: run.task.clone() };
             let launch = earlier.remove(&key(&run)).unwrap_or_else(|| (run.launch_in == Some(&boot)).then(launch));
             news.extend(self.drive(node, &key(&run), launch.as_ref(), run.order));
+            news.extend(launch.as_ref().and_then(|_| self.nodes[node].host.launching(&key(&run))));
             ward.seen_to.insert(key(&run), launch);
         }
         (!self.crashes(node)).then_some(())?;
         // A driver says each thing once.
         ward.inbox.extend(news.iter().filter(|input| !ward.told.contains(input)).cloned());
         ward.told = news;
-        if let Some(write) = steward.report(&mut steward.status(), &at) {
+        let mut status = steward.status();
+        status.services.iter_mut().for_each(|it| it.endpoint = super::supply::endpoint(node, allocation).to_string());
+        if machine.is_over() && super::volumes::is_claimed_by(allocation) {
+            self.tell_agent(node, 1, AgentEvent::Chores);
+        }
+        if let Some(write) = steward.report(&mut status, &at) {
             self.send_report(node, uid, write);
         }
         Some(if ward.inbox.is_empty() {

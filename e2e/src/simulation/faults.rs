@@ -74,7 +74,9 @@ impl Simulation {
                 self.kill_leader();
             }
             DamageState => own.host.records.retain(|_, _| self.random.bool()),
-            WipeState => (own.host.records, own.host.prepared, own.host.traces) = Default::default(),
+            WipeState => {
+                (own.host.records, own.host.prepared, own.host.traces, own.host.delivered) = Default::default();
+            }
             KillSupervisor => self.kill_supervisors(node, 2),
             PowerLoss => self.cut_power(node),
             _ => {}
@@ -99,6 +101,7 @@ impl Simulation {
         self.kill_processes(node, |_| true);
         let host = &mut self.nodes[node].host;
         host.boots += 1;
+        host.delivered.clear();
         host.traces.retain(|_, trace| matches!(trace, Trace::Ended(..)) || self.random.bool());
         let surviving = std::mem::take(&mut host.records).into_iter().filter_map(|(uid, (current, lasting))| {
             let record = if self.random.bool() { current } else { lasting? };

@@ -1,9 +1,10 @@
 //! What lies beneath a node's agent: its disk, and its processes with their supervisors.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use drover_node_agent::steward::{Exit, ExitStatus, Input, Order, Outcome, Progress, Record, SetupStep};
-use drover_schemas::Task;
+use drover_schemas::{Allocation, Task};
 
 use super::{Event, Simulation};
 use crate::guarantees::{End, Run};
@@ -26,6 +27,10 @@ pub(super) struct Host {
     pub traces: BTreeMap<RunKey, Trace>,
     /// The processes that live, by their place among the chronicle's runs.
     pub processes: BTreeMap<usize, RunKey>,
+    /// What each task's template has last rendered in this boot, by the allocation's uid and the task.
+    pub delivered: BTreeMap<(String, String), String>,
+    /// How many entries the load's volume has here.
+    pub entries: usize,
 }
 
 /// What a run shows to an agent that looks for it.
@@ -51,16 +56,23 @@ impl Host {
         self.prepared.contains(uid).then(|| own.map(|(_, task, number)| (task.clone(), *number)).collect())
     }
 
+    /// What an agent says that it gives a run. It says so too of one that an earlier agent turns out to have launched.
+    pub fn launching(&self, key @ (uid, task, run): &RunKey) -> Option<Input> {
+        let revision = self.traces.get(key).and_then(|_| self.delivered.get(&(uid.clone(), task.clone())))?.clone();
+        Some(Input::Launching { task: task.clone(), run: *run, revision })
+    }
+
     pub fn remove_files(&mut self, uid: &str) {
         self.records.remove(uid);
         self.prepared.remove(uid);
+        self.delivered.retain(|(own, _), _| own != uid);
         self.traces.retain(|(own, ..), _| own != uid);
     }
 }
 
 /// What a driver is asked to launch, if it finds no trace of the run.
 pub(super) struct Launch {
-    pub allocation: String,
+    pub allocation: Arc<Allocation>,
     pub task: Task,
 }
 
@@ -95,7 +107,13 @@ impl Simulation {
             (None, Some(_)) if order != Order::Run => vec![ended(Outcome::cancelled())],
             (None, Some(_)) if host.full > 0 => vec![ended(Outcome::NotStarted("the disk is full".into()))],
             (None, Some(launch)) => {
-                self.launch(node, key, launch);
+                let read = host.delivered.get(&(key.0.clone(), task.clone())).cloned();
+                let unrendered = (launch.task.is_supplied() && read.is_none())
+                    .then(|| SetupStep::new("Rendering", "rendering its templates"));
+                if let Some(wait) = unrendered.or_else(|| self.awaited_volume(node, &launch.allocation)) {
+                    return vec![progress(Progress::Step(wait))];
+                }
+                self.launch(node, key, launch, read.unwrap_or_default());
                 self.drive(node, key, None, order)
             }
             (Some(Trace::Abandoned) | None, _) => {
@@ -105,7 +123,7 @@ impl Simulation {
         }
     }
 
-    fn launch(&mut self, node: usize, key: &RunKey, Launch { allocation, task }: &Launch) {
+    fn launch(&mut self, node: usize, key: &RunKey, Launch { allocation, task }: &Launch, read: String) {
         let (run, time) = (self.chronicle.runs.len(), self.time(self.nodes[node].host.clock_offset));
         let super::Node { name, host, .. } = &mut self.nodes[node];
         host.traces.retain(|(uid, task, number), _| (uid, task, number + 1) != (&key.0, &key.1, key.2));
@@ -116,12 +134,19 @@ impl Simulation {
         let started = Progress::Started { pid: u32::try_from(run).unwrap_or(0), at: time };
         host.traces.insert(key.clone(), Trace::Supervised { run, started, is_stopping: false });
         host.processes.insert(run, key.clone());
+        let entries_found = (!task.volume_mounts.is_empty()).then_some(host.entries);
+        host.entries += usize::from(entries_found.is_some());
         self.chronicle.runs.push(Run {
-            allocation: allocation.clone(),
+            id: run.to_string(),
+            allocation: allocation.metadata.name.clone().unwrap_or_default(),
+            task: task.name.clone(),
             node: name.clone(),
             began: self.now,
             until: self.now,
-            end: End::Going,
+            read,
+            entries_found,
+            has_stored: entries_found.is_some(),
+            ..Run::default()
         });
         let [lasts, fails] = ["LASTS", "FAILS"].map(|name| {
             task.env[name].text().and_then(|text| text.parse::<u32>().ok()).expect("the load gives numbers")

@@ -8,6 +8,8 @@ mod faults;
 mod host;
 mod leader;
 mod store;
+mod supply;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -16,13 +18,12 @@ use std::time::Instant;
 use drover_schemas::protocol::{Write, WriteResult};
 use drover_schemas::{Duration, Time};
 use fastrand::Rng;
-use serde_json::json;
 
 use self::agent::{AgentEvent, Node};
 use self::leader::{Leader, LeaderEvent};
 use self::store::Store;
 use crate::guarantees::{Chronicle, End, FaultKind, QUIET_FOR};
-use crate::load::Load;
+use crate::load::{Load, Part, Setting, Step};
 
 const NODES: usize = 3;
 /// In milliseconds: 2030 begins.
@@ -36,7 +37,7 @@ const MOST_EVENTS: u64 = 100_000;
 const MOST_CHANGES: usize = 5000;
 
 enum Event {
-    Operator(Write),
+    Operator(Step),
     Leader(u32, LeaderEvent),
     /// For one start of one node's agent.
     Agent(usize, u32, AgentEvent),
@@ -71,9 +72,15 @@ struct Simulation {
     chronicle: Chronicle,
 }
 
+fn parts() -> impl Iterator<Item = Part> {
+    Part::ALL.into_iter().filter(|part| *part != Part::Containers)
+}
+
 /// One history, with faults.
 pub fn run(seed: u64) -> Chronicle {
-    let mut simulation = Simulation::new(seed);
+    // Each history has only some parts of the load, which keeps it short and lets them meet in every combination.
+    let mut random = Rng::with_seed(!seed);
+    let mut simulation = Simulation::new(seed, parts().filter(|_| random.u8(..3) == 0).collect());
     simulation.plan_faults();
     simulation.run()
 }
@@ -96,11 +103,11 @@ pub fn judge(seeds: std::ops::Range<u64>) -> Vec<(u64, String)> {
 
 #[cfg(test)]
 pub(crate) fn run_calmly(seed: u64) -> Chronicle {
-    Simulation::new(seed).run()
+    Simulation::new(seed, parts().collect()).run()
 }
 
 impl Simulation {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, parts: Vec<Part>) -> Self {
         let nodes: Vec<Node> = (1..=NODES).map(|number| Node::new(format!("node-{number}"))).collect();
         let (queue, scheduled, store, leader, unreliable, chronicle) = Default::default();
         let mut this = Self {
@@ -118,15 +125,25 @@ impl Simulation {
         this.elect();
         (0..NODES).for_each(|node| this.start_agent(node));
         let names = this.nodes.iter().map(|node| node.name.clone()).collect();
-        let mut load = Load::new(this.random.u64(..), "", names, json!({"startDeadline": "20s"}));
-        load.first().into_iter().for_each(|write| this.after(100, Event::Operator(write)));
+        let mut load = Load::new(this.random.u64(..), Setting::Simulated, names, parts);
+        this.schedule(100, load.first());
+        this.schedule(200, load.queue());
         for _ in 0..this.random.u8(2..7) {
             let delay = this.random.u64(1000..FAULTS_LAST);
-            this.after(delay, Event::Operator(load.next_change()));
+            this.schedule(delay, vec![load.next_change()]);
         }
-        load.last().into_iter().for_each(|write| this.after(FAULTS_LAST, Event::Operator(write)));
+        this.schedule(FAULTS_LAST, load.last());
         this.after(0, Event::ServerTick);
         this
+    }
+
+    fn schedule(&mut self, mut delay: u64, steps: Vec<Step>) {
+        for step in steps {
+            match step {
+                Step::Pause(millis) => delay += millis,
+                step => self.after(delay, Event::Operator(step)),
+            }
+        }
     }
 
     fn run(mut self) -> Chronicle {
@@ -134,17 +151,14 @@ impl Simulation {
             self.now = at;
             let busy_until = self.chronicle.changes.last().map_or(0, |change| change.at).max(START + 2 * FAULTS_LAST);
             if self.scheduled > MOST_EVENTS || self.store.log.len() > MOST_CHANGES {
-                self.chronicle.failed_starts.push("it goes round in circles".into());
+                self.chronicle.was_cut_short = true;
                 break;
             }
             if at > busy_until + AT_REST_AFTER || at > START + CONVERGE_WITHIN {
                 break;
             }
             match event {
-                Event::Operator(write) => {
-                    let result = self.write(&write);
-                    assert!(result.succeeded() || result.is_outdated(), "the load is refused: {}", result.message);
-                }
+                Event::Operator(step) => self.operate(step),
                 Event::Leader(term, event) => self.lead(term, event),
                 Event::Agent(node, start, event) => self.act(node, start, event),
                 Event::Report { node, start, uid, write, is_answered } => {
@@ -198,6 +212,8 @@ fn unavailable() -> WriteResult {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
+
+    use serde_json::json;
 
     use super::*;
 

@@ -1,16 +1,20 @@
 //! The server: objects in a map, changed by the real rules, and the roll of the nodes that it hears.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use drover_apiserver::rules::{self, Decision, Roll};
 use drover_controllers::Observed;
 use drover_schemas::protocol::{SILENT_NODES_ANNOTATION, Verb, Write, WriteResult};
-use drover_schemas::{Kind, Lease, Namespace};
+use drover_schemas::template::{Content, Contents};
+use drover_schemas::{Dispatch, Job, Kind, Lease, Namespace, Volume};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Event, Simulation};
 use crate::guarantees::{Change, Object};
+use crate::load::{Step, VOLUME};
 
 const TICK: u64 = 500;
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,6 +25,8 @@ pub(super) struct Store {
     objects: BTreeMap<(String, String), (Value, usize)>,
     /// The version of each change is its position and 1.
     pub log: Vec<Entry>,
+    /// The Secrets and Services, as templates read them.
+    pub contents: Arc<Contents>,
     pub roll: Roll,
     published: Option<String>,
     /// How many faults keep it from answering.
@@ -42,6 +48,13 @@ impl Store {
     pub fn node(&self, name: &str) -> Option<&drover_schemas::Node> {
         match &self.log[self.objects.get(&("nodes".into(), name.into()))?.1].object {
             Some(Object::Node(node)) => Some(node),
+            _ => None,
+        }
+    }
+
+    pub fn volume(&self) -> Option<Arc<Volume>> {
+        match &self.log[self.objects.get(&("volumes".into(), VOLUME.into()))?.1].object {
+            Some(Object::Volume(volume)) => Some(volume.clone()),
             _ => None,
         }
     }
@@ -82,6 +95,26 @@ impl Simulation {
         }
     }
 
+    pub(super) fn operate(&mut self, step: Step) {
+        let stored = |job: &str| &self.store.objects[&("jobs".into(), job.into())].0;
+        let write = match step {
+            Step::Write(write) => write,
+            Step::Dispatch { job, key } => {
+                let request = Dispatch { idempotency_key: Some(key), ..Dispatch::default() };
+                let parent = Job::deserialize(stored(job)).expect("it is a job");
+                Write::create(&parent.dispatched(&request, "").expect("the job takes dispatches"))
+            }
+            Step::Scale { job, count } => {
+                let mut groups = stored(job)["spec"]["groups"].clone();
+                groups[0]["count"] = count.into();
+                Write::new(Kind::of::<Job>(), "default", job, Verb::Patch, json!({"spec": {"groups": groups}}))
+            }
+            Step::Pause(_) => return,
+        };
+        let result = self.write(&write);
+        assert!(result.succeeded() || result.is_outdated(), "the load is refused: {}", result.message);
+    }
+
     pub(super) fn write(&mut self, write: &Write) -> WriteResult {
         let (key, position) = ((write.resource.clone(), write.name.clone()), self.store.log.len());
         let stored = self.store.objects.get(&key).map(|(object, _)| object.clone());
@@ -102,8 +135,15 @@ impl Simulation {
         };
         if let Some(typed) = entry.object.clone() {
             self.store.enrol(&typed);
-            if let Object::Allocation(allocation) = &typed {
-                self.notify_agent(&allocation.spec.node_name);
+            if let Some((source, content)) = typed.as_source() {
+                Arc::make_mut(&mut self.store.contents).insert(source, if exists { content } else { Content::Absent });
+            }
+            match &typed {
+                Object::Allocation(allocation) => self.notify_agent(&allocation.spec.node_name),
+                Object::Secret(_) | Object::Service(_) | Object::Volume(_) => {
+                    (0..super::NODES).for_each(|node| self.notify_of_sources(node));
+                }
+                Object::Job(_) | Object::Node(_) => {}
             }
             self.chronicle.changes.push(Change { at: self.now, exists, object: typed });
         }

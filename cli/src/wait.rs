@@ -171,7 +171,10 @@ async fn follow(client: &Client, applied: &Job, limit: Limit, progress: &Progres
     progress.note(&match arrival {
         Arrival::There(state) => format!("{} is {state}", scope.title()),
         Arrival::AwaitingPromotion => {
-            format!("{} awaits promotion: its canaries are healthy; to go on: drover rollout promote {name}", scope.title())
+            format!(
+                "{} awaits promotion: its canaries are healthy; to go on: drover rollout promote {name}",
+                scope.title()
+            )
         }
     });
     Ok(arrival)

@@ -41,14 +41,21 @@ impl Addresses {
 
 impl Host {
     /// Within the group's network, or the task's container, only once that has an address.
-    pub fn endpoint_of(&self, allocation: &Allocation, port: Option<&str>, mode: AddressMode, task: &str) -> SocketAddr {
+    pub fn endpoint_of(
+        &self,
+        allocation: &Allocation,
+        port: Option<&str>,
+        mode: AddressMode,
+        task: &str,
+    ) -> SocketAddr {
         let (spec, outer) = (&allocation.spec, self.addresses.endpoint(&allocation.spec, port));
         let inside = spec.group.ports.iter().find(|it| Some(&*it.name) == port).and_then(|named| named.to);
         match mode {
             AddressMode::Host => outer,
-            AddressMode::Alloc => {
-                self.networks.address(allocation).map_or(outer, |it| SocketAddr::new(it, inside.unwrap_or(outer.port())))
-            }
+            AddressMode::Alloc => self
+                .networks
+                .address(allocation)
+                .map_or(outer, |it| SocketAddr::new(it, inside.unwrap_or(outer.port()))),
             AddressMode::Driver => {
                 let located = self.networks.containers.of(allocation.metadata.uid.as_deref().unwrap_or_default(), task);
                 SocketAddr::new(located.and_then(|(_, it)| it).unwrap_or(outer.ip()), inside.unwrap_or(outer.port()))
@@ -69,7 +76,9 @@ impl Host {
         }
         for instance in instances {
             let Some(service) = group.services.iter().find(|service| service.name == instance.name) else { continue };
-            let container = service.task_in(group).filter(|it| it.driver == Driver::Docker && service.address_mode == AddressMode::Driver);
+            let container = service
+                .task_in(group)
+                .filter(|it| it.driver == Driver::Docker && service.address_mode == AddressMode::Driver);
             instance.endpoint.clear();
             if let Some(task) = container {
                 if let Some(run) = runs.iter().find(|run| run.task == task.name) {

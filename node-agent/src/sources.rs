@@ -62,7 +62,8 @@ impl Sources {
     pub fn follow(&self, credential: &Credential, namespace: &str, source: &Source) -> Subscription {
         let (mut feeds, key) = (self.feeds.lock(), (namespace.to_owned(), source.clone()));
         let feed = feeds.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let ((tell, heard), client, starts) = (watch::channel(None), credential.client_for_watch(), self.starts.clone());
+            let ((tell, heard), client, starts) =
+                (watch::channel(None), credential.client_for_watch(), self.starts.clone());
             let watch = Watch { client, starts, namespace: namespace.into(), source: source.clone(), tell };
             let running = match source.kind {
                 SourceKind::ConfigMap => tokio::spawn(watch.run::<ConfigMap>(Content::from)),

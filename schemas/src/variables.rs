@@ -95,7 +95,8 @@ impl<G> Subject<'_, G> {
         for (name, number) in &spec.ports {
             let (outer, inside) = (SocketAddr::new((self.address_of)(name), *number), self.port_inside(name));
             // A `to` that nothing maps is in the task's `env`.
-            let inside = kept(&format!("NOMAD_PORT_{name}")).and_then(|it| it.parse().ok()).or(inside).unwrap_or(*number);
+            let inside =
+                kept(&format!("NOMAD_PORT_{name}")).and_then(|it| it.parse().ok()).or(inside).unwrap_or(*number);
             let mut values = vec![("PORT", inside.to_string()), ("ALLOC_PORT", inside.to_string())];
             values.push(("HOST_PORT", number.to_string()));
             values.extend(["IP", "HOST_IP"].map(|what| (what, outer.ip().to_string())));

@@ -101,10 +101,18 @@ impl Request {
     }
 }
 
-fn seat_for(identity: &Identity, method: &Method, route: &Route, query: &Query, body_bytes: Option<u64>) -> (Counted, usize) {
+fn seat_for(
+    identity: &Identity,
+    method: &Method,
+    route: &Route,
+    query: &Query,
+    body_bytes: Option<u64>,
+) -> (Counted, usize) {
     match route {
         // A node's other watches span all namespaces.
-        Route::Collection(scope) if matches!(identity, Identity::Node(_)) && scope.namespace.is_some() && query.watches() => {
+        Route::Collection(scope)
+            if matches!(identity, Identity::Node(_)) && scope.namespace.is_some() && query.watches() =>
+        {
             (Counted::Sources, 1)
         }
         Route::Collection(_) | Route::Pods(PodRoute::List(_)) if method == Method::GET && query.watches() => {

@@ -48,7 +48,11 @@ pub(super) async fn foresee(request: &Request, objects: &[Value]) -> Result<Vec<
         let of_each = changes.iter().map(|(namespace, changes)| Trial { cache, namespace, changes, give_up_at });
         let _ = done.send(Vec::from_iter(of_each.flat_map(|trial| trial.restarts())));
     };
-    std::thread::Builder::new().name("template".into()).stack_size(STACK_BYTES).spawn(work).map_err(ApiError::internal)?;
+    std::thread::Builder::new()
+        .name("template".into())
+        .stack_size(STACK_BYTES)
+        .spawn(work)
+        .map_err(ApiError::internal)?;
     let mut all = result.await.map_err(ApiError::internal)?;
     for restarts in &mut all {
         let job = Target { kind: Kind::of::<Job>(), namespace: restarts.namespace.clone(), name: restarts.job.clone() };
@@ -140,7 +144,8 @@ impl Trial<'_> {
         let mut causes = BTreeSet::new();
         for (source, key) in task.env.values().filter_map(EnvValue::source) {
             let Some(new) = self.changes.get(&source) else { continue };
-            if stored(self.cache, self.namespace, &source).item(&source, key).ok() != Some(new.item(&source, key).ok()?) {
+            if stored(self.cache, self.namespace, &source).item(&source, key).ok() != Some(new.item(&source, key).ok()?)
+            {
                 causes.insert(source);
             }
         }

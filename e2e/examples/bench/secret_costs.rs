@@ -45,7 +45,8 @@ fn cluster() -> (Cluster, u32) {
     let mut cluster = Cluster::start(Store::Embedded, 0);
     let url = cluster.url.clone();
     cluster.add_agent("a", &["--server", &url, "--cpu", "1000", "--memory", "1Ti"]);
-    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}, "stringData": {"key": "first"}});
+    let secret =
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}, "stringData": {"key": "first"}});
     cluster.api.call(Method::POST, SECRETS, &secret);
     let agent = cluster.agents["a"].pid();
     (cluster, agent)

@@ -146,10 +146,16 @@ fn a_container_reads_the_current_content_wherever_it_is_mounted() {
         "../alloc/shared:/etc/d",
         "secrets/token:/run/token",
     ];
-    let script = "show() { echo $1 $(cat /etc/app/conf.d/db /etc/a /etc/b /etc/c /etc/d); }; trap 'show hup' HUP; show up
+    let script =
+        "show() { echo $1 $(cat /etc/app/conf.d/db /etc/a /etc/b /etc/c /etc/d); }; trap 'show hup' HUP; show up
         first=$(cat /run/token); while :; do grep -qF $first /run/token || echo new token; sleep 0.1; done";
     let job = bench.job(service("j", 1, script)).with_task(json!({"templates": templates, "identity": {"serviceAccount": "app", "ttl": "10s"}, "config": {"volumes": volumes}}));
-    cluster.apply_and_wait(&json!([account("app"), secret("db", "the-first-secret"), settings("app", json!({"key": "one"})), job]));
+    cluster.apply_and_wait(&json!([
+        account("app"),
+        secret("db", "the-first-secret"),
+        settings("app", json!({"key": "one"})),
+        job
+    ]));
     bench.await_log("j", "up the-first-secret,the-first-secret,the-first-secret,one,one,");
 
     for (value, key) in [("2nd-secret", "a longer one"), ("third-secret", "3")] {
@@ -207,9 +213,14 @@ fn what_is_kept_of_a_large_secret_does_not_grow_with_its_rotations() {
 #[test]
 fn apply_waits_until_a_change_has_reached_the_tasks_and_plan_foresees_their_restarts() {
     let cluster = Cluster::start(Store::Embedded, 1);
-    let reload = json!({"command": "sh", "args": ["-c", "sleep 0.3; echo told $(cat local/file) >> $JOURNAL"], "timeout": "1m"});
-    let restarted = reading(service("restarted", 2, &format!("echo up $(cat local/file) $V >> $JOURNAL; {STAY}")), READ_SECRET, json!({}))
-        .with_task(json!({"env": {"V": {"configMapKeyRef": {"name": "app", "key": "read"}}}}));
+    let reload =
+        json!({"command": "sh", "args": ["-c", "sleep 0.3; echo told $(cat local/file) >> $JOURNAL"], "timeout": "1m"});
+    let restarted = reading(
+        service("restarted", 2, &format!("echo up $(cat local/file) $V >> $JOURNAL; {STAY}")),
+        READ_SECRET,
+        json!({}),
+    )
+    .with_task(json!({"env": {"V": {"configMapKeyRef": {"name": "app", "key": "read"}}}}));
     let told = reading(service("told", 1, STAY), READ_SECRET, json!({"changeMode": "script", "changeScript": reload}));
     let app = |read: &str, unread: &str| settings("app", json!({"read": read, "unread": unread}));
     cluster.apply_and_wait(&json!([secret("db", "one"), app("a", "a"), restarted, told]));
@@ -219,7 +230,8 @@ fn apply_waits_until_a_change_has_reached_the_tasks_and_plan_foresees_their_rest
         let said = cluster.run(&["plan", "-f", "plan.json"]).succeeds();
         Vec::from_iter(said.lines().filter(|line| line.contains(" restart"))).join("\n")
     };
-    let restarts = |source: &str| format!("job/restarted would restart for {source}\n  group main: 2 restarted in place");
+    let restarts =
+        |source: &str| format!("job/restarted would restart for {source}\n  group main: 2 restarted in place");
     assert_eq!(plan(secret("db", "two")), restarts("secret/db"));
     assert_eq!(plan(app("b", "a")), restarts("configmap/app"));
     assert_eq!(plan(app("a", "b")), "");
@@ -250,7 +262,9 @@ fn a_wait_for_a_secret_fails_when_a_task_does_not_survive_it() {
 #[test]
 fn a_wait_on_healthy_canaries_ends_at_once_with_a_status_of_its_own() {
     let cluster = Cluster::start(Store::Embedded, 1);
-    let version = |number: u32| service("j", 2, STAY).with_group(json!({"update": {"canary": 1}})).with_task(json!({"env": {"V": number}}));
+    let version = |number: u32| {
+        service("j", 2, STAY).with_group(json!({"update": {"canary": 1}})).with_task(json!({"env": {"V": number}}))
+    };
     cluster.apply_and_wait(&version(1));
     let ran = cluster.try_apply(&version(2), &["--wait", "--timeout", "60s"]);
     assert!(ran.code == Some(5) && ran.stderr.contains("drover rollout promote j"), "{ran:?}");

@@ -37,7 +37,16 @@ fn dig_finds_the_healthy_instances_also_while_the_server_is_away() {
     let (address, upstream) = (format!("{dns}:18600"), format!("{dns}:18601"));
     cluster.add_agent(
         "a",
-        &["--dns", &address, "--dns-upstream", &upstream, "--host-network", "six=::1", "--host-network", "local=127.0.0.0/8"],
+        &[
+            "--dns",
+            &address,
+            "--dns-upstream",
+            &upstream,
+            "--host-network",
+            "six=::1",
+            "--host-network",
+            "local=127.0.0.0/8",
+        ],
     );
     cluster.add_agent("b", &["--advertise", "127.0.0.2"]);
     let in_network = |name: &str| {

@@ -36,7 +36,10 @@ impl Bridge {
 
     /// For an agent on a test host.
     fn flags(&self) -> String {
-        format!("--drivers exec --advertise 198.19.0.1 --bridge-name {} --bridge-subnet {}.0/24", self.name, self.prefix)
+        format!(
+            "--drivers exec --advertise 198.19.0.1 --bridge-name {} --bridge-subnet {}.0/24",
+            self.name, self.prefix
+        )
     }
 
     pub fn add_agent(&self, cluster: &mut Cluster, flags: &[&str]) {
@@ -231,11 +234,14 @@ fn a_published_port_and_no_other_answers_a_second_host_where_either_backend_drop
     let [host, second] = ["node", "second"].map(|name| TestHost::create(&sandbox, name));
     host.join(&sandbox, &second);
     second.shell(&sandbox, "ip route add default via 198.19.0.1").succeeds();
-    let with_both = |script: &str| host.shell(&sandbox, &format!("for it in iptables-nft iptables-legacy; do {script}; done")).succeeds();
+    let with_both = |script: &str| {
+        host.shell(&sandbox, &format!("for it in iptables-nft iptables-legacy; do {script}; done")).succeeds()
+    };
     with_both("$it -P FORWARD DROP");
     let mut node = Node::start(&sandbox, &host, &[], &bridge.flags());
     node.apply_and_wait(&bridged_server());
-    let fetch = |address: &str, seconds: u32| second.shell(&sandbox, &format!("curl -s --noproxy '*' -m {seconds} {address}"));
+    let fetch =
+        |address: &str, seconds: u32| second.shell(&sandbox, &format!("curl -s --noproxy '*' -m {seconds} {address}"));
     assert_eq!(fetch("198.19.0.1:8080", 30).succeeds(), "up\n");
 
     let (refused, timed_out) = (Some(7), Some(28));

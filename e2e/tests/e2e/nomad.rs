@@ -118,7 +118,8 @@ fn a_numeric_port_is_listed_and_checked_at_the_containers_address_and_a_volume_k
 #[test]
 fn a_schedule_in_the_local_zone_keeps_the_servers_time() {
     let sandbox = drover_e2e::Sandbox::create();
-    let mut server = sandbox.command(&["server", "--data-dir", "s", "--listen", &format!("{}:17646", drover_e2e::own_address())]);
+    let mut server =
+        sandbox.command(&["server", "--data-dir", "s", "--listen", &format!("{}:17646", drover_e2e::own_address())]);
     server.env("TZ", "Asia/Kolkata");
     let mut server = drover_e2e::Daemon::start(server, sandbox.path("server.log"));
     server.await_output("listening on");

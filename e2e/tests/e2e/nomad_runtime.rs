@@ -82,7 +82,10 @@ impl Both<'_> {
     }
 
     fn ours(&self, job: &str) -> impl Iterator<Item = Value> {
-        self.drover.list("allocations").into_iter().filter(move |it| it["metadata"]["labels"][drover_schemas::names::JOB_LABEL] == job)
+        self.drover
+            .list("allocations")
+            .into_iter()
+            .filter(move |it| it["metadata"]["labels"][drover_schemas::names::JOB_LABEL] == job)
     }
 
     fn compare_checks(&self) {
@@ -117,7 +120,9 @@ impl Both<'_> {
     /// What the task of that name has written, on Nomad and on Drover.
     fn seen(&self, task: &str) -> [Vec<u8>; 2] {
         ["theirs", "ours"].map(|side| {
-            eventually(&format!("{side} has written its {task}"), || std::fs::read(self.sandbox.path(side).join(task)).ok())
+            eventually(&format!("{side} has written its {task}"), || {
+                std::fs::read(self.sandbox.path(side).join(task)).ok()
+            })
         })
     }
 
@@ -127,7 +132,8 @@ impl Both<'_> {
             let (id, shared) = (all["NOMAD_ALLOC_ID"].clone(), all["NOMAD_ALLOC_DIR"].clone());
             all.retain(|name, _| ["NOMAD_", "SEEN_", "ARGUMENTS"].iter().any(|start| name.starts_with(start)));
             let root = shared.strip_suffix("/alloc").unwrap();
-            all.values_mut().for_each(|it| *it = it.replace(root, "ROOT").replace(&id, "ID").replace(&id[..8], "SHORT"));
+            all.values_mut()
+                .for_each(|it| *it = it.replace(root, "ROOT").replace(&id, "ID").replace(&id[..8], "SHORT"));
             all
         });
         theirs.remove(LACKED);
@@ -137,9 +143,9 @@ impl Both<'_> {
     }
 
     fn compare_functions(&self) {
-        let [theirs, ours] = self.seen("functions").map(|seen| {
-            Vec::from_iter(seen.split(|byte| *byte == b'\n').map(|line| line.escape_ascii().to_string()))
-        });
+        let [theirs, ours] = self
+            .seen("functions")
+            .map(|seen| Vec::from_iter(seen.split(|byte| *byte == b'\n').map(|line| line.escape_ascii().to_string())));
         let differing = theirs.iter().zip(&ours).filter(|(theirs, ours)| theirs != ours);
         let differing = Vec::from_iter(differing.map(|(theirs, ours)| format!("Nomad:  {theirs}\nDrover: {ours}")));
         assert!(differing.is_empty() && theirs.len() == ours.len(), "{}", differing.join("\n"));
@@ -154,12 +160,15 @@ impl Both<'_> {
         assert!(groups.len() >= 10);
         settles_on("Nomad's halts", &groups, || {
             let all = self.nomad.allocations("halts").into_iter();
-            let halted = all.filter(|it| halts_as_named(&it["TaskGroup"], &it["TaskStates"], ["Missing: ", "Template failed"]));
+            let halted =
+                all.filter(|it| halts_as_named(&it["TaskGroup"], &it["TaskStates"], ["Missing: ", "Template failed"]));
             halted.map(|it| text(&it["TaskGroup"])).collect()
         });
         settles_on("Drover's halts", &groups, || {
             let all = self.ours("halts");
-            let halted = all.filter(|it| halts_as_named(&it["spec"]["group"]["name"], &it["status"], ["MissingKey", "TemplateFailed"]));
+            let halted = all.filter(|it| {
+                halts_as_named(&it["spec"]["group"]["name"], &it["status"], ["MissingKey", "TemplateFailed"])
+            });
             halted.map(|it| text(&it["spec"]["group"]["name"])).collect()
         });
     }
@@ -194,5 +203,8 @@ fn the_comparison_calls_every_function_that_nomad_has_too() {
     let compared = std::fs::read_to_string(folder().join("functions.tpl")).unwrap();
     let words = BTreeSet::from_iter(compared.split(|c: char| !c.is_alphanumeric() && c != '_'));
     // Nomad has no `default`, and its `secret` needs a Vault.
-    assert_eq!(Vec::from_iter(drover_schemas::template::functions().filter(|it| !words.contains(it))), ["secret", "default"]);
+    assert_eq!(
+        Vec::from_iter(drover_schemas::template::functions().filter(|it| !words.contains(it))),
+        ["secret", "default"]
+    );
 }

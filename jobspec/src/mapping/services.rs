@@ -78,7 +78,13 @@ impl Setting<'_> {
             && task.is_none()
         {
             let restarted = named_task.as_ref().unwrap_or(first);
-            log.warn(&place, format!("check_restart restarts the check's task or else {}, and not the whole group", quoted(restarted)));
+            log.warn(
+                &place,
+                format!(
+                    "check_restart restarts the check's task or else {}, and not the whole group",
+                    quoted(restarted)
+                ),
+            );
         }
         let [tags, canary_tags] = ["tags", "canary_tags"].map(|name| tags(&mut fields, name));
         let draft = Draft::new(&place).and("name", given.with(name)).and("port", port).and("addressMode", mode);
@@ -148,7 +154,8 @@ impl Setting<'_> {
         if !is("script") {
             let (port, mode) = self.address(&mut fields, task, of_service);
             // The service's number means something only at the service's address.
-            let shares_number = of_service.is_some_and(|it| is_number(it) && port.as_ref().is_none_or(|own| own.value == it.value));
+            let shares_number =
+                of_service.is_some_and(|it| is_number(it) && port.as_ref().is_none_or(|own| own.value == it.value));
             let mode = mode.or(mode_of_service.filter(|_| shares_number).cloned());
             draft.set("port", port.filter(|own| of_service.is_none_or(|it| it.value != own.value)));
             draft.set("addressMode", mode);

@@ -18,7 +18,11 @@ const UNKNOWN_FIELDS: [(SourceKind, &str, &str); 3] = [
         "Datacenter AllocID NodeID NodeMeta NodeTaggedAddresses ServiceTaggedAddresses Checks Weights",
     ),
     (SourceKind::ConfigMap, "a key", "CreateIndex ModifyIndex LockIndex Flags Session"),
-    (SourceKind::Secret, "a Secret", "Metadata Parent metadata RequestID LeaseID LeaseDuration Renewable Warnings Auth WrapInfo"),
+    (
+        SourceKind::Secret,
+        "a Secret",
+        "Metadata Parent metadata RequestID LeaseID LeaseDuration Renewable Warnings Auth WrapInfo",
+    ),
 ];
 
 /// The task that is supplied.

@@ -194,7 +194,8 @@ fn what_a_server_adds_to_a_job_keeps_it_from_no_node() {
 #[test]
 fn a_numeric_port_is_taken_in_every_address_mode() {
     let of = |mode: &str| {
-        let service = format!("service {{\nname = \"s\"\nport = 80\naddress_mode = {mode:?}\ncheck {{ type = \"tcp\" }}\n}}");
+        let service =
+            format!("service {{\nname = \"s\"\nport = 80\naddress_mode = {mode:?}\ncheck {{ type = \"tcp\" }}\n}}");
         group("", "", &service)["services"][0].take()
     };
     assert_eq!(of("host"), json!({"name": "s", "port": "80", "checks": [{"type": "tcp"}]}));
@@ -216,6 +217,7 @@ fn a_schedule_takes_the_full_names_of_days_and_months() {
 
 #[test]
 fn a_container_keeps_the_signal_and_the_cpu_limit_that_it_asks_for() {
-    let container = task("driver = \"docker\"\nkill_signal = \"SIGTERM\"\nconfig {\nimage = \"i\"\ncpu_hard_limit = true\n}");
+    let container =
+        task("driver = \"docker\"\nkill_signal = \"SIGTERM\"\nconfig {\nimage = \"i\"\ncpu_hard_limit = true\n}");
     assert_eq!([&container["killSignal"], &container["config"]["cpuHardLimit"]], [&json!("SIGTERM"), &json!(true)]);
 }

@@ -21,8 +21,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-pub(crate) use self::fetch::is_link_local;
 use self::fetch::Failure;
+pub(crate) use self::fetch::is_link_local;
 use crate::environment;
 use crate::housekeeping::Limits;
 use crate::runner::Host;

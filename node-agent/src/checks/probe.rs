@@ -58,7 +58,8 @@ impl Probe {
             let endpoint = host.endpoint_of(allocation, Some(&name), mode, &task.name);
             let container = (mode == AddressMode::Driver && task.driver == Driver::Docker).then(|| run.clone());
             let address = if mode == AddressMode::Alloc { Some(endpoint.ip()) } else { outer };
-            let number = Some(endpoint.port()).filter(|it| *it != 0).ok_or_else(|| format!("there is no port {name:?}"))?;
+            let number =
+                Some(endpoint.port()).filter(|it| *it != 0).ok_or_else(|| format!("there is no port {name:?}"))?;
             Ok::<_, String>(Port { number, address, container })
         };
         let (tls, expand) =
@@ -79,7 +80,10 @@ impl Probe {
                         && task.config.ports.contains(&name)
                         && task.config.network_mode.as_deref() != Some("host")
                 };
-                Self::Tcp { port: port()?, is_proxied: mode != AddressMode::Driver && allocation.spec.group.tasks.iter().any(maps) }
+                Self::Tcp {
+                    port: port()?,
+                    is_proxied: mode != AddressMode::Driver && allocation.spec.group.tasks.iter().any(maps),
+                }
             }
             CheckKind::Grpc => {
                 Self::Grpc { port: port()?, tls, service: check.grpc_service.clone().unwrap_or_default() }

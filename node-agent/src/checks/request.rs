@@ -45,7 +45,10 @@ async fn follow(
     for sent in 1.. {
         let settings = (hop.url.scheme() == "https").then(|| {
             let given = tls.and_then(|it| it.server_name.clone()).filter(|_| hop.url.host() == own.host());
-            CheckTls { server_name: given.or(Some(host_of(&hop.url))), skip_verify: tls.is_some_and(|it| it.skip_verify) }
+            CheckTls {
+                server_name: given.or(Some(host_of(&hop.url))),
+                skip_verify: tls.is_some_and(|it| it.skip_verify),
+            }
         });
         let (status, location) = hop.send(stream, settings.as_ref()).await?;
         match location.filter(|_| matches!(status.as_u16(), 301..=303 | 307 | 308)) {
@@ -101,7 +104,8 @@ impl Hop {
         // A task that builds its redirects from the check's Host header means itself.
         let named = request.headers().get(HOST).and_then(|it| it.to_str().ok());
         if url.scheme() == from.scheme() && named == Some(&url[Position::BeforeHost..Position::AfterPort]) {
-            url = Url::parse(&format!("{}{}", &from[..Position::BeforePath], &url[Position::BeforePath..])).map_err(text)?;
+            url = Url::parse(&format!("{}{}", &from[..Position::BeforePath], &url[Position::BeforePath..]))
+                .map_err(text)?;
         }
         if url.origin() != from.origin() {
             request.headers_mut().remove(HOST);

@@ -38,7 +38,9 @@ pub(super) struct Asker<'a> {
 pub(super) enum Outcome {
     Reply(Vec<u8>),
     /// The name is another server's. `failure` is the reply if none answers.
-    Forward { failure: Vec<u8> },
+    Forward {
+        failure: Vec<u8>,
+    },
 }
 
 /// `None` for what is not a query.
@@ -94,16 +96,26 @@ fn start_of_authority(domain: Name) -> Record {
 }
 
 /// Each answer, with the address of its target if it has one.
-fn resolve(query: &Query, directory: Option<&Directory>, datacenter: &str) -> Result<Vec<(Record, Option<Record>)>, ResponseCode> {
+fn resolve(
+    query: &Query,
+    directory: Option<&Directory>,
+    datacenter: &str,
+) -> Result<Vec<(Record, Option<Record>)>, ResponseCode> {
     let labels: Vec<String> = query.name.iter().map(|label| String::from_utf8_lossy(label).to_lowercase()).collect();
     let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
     let endpoints = match &labels[..] {
         [before @ .., "service", place, CONSUL] if !before.is_empty() && place.eq_ignore_ascii_case(datacenter) => {
             instances(before, DEFAULT_NAMESPACE, directory)?
         }
-        [before @ .., "service", namespace, DOMAIN | CONSUL] if !before.is_empty() => instances(before, namespace, directory)?,
-        [before @ .., "service", DOMAIN | CONSUL] if !before.is_empty() => instances(before, DEFAULT_NAMESPACE, directory)?,
-        [DOMAIN] if query.query_type == RecordType::SOA => return Ok(vec![(start_of_authority(query.name.clone()), None)]),
+        [before @ .., "service", namespace, DOMAIN | CONSUL] if !before.is_empty() => {
+            instances(before, namespace, directory)?
+        }
+        [before @ .., "service", DOMAIN | CONSUL] if !before.is_empty() => {
+            instances(before, DEFAULT_NAMESPACE, directory)?
+        }
+        [DOMAIN] if query.query_type == RecordType::SOA => {
+            return Ok(vec![(start_of_authority(query.name.clone()), None)]);
+        }
         [digits, "addr", DOMAIN] => [SocketAddr::new(address_of(digits).ok_or(ResponseCode::NXDomain)?, 0)].into(),
         // A resolver that asks label by label would take NXDOMAIN for all that is below.
         [DOMAIN] | [_, DOMAIN] | ["service", _, DOMAIN] | ["service", CONSUL] => BTreeSet::new(),
@@ -188,7 +200,9 @@ mod tests {
 
     fn ask(name: &str, kind: RecordType, transport: Transport) -> Message {
         let asker = Asker { transport, may_forward: false, datacenter: "dc1" };
-        let Some(Outcome::Reply(reply)) = answer(&query(name, kind), Some(&directory()), asker) else { panic!("{name}") };
+        let Some(Outcome::Reply(reply)) = answer(&query(name, kind), Some(&directory()), asker) else {
+            panic!("{name}")
+        };
         Message::from_vec(&reply).unwrap()
     }
 

@@ -108,7 +108,9 @@ fn answers(reply: &[u8], query: &[u8]) -> bool {
 
 /// Another server may do better.
 fn is_failure(reply: &[u8]) -> bool {
-    [ResponseCode::ServFail, ResponseCode::Refused, ResponseCode::NotImp].iter().any(|code| code.low() == reply[3] & 0xf)
+    [ResponseCode::ServFail, ResponseCode::Refused, ResponseCode::NotImp]
+        .iter()
+        .any(|code| code.low() == reply[3] & 0xf)
 }
 
 #[cfg(test)]

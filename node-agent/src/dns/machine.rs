@@ -19,11 +19,15 @@ impl Machine {
     pub fn find(host: &Host) -> Self {
         let (settings, own) = (&host.networks.settings, &host.networks.dns);
         let listed = match &settings.dns_upstreams[..] {
-            [] => name_servers(|address| !own.contains(&SocketAddr::new(*address, PORT))).iter().map(|it| SocketAddr::new(*it, PORT)).collect(),
+            [] => name_servers(|address| !own.contains(&SocketAddr::new(*address, PORT)))
+                .iter()
+                .map(|it| SocketAddr::new(*it, PORT))
+                .collect(),
             given => given.to_vec(),
         };
         let ip = |it: Option<SockaddrStorage>| {
-            let (v4, v6) = (it?.as_sockaddr_in().map(|it| it.ip().into()), it?.as_sockaddr_in6().map(|it| it.ip().into()));
+            let (v4, v6) =
+                (it?.as_sockaddr_in().map(|it| it.ip().into()), it?.as_sockaddr_in6().map(|it| it.ip().into()));
             v4.or(v6)
         };
         let ranges = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
@@ -65,7 +69,8 @@ fn joins_only_containers(interface: &str) -> bool {
 pub(super) fn name_servers(suits: impl Fn(&IpAddr) -> bool) -> Vec<IpAddr> {
     let named_in = |path: &str| {
         let text = std::fs::read_to_string(path).unwrap_or_default();
-        let named = text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok());
+        let named =
+            text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok());
         Some(Vec::from_iter(named.filter(&suits))).filter(|all| !all.is_empty())
     };
     // The second has the servers behind systemd's stub.

@@ -52,7 +52,12 @@ struct Resolver {
 pub(crate) async fn serve(host: Arc<Host>, addresses: Vec<SocketAddr>) {
     let path = host.dir.0.join(VIEW_FILE);
     let (keeper, view) = watch::channel(blocking(move || file::read(&path).ok().flatten()).await.ok().flatten());
-    let resolver = Arc::new(Resolver { host: host.clone(), view: view.clone(), machine: Mutex::default(), turns: Turns::default() });
+    let resolver = Arc::new(Resolver {
+        host: host.clone(),
+        view: view.clone(),
+        machine: Mutex::default(),
+        turns: Turns::default(),
+    });
     let listeners = join_all(addresses.into_iter().map(|address| listen(resolver.clone(), address)));
     tokio::join!(follow(&host, &keeper), save(&host, view.clone()), listeners);
 }
@@ -141,7 +146,11 @@ async fn write_message(stream: &mut TcpStream, message: &[u8]) -> Option<()> {
 impl Resolver {
     async fn reply(&self, query: &[u8], client: IpAddr, transport: Transport) -> Option<Vec<u8>> {
         let upstreams = self.upstreams_for(client).await;
-        let asker = Asker { transport, may_forward: !upstreams.is_empty(), datacenter: &self.host.networks.settings.datacenter };
+        let asker = Asker {
+            transport,
+            may_forward: !upstreams.is_empty(),
+            datacenter: &self.host.networks.settings.datacenter,
+        };
         let outcome = answer(query, self.view.borrow().as_ref(), asker)?;
         match outcome {
             Outcome::Reply(reply) => Some(reply),

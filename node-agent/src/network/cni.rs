@@ -121,7 +121,8 @@ impl Attachment {
         command.env("CNI_NETNS", namespace.unwrap_or("".as_ref()));
         command.env("CNI_PATH", std::env::join_paths(&self.plugin_dirs).map_err(|error| error.to_string())?);
         let failed = |cause: String| format!("the CNI plugin {}: {cause:.400}", request["type"]);
-        let (succeeded, said) = converse(command, &request.to_string(), LONGEST_ANSWER).map_err(|error| failed(error.to_string()))?;
+        let (succeeded, said) =
+            converse(command, &request.to_string(), LONGEST_ANSWER).map_err(|error| failed(error.to_string()))?;
         let answer: Value = serde_json::from_str(&said).unwrap_or_default();
         let explained = ["msg", "details"].into_iter().filter_map(|field| answer[field].as_str());
         let explained = Vec::from_iter(explained).join(": ");

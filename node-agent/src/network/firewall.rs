@@ -47,12 +47,15 @@ pub(super) fn chains() -> impl Iterator<Item = Result<Chain, String>> {
     let has_legacy = tables.lines().any(|name| name == "filter");
     let programs = [USUAL, LEGACY, "iptables-nft"].into_iter().filter(move |it| *it != LEGACY || has_legacy);
     let mut seen = HashSet::new();
-    programs.filter(move |it| find_program(it).is_some_and(|path| seen.insert(path.canonicalize().ok()))).filter_map(|program| {
-        let listed = run(program, &["-S", "FORWARD"], "");
-        let chain = listed.map(|text| Chain { program, lines: text.lines().map(|it| it.replace('"', "")).collect() });
-        // The kernel may lack the other backend.
-        (program == USUAL || chain.is_ok()).then_some(chain)
-    })
+    programs.filter(move |it| find_program(it).is_some_and(|path| seen.insert(path.canonicalize().ok()))).filter_map(
+        |program| {
+            let listed = run(program, &["-S", "FORWARD"], "");
+            let chain =
+                listed.map(|text| Chain { program, lines: text.lines().map(|it| it.replace('"', "")).collect() });
+            // The kernel may lack the other backend.
+            (program == USUAL || chain.is_ok()).then_some(chain)
+        },
+    )
 }
 
 impl Chain {
@@ -62,7 +65,8 @@ impl Chain {
 
     /// The usual backend gets the rules whatever its policy, so that Docker may start later.
     pub fn lacks(&self, uid: &str, address: Ipv4Addr) -> bool {
-        (self.program == USUAL || self.lines.contains("-P FORWARD DROP")) && !rules(uid, address).iter().all(|it| self.has(it))
+        (self.program == USUAL || self.lines.contains("-P FORWARD DROP"))
+            && !rules(uid, address).iter().all(|it| self.has(it))
     }
 
     fn change(&self, verb: &str, rules: impl Iterator<Item = String>) -> Result<(), String> {
@@ -77,7 +81,9 @@ impl Chain {
 /// It can be repeated.
 pub(super) fn open(uid: &str, address: Ipv4Addr) -> Result<(), String> {
     chains().try_for_each(|chain| match chain? {
-        chain if chain.lacks(uid, address) => chain.change("-A", rules(uid, address).into_iter().filter(|it| !chain.has(it))),
+        chain if chain.lacks(uid, address) => {
+            chain.change("-A", rules(uid, address).into_iter().filter(|it| !chain.has(it)))
+        }
         _ => Ok(()),
     })
 }

@@ -92,15 +92,22 @@ pub(crate) fn recall(host: &Host, uid: &str) {
 pub(crate) async fn keep_firewall(host: Arc<Host>) {
     let mut standing = host.networks.standing.subscribe();
     loop {
-        let wanted = Vec::from_iter(standing.borrow_and_update().iter().filter_map(|(uid, it)| Some((uid.clone(), it.forwarded?))));
+        let wanted = Vec::from_iter(
+            standing.borrow_and_update().iter().filter_map(|(uid, it)| Some((uid.clone(), it.forwarded?))),
+        );
         let node = host.clone();
         let repair = move || {
             let chains = if wanted.is_empty() { Vec::new() } else { firewall::chains().collect::<Result<_, _>>()? };
             let lacking = wanted.iter().filter(|(uid, address)| chains.iter().any(|chain| chain.lacks(uid, *address)));
-            lacking.map(|(uid, _)| namespace::open_firewall(&node.dir.runs(uid), uid, &node.boot)).fold(Ok(()), Result::and)
+            lacking
+                .map(|(uid, _)| namespace::open_firewall(&node.dir.runs(uid), uid, &node.boot))
+                .fold(Ok(()), Result::and)
         };
         match blocking(repair).await {
-            Ok(Err(cause)) => host.complaints.lock().insert(FIREWALL_TOPIC.into(), format!("other machines may not reach its groups' ports: {cause}")),
+            Ok(Err(cause)) => host
+                .complaints
+                .lock()
+                .insert(FIREWALL_TOPIC.into(), format!("other machines may not reach its groups' ports: {cause}")),
             _ => host.complaints.lock().remove(FIREWALL_TOPIC),
         };
         let _ = tokio::time::timeout(LOOK_AT_FIREWALL_EVERY, standing.changed()).await;

@@ -155,13 +155,10 @@ pub(crate) fn dismantle(runs: &Path) -> Result<(), String> {
 fn undo(runs: &Path) -> Result<(), String> {
     let namespace = path(runs);
     let present = is_kept(runs)?.then_some(&*namespace);
-    record(runs)
-        .iter()
-        .flat_map(|it| it.attachments.iter().rev())
-        .try_for_each(|attachment| {
-            attachment.forwarded().map_or(Ok(()), |address| firewall::close(&attachment.container, address))?;
-            attachment.delete(present)
-        })?;
+    record(runs).iter().flat_map(|it| it.attachments.iter().rev()).try_for_each(|attachment| {
+        attachment.forwarded().map_or(Ok(()), |address| firewall::close(&attachment.container, address))?;
+        attachment.delete(present)
+    })?;
     mounts::detach(&namespace);
     [namespace, record_path(runs)].iter().for_each(|path| drop(std::fs::remove_file(path)));
     Ok(())

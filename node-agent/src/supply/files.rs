@@ -6,7 +6,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use drover_schemas::{Driver, Place, Task, short_hash};
+use drover_schemas::{Driver, Place, Task, short_hash, template};
 
 use super::pins::Pins;
 use super::render::{Output, Rendered};
@@ -20,7 +20,7 @@ const HIDDEN_PREFIX: &str = ".template-";
 pub(super) struct Drafts {
     drafts: Vec<Draft>,
     /// By the path that each will have.
-    contents: Vec<(PathBuf, String)>,
+    contents: Vec<(PathBuf, Vec<u8>)>,
 }
 
 impl Drafts {
@@ -38,25 +38,33 @@ impl Drafts {
         Ok(drafts)
     }
 
-    fn add(&mut self, output: Output, place: &Place<'_>, rights: Rights, driver: Driver, task_dir: &Path) -> io::Result<()> {
+    fn add(
+        &mut self,
+        output: Output,
+        place: &Place<'_>,
+        rights: Rights,
+        driver: Driver,
+        task_dir: &Path,
+    ) -> io::Result<()> {
         if place.is_shared && output.has_secrets {
             return Err(io::Error::other("what is made from a Secret stays within the task's own folder"));
         }
+        let content = template::bytes_of(&output.text, output.has_bytes).into_owned();
         let root = Folder::root_of(place, task_dir)?;
         let (folder, name) = root.holder_of(&place.parts)?;
         // A file stays in one place from one change to the next, since a container may have mounted it.
         if place.is_shared || place.is_secret() || !(output.has_secrets || output.reads_secrets) {
-            self.drafts.push(folder.draft(name, rights, output.text.as_bytes())?);
+            self.drafts.push(folder.draft(name, rights, &content)?);
             let root = if place.is_shared { task_dir.with_file_name(SHARED_DIR) } else { task_dir.into() };
-            self.contents.push((root.join(place.parts.join("/")), output.text));
+            self.contents.push((root.join(place.parts.join("/")), content));
             return Ok(());
         }
         let hidden = format!("{HIDDEN_PREFIX}{}", short_hash(&place.parts));
         // A container can have the link's folder anywhere, and always has the folder of secrets at its root.
         let to_root = if driver == Driver::Docker { "/".into() } else { "../".repeat(place.parts.len() - 1) };
-        self.drafts.push(root.descend(&[SECRETS_DIR])?.draft(&hidden, rights, output.text.as_bytes())?);
+        self.drafts.push(root.descend(&[SECRETS_DIR])?.draft(&hidden, rights, &content)?);
         self.drafts.push(folder.draft_link(name, format!("{to_root}{SECRETS_DIR}/{hidden}").as_ref())?);
-        self.contents.push((task_dir.join(SECRETS_DIR).join(hidden), output.text));
+        self.contents.push((task_dir.join(SECRETS_DIR).join(hidden), content));
         Ok(())
     }
 
@@ -64,7 +72,7 @@ impl Drafts {
     pub fn put_in_place(self, runs: &Path) -> io::Result<()> {
         self.drafts.into_iter().try_for_each(Draft::put_in_place)?;
         let pins = Pins::of(runs)?;
-        self.contents.iter().try_for_each(|(file, text)| pins.update(file, text.as_bytes()))
+        self.contents.iter().try_for_each(|(file, content)| pins.update(file, content))
     }
 }
 

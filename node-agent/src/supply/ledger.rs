@@ -87,7 +87,10 @@ impl Ledger {
     pub fn open(dir: &DataDir, uid: &str, boot: String) -> Self {
         let path = dir.runs(uid).join(PRIVATE_DIR).join("delivered.json");
         let stored = file::read::<Self>(&path).ok().flatten().filter(|stored| stored.boot == boot);
-        Self { path, ..stored.unwrap_or_else(|| Self { boot, salt: fastrand::u64(..), has_dialect: true, ..Self::default() }) }
+        Self {
+            path,
+            ..stored.unwrap_or_else(|| Self { boot, salt: fastrand::u64(..), has_dialect: true, ..Self::default() })
+        }
     }
 
     pub async fn save(&self) -> Result<(), String> {
@@ -113,7 +116,8 @@ impl Ledger {
     }
 
     pub fn secrets(&self) -> BTreeSet<String> {
-        let all = self.tasks.values().flat_map(|it| it.secrets.iter().chain(&it.earlier_secrets).chain(&it.first_secrets.1));
+        let all =
+            self.tasks.values().flat_map(|it| it.secrets.iter().chain(&it.earlier_secrets).chain(&it.first_secrets.1));
         all.cloned().collect()
     }
 
@@ -123,7 +127,14 @@ impl Ledger {
     }
 
     /// The task's entry once this has been delivered. `run` is the number of its run, if it has one.
-    pub fn entry_for(&self, task: &Task, is_finite: bool, run: Option<u32>, rendered: &Rendered, token: Option<LastingToken>) -> Entry {
+    pub fn entry_for(
+        &self,
+        task: &Task,
+        is_finite: bool,
+        run: Option<u32>,
+        rendered: &Rendered,
+        token: Option<LastingToken>,
+    ) -> Entry {
         let before = self.tasks.get(&task.name).cloned().unwrap_or_default();
         let digests: Vec<String> = rendered.results.iter().map(|it| short_hash(&(self.salt, &it.text))).collect();
         let (mut direct, mut secrets) = (rendered.direct.clone(), rendered.secrets.clone());
@@ -151,7 +162,8 @@ impl Ledger {
 fn latest_within_budget(earlier: impl Iterator<Item = String>, current_bytes: usize) -> Vec<String> {
     let (mut small_left, mut bytes_left) = (MOST_EARLIER_SECRETS, LARGE_EARLIER_SECRETS_BYTES + current_bytes);
     let fits = |secret: &String| {
-        let (left, cost) = if secret.len() <= SMALL_SECRET_BYTES { (&mut small_left, 1) } else { (&mut bytes_left, secret.len()) };
+        let (left, cost) =
+            if secret.len() <= SMALL_SECRET_BYTES { (&mut small_left, 1) } else { (&mut bytes_left, secret.len()) };
         left.checked_sub(cost).map(|rest| *left = rest).is_some()
     };
     earlier.filter(fits).collect()
@@ -199,7 +211,8 @@ mod tests {
         let task: Task = serde_json::from_str(r#"{"name": "t", "driver": "raw_exec", "config": {}}"#).unwrap();
         let (mut ledger, large) = (Ledger::default(), |number: usize| format!("{number:03}").repeat(70_000));
         for number in 0..20 {
-            let rendered = Rendered { secrets: [large(number), format!("password-{number}")].into(), ..Rendered::default() };
+            let rendered =
+                Rendered { secrets: [large(number), format!("password-{number}")].into(), ..Rendered::default() };
             let entry = ledger.entry_for(&task, false, Some(1), &rendered, None);
             ledger.tasks.insert(task.name.clone(), entry);
         }

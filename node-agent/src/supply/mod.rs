@@ -121,7 +121,9 @@ impl Courier {
                 self.show(task, &ledger, step);
             }
             let is_urgent = round.is_pending;
-            if let Some(status) = round.status(&heard, &wanted, &named, &ledger).filter(|it| *it != ledger.rendered_from) {
+            if let Some(status) =
+                round.status(&heard, &wanted, &named, &ledger).filter(|it| *it != ledger.rendered_from)
+            {
                 ledger.rendered_from = status;
                 // If that fails, a later agent reports an older state until it has rendered.
                 let _ = ledger.save().await;
@@ -156,7 +158,11 @@ impl Courier {
         Vec::from_iter(self.allocation.spec.group.tasks.iter().filter(|task| task.is_supplied())).into_iter()
     }
 
-    fn follow(&self, followed: &mut BTreeMap<Source, Subscription>, wanted: &BTreeSet<Source>) -> BTreeMap<Source, Heard> {
+    fn follow(
+        &self,
+        followed: &mut BTreeMap<Source, Subscription>,
+        wanted: &BTreeSet<Source>,
+    ) -> BTreeMap<Source, Heard> {
         let (host, namespace) = (&self.host, self.allocation.metadata.namespace.as_deref().unwrap_or_default());
         followed.retain(|source, _| wanted.contains(source));
         let heard = wanted.iter().filter_map(|source| {

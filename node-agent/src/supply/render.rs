@@ -117,7 +117,12 @@ fn render(
                 .extend(template::variables(&text, is_like_nomad).map_err(|cause| Halt::Failed(within(cause)))?);
         }
         let reads_secrets = program.reads.has(SourceKind::Secret);
-        rendered.results.push(Output { text, has_bytes: rendering.has_bytes, has_secrets: !secrets.is_empty(), reads_secrets });
+        rendered.results.push(Output {
+            text,
+            has_bytes: rendering.has_bytes,
+            has_secrets: !secrets.is_empty(),
+            reads_secrets,
+        });
     }
     if missing.is_empty() { Ok(rendered) } else { Err(Halt::Missing(missing.join("; "))) }
 }

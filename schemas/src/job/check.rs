@@ -128,7 +128,8 @@ impl Check {
     pub(super) fn check(&self, service: &GroupService, group: &Group, path: &FieldPath, problems: &mut Vec<Problem>) {
         // The service's own port is checked there, but a number within a network is not the node's.
         let is_outside = self.address_mode == AddressMode::Host && service.address_mode != AddressMode::Host;
-        let inherited = service.port.as_deref().filter(|it| is_outside && self.kind != CheckKind::Script && is_port_number(it));
+        let inherited =
+            service.port.as_deref().filter(|it| is_outside && self.kind != CheckKind::Script && is_port_number(it));
         let port = self.port.as_deref().map_or(inherited, |own| (!is_port_number(own)).then_some(own));
         check_references(port, self.task.as_deref(), group, path, problems);
         self.address_mode.check(group, path, problems);

@@ -149,8 +149,12 @@ impl GroupService {
         }
         for (field, meta) in [("meta", &self.meta), ("canaryMeta", &self.canary_meta)] {
             let [entries, of_key, of_value] = META_LIMITS;
-            if meta.len() > entries || meta.iter().any(|(key, value)| !(1..=of_key).contains(&key.len()) || value.len() > of_value) {
-                let limits = format!("it can have {entries} entries, with keys of 1 to {of_key} bytes and values of up to {of_value}");
+            if meta.len() > entries
+                || meta.iter().any(|(key, value)| !(1..=of_key).contains(&key.len()) || value.len() > of_value)
+            {
+                let limits = format!(
+                    "it can have {entries} entries, with keys of 1 to {of_key} bytes and values of up to {of_value}"
+                );
                 problems.push(path.field(field).problem(limits));
             }
         }

@@ -24,11 +24,17 @@ pub(super) fn title(name: &str, text: &str, dialect: Dialect) -> String {
     let is_of_word = |letter: char| letter.is_alphanumeric() || letter == '_';
     let (mut result, mut is_within, mut follows_joiner) = (String::new(), false, false);
     for letter in text.chars() {
-        if is_within { result.push(letter) } else { result.extend(letter.to_uppercase()) }
+        if is_within {
+            result.push(letter)
+        } else {
+            result.extend(letter.to_uppercase())
+        }
         let is_joiner = "'’.:·".contains(letter);
         is_within = match (dialect, name) {
             (Dialect::Nomad, "toTitle") if is_joiner => is_within && !follows_joiner,
-            (Dialect::Nomad, "toTitle") => letter.is_lowercase() || letter.is_uppercase() || (is_within && is_of_word(letter)),
+            (Dialect::Nomad, "toTitle") => {
+                letter.is_lowercase() || letter.is_uppercase() || (is_within && is_of_word(letter))
+            }
             (Dialect::Nomad, _) => is_of_word(letter) || !(letter.is_ascii() || letter.is_whitespace()),
             _ => is_of_word(letter),
         };

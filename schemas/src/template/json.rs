@@ -18,7 +18,9 @@ pub(super) fn read(value: Json, dialect: Dialect) -> Value {
         },
         Json::String(text) => text.into(),
         Json::Array(items) => Vec::from_iter(items.into_iter().map(|it| read(it, dialect))).into(),
-        Json::Object(entries) => BTreeMap::from_iter(entries.into_iter().map(|(key, it)| (key, read(it, dialect)))).into(),
+        Json::Object(entries) => {
+            BTreeMap::from_iter(entries.into_iter().map(|(key, it)| (key, read(it, dialect)))).into()
+        }
     }
 }
 
@@ -49,7 +51,8 @@ pub(super) fn write(name: &str, value: &Value, dialect: Dialect) -> String {
 fn as_go(value: &Value, is_for_html: bool, margin: Option<&str>) -> String {
     let inner = || margin.map(|margin| format!("{margin}  "));
     let enclosed = |open: char, parts: Vec<String>, close: char| {
-        let [inner, outer] = [inner(), margin.map(String::from)].map(|it| it.filter(|_| !parts.is_empty()).unwrap_or_default());
+        let [inner, outer] =
+            [inner(), margin.map(String::from)].map(|it| it.filter(|_| !parts.is_empty()).unwrap_or_default());
         format!("{open}{inner}{}{outer}{close}", parts.join(&format!(",{inner}")))
     };
     let part = |it: &Value| as_go(it, is_for_html, inner().as_deref());

@@ -130,7 +130,8 @@ impl Run {
 
     fn directory(&mut self) -> Value {
         let Some(Content::Directory(all)) = self.content_of(&Source::DIRECTORY) else { return Vec::new().into() };
-        Vec::from_iter(all.iter().map(|(name, tags)| record([("Name", name.as_str().into()), ("Tags", texts(tags))]))).into()
+        Vec::from_iter(all.iter().map(|(name, tags)| record([("Name", name.as_str().into()), ("Tags", texts(tags))])))
+            .into()
     }
 
     /// Or else what is missing.
@@ -148,7 +149,8 @@ impl Run {
             "nomadVar" => all(items?),
             _ if is_versioned(path) => record([("Data", record([("data", all(items?))]))]),
             _ => {
-                let mut data = BTreeMap::from_iter(items.clone()?.iter().map(|(key, it)| (key.clone(), Value::from(&**it))));
+                let mut data =
+                    BTreeMap::from_iter(items.clone()?.iter().map(|(key, it)| (key.clone(), Value::from(&**it))));
                 if self.nests_data {
                     data.entry("data".into()).or_insert(all(items?));
                 }
@@ -166,7 +168,8 @@ impl Run {
             && let Some(Content::Directory(all)) = self.content_of(&Source::CONFIG_MAPS)
         {
             let prefix = format!("{}.", source.name);
-            for (name, folder) in all.range(prefix.clone()..).map_while(|(it, _)| Some((it, it.strip_prefix(&prefix)?))) {
+            for (name, folder) in all.range(prefix.clone()..).map_while(|(it, _)| Some((it, it.strip_prefix(&prefix)?)))
+            {
                 let (below, folder) = (Source { kind: source.kind, name: name.clone() }, folder.replace('.', "/"));
                 let Some(Content::Items(items)) = self.content_of(&below) else { continue };
                 found.extend(items.iter().map(|(key, value)| (format!("{folder}/{key}"), value.clone())));
@@ -193,11 +196,14 @@ impl Run {
         filter: Option<&str>,
         choice: Option<(usize, &str)>,
     ) -> Result<Value, Halt> {
-        let Some((source, Content::Service(service))) = self.fetch(function, query)? else { return Ok(Vec::new().into()) };
+        let Some((source, Content::Service(service))) = self.fetch(function, query)? else {
+            return Ok(Vec::new().into());
+        };
         let ((tag, _, own_filter), is_nomads) = (split_service(query), self.dialect == Dialect::Nomad);
         let status = |instance: &Instance<'_>| if instance.is_healthy { "passing" } else { "critical" };
         // Nomad's own catalogue knows nothing of checks.
-        let wanted = filter.or(own_filter).unwrap_or(if is_nomads && function == "nomadService" { "any" } else { "passing" });
+        let wanted =
+            filter.or(own_filter).unwrap_or(if is_nomads && function == "nomadService" { "any" } else { "passing" });
         let is_wanted = |instance: &Instance<'_>| {
             wanted.split(',').any(|it| ["any", status(instance)].contains(&it.trim()))
                 && tag.is_none_or(|tag| instance.set.tags.iter().any(|it| it == tag))

@@ -222,14 +222,18 @@ impl Run {
         let mut all = Vec::from_iter(self.missing.iter().map(|(cause, line)| (line, cause)));
         all.sort();
         let named = all.iter().take(MOST_MISSING).map(|(line, cause)| format!("line {line}: {cause}"));
-        self.without_secrets(Vec::from_iter(named.chain((all.len() > MOST_MISSING).then(|| "and more".into()))).join("; "))
+        self.without_secrets(
+            Vec::from_iter(named.chain((all.len() > MOST_MISSING).then(|| "and more".into()))).join("; "),
+        )
     }
 
     fn explain(&mut self, error: TemplateError) -> Halt {
         let has_secrets = self.read.iter().any(|source| source.kind == SourceKind::Secret);
         let cause = match (self.halt.take(), error) {
             (Some(Halt::Failed(cause)), _) => cause,
-            (_, TemplateError::Exec(_) | TemplateError::NotIterable(_) | TemplateError::FuncPanic { .. }) if has_secrets => {
+            (_, TemplateError::Exec(_) | TemplateError::NotIterable(_) | TemplateError::FuncPanic { .. })
+                if has_secrets =>
+            {
                 UNSUITABLE.into()
             }
             (_, other) => other.to_string(),

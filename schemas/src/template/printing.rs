@@ -24,7 +24,8 @@ fn with_leaves(value: &Value, leaf: &dyn Fn(&Value) -> String) -> String {
     match value {
         Value::List(items) => format!("[{}]", Vec::from_iter(items.iter().map(|it| with_leaves(it, leaf))).join(" ")),
         Value::Map(entries) => {
-            let pairs = entries.iter().map(|(key, it)| format!("{}:{}", leaf(&key.clone().into()), with_leaves(it, leaf)));
+            let pairs =
+                entries.iter().map(|(key, it)| format!("{}:{}", leaf(&key.clone().into()), with_leaves(it, leaf)));
             format!("map[{}]", Vec::from_iter(pairs).join(" "))
         }
         other => leaf(other),
@@ -72,7 +73,8 @@ pub(super) fn call(name: &str, args: &[Value], dialect: Dialect) -> Result<Value
 fn spelled_out(format: &str, values: &[Value]) -> Vec<Value> {
     let (mut values, mut rewritten, mut rest, mut position) = (values.to_vec(), String::new(), format, 0);
     while let Some((before, after)) = rest.split_once('%') {
-        let (flags, after) = after.split_at(after.find(|c: char| !"+-# .0123456789".contains(c)).unwrap_or(after.len()));
+        let (flags, after) =
+            after.split_at(after.find(|c: char| !"+-# .0123456789".contains(c)).unwrap_or(after.len()));
         // After a verb that chooses its own argument, the positions are not known.
         let Some(verb) = after.chars().next().filter(|verb| !"[*".contains(*verb)) else { break };
         let text = match (verb, values.get(position)) {

@@ -95,7 +95,10 @@ fn the_functions_read_and_compute_as_nomads_do() {
 fn only_a_job_from_nomad_gets_its_oddities_and_an_upgrade_changes_no_result() {
     for (text, expected) in [
         (r#"{{ keyOrDefault "my-app/empty" "usual" }}"#, ["", "usual", "usual"]),
-        (r#"{{ range tree "my-app" }}{{ .Key }} {{ end }}"#, ["empty ", "empty web/json web/port ", "empty web/json web/port "]),
+        (
+            r#"{{ range tree "my-app" }}{{ .Key }} {{ end }}"#,
+            ["empty ", "empty web/json web/port ", "empty web/json web/port "],
+        ),
         (r#"{{ parseJSON "3000000" }} {{ toJSON "&" }}"#, [r#"3000000 "&""#, r#"3000000 "&""#, r#"3e+06 "\u0026""#]),
         (r#"{{ len (nomadService "web") }}"#, ["2", "2", "3"]),
         (r#"{{ len (index (service "web") 0) }}"#, ["10", "11", "11"]),

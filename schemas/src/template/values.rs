@@ -72,7 +72,9 @@ impl Run {
             "Tuples" => Vec::from_iter(pairs.map(|(key, value)| record([("K", key.into()), ("V", value)]))).into(),
             "ItemsMap" => Entries::from_iter(pairs).into(),
             _ if self.is_strict => {
-                return Ok(self.miss(format!("there is no key {name:?}; if it is optional, set errorOnMissingKey: false")));
+                return Ok(
+                    self.miss(format!("there is no key {name:?}; if it is optional, set errorOnMissingKey: false"))
+                );
             }
             _ => return Ok(self.zeros.of(entries)),
         };
@@ -95,7 +97,10 @@ impl Run {
             }
             other => other.len(),
         };
-        length.and_then(|it| it.try_into().ok()).map(Value::Int).ok_or_else(|| Halt::Failed(format!("len: {UNSUITABLE}")))
+        length
+            .and_then(|it| it.try_into().ok())
+            .map(Value::Int)
+            .ok_or_else(|| Halt::Failed(format!("len: {UNSUITABLE}")))
     }
 
     /// Bytes as text, from which [`bytes_of`] gets them back.

@@ -66,7 +66,9 @@ impl Writer {
             Value::List(_) => self.put("[]"),
             Value::Map(_) => self.put("{}"),
             Value::Nil => self.put("null"),
-            Value::Float(number) => self.put(&float(*number).replace("+Inf", ".inf").replace("Inf", ".inf").replace("NaN", ".nan")),
+            Value::Float(number) => {
+                self.put(&float(*number).replace("+Inf", ".inf").replace("Inf", ".inf").replace("NaN", ".nan"))
+            }
             Value::String(text) if suits_a_block(text) => self.block(text, indent.max(2)),
             Value::String(text) => self.folded(&on_one_line(text), indent.max(2)),
             Value::Function(_) => self.put("\"\""),
@@ -138,7 +140,10 @@ fn has_other_type(text: &str) -> bool {
     let is_number = !text.starts_with('_')
         && unsigned.starts_with(|c: char| c.is_ascii_digit() || c == '.')
         && (has_radix || is_clock || unsigned.parse().is_ok_and(f64::is_finite));
-    is_number || is_date || text.is_empty() || WORDS.split(' ').any(|word| word == text)
+    is_number
+        || is_date
+        || text.is_empty()
+        || WORDS.split(' ').any(|word| word == text)
         || (text.get(4..5) == Some("-") && text.parse::<jiff::Timestamp>().is_ok())
 }
 
@@ -146,7 +151,8 @@ fn on_one_line(text: &str) -> String {
     if has_other_type(text) || !text.chars().all(is_printable) {
         let mut quoted = String::from('"');
         for letter in text.chars() {
-            let named = "\0\x07\x08\t\n\x0b\x0c\r\x1b\"\\\u{85}\u{2028}\u{2029}".chars().zip("0abtnvfre\"\\NLP".chars());
+            let named =
+                "\0\x07\x08\t\n\x0b\x0c\r\x1b\"\\\u{85}\u{2028}\u{2029}".chars().zip("0abtnvfre\"\\NLP".chars());
             let _ = match (named.into_iter().find(|(it, _)| *it == letter), u32::from(letter)) {
                 (Some((_, name)), _) => write!(quoted, "\\{name}"),
                 _ if is_printable(letter) => write!(quoted, "{letter}"),

@@ -30,9 +30,11 @@ impl TestHost {
 
     /// This host becomes 198.19.0.1, and the other 198.19.0.2.
     pub fn join(&self, sandbox: &Sandbox, other: &Self) {
-        self.shell(sandbox, &format!("ip link add wire type veth peer name wire netns {}", other.holder.pid())).succeeds();
+        self.shell(sandbox, &format!("ip link add wire type veth peer name wire netns {}", other.holder.pid()))
+            .succeeds();
         for (host, number) in [(self, 1), (other, 2)] {
-            host.shell(sandbox, &format!("ip address add 198.19.0.{number}/24 dev wire; ip link set wire up")).succeeds();
+            host.shell(sandbox, &format!("ip address add 198.19.0.{number}/24 dev wire; ip link set wire up"))
+                .succeeds();
         }
     }
 }

@@ -67,7 +67,9 @@ impl<'a> Peer<'a> {
 
     /// Waits until the agent has come far enough to take it.
     pub fn put(&self, url: &str, body: &str) {
-        until(&format!("{url} is stored"), || self.curl(&["-X", "PUT", "--data-binary", "@-", url], body).code == Some(0));
+        until(&format!("{url} is stored"), || {
+            self.curl(&["-X", "PUT", "--data-binary", "@-", url], body).code == Some(0)
+        });
     }
 
     pub fn run(&self, file: &str, variables: &[&str]) {

@@ -126,8 +126,11 @@ impl Signals {
         let at = state.finished_at.as_deref().and_then(|text| text.parse().ok()).unwrap_or_else(Time::now);
         // Any other code is a failure, whoever has caused it.
         let is_in_doubt = !stopped && [0, NO_EXIT_CODE].contains(&code);
-        let witness = match if is_in_doubt { self.catch_up(docker, &run.name, container, at).await } else { Ok(Witness::Present) }
-        {
+        let witness = match if is_in_doubt {
+            self.catch_up(docker, &run.name, container, at).await
+        } else {
+            Ok(Witness::Present)
+        } {
             // An engine that refuses to tell its events would otherwise keep the run from ending for good.
             Err(Failure::Refused(cause)) => {
                 return Ok(Outcome::Unknown(format!("Docker keeps its events back: {cause}")));
@@ -152,7 +155,13 @@ impl Signals {
     }
 
     /// Reads what Docker has kept of the events of a container that has ended.
-    async fn catch_up(&self, docker: &bollard::Docker, name: &str, container: &ContainerInspectResponse, ended_at: Time) -> Result<Witness, Failure> {
+    async fn catch_up(
+        &self,
+        docker: &bollard::Docker,
+        name: &str,
+        container: &ContainerInspectResponse,
+        ended_at: Time,
+    ) -> Result<Witness, Failure> {
         let is_end = |event: &EventMessage| {
             note(&self.sent, event);
             event.action.as_deref() == Some("die")

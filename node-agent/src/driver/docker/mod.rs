@@ -127,7 +127,18 @@ impl Docker {
     ) -> Self {
         let socket = std::env::var("DOCKER_HOST").unwrap_or_else(|_| DEFAULT_SOCKET.into());
         let (images, signals) = (Images::open(images), Signals::default());
-        Self { socket, node, boot, permissions, dns, spawner, images, signals, is_offered: false, root: OnceLock::new() }
+        Self {
+            socket,
+            node,
+            boot,
+            permissions,
+            dns,
+            spawner,
+            images,
+            signals,
+            is_offered: false,
+            root: OnceLock::new(),
+        }
     }
 
     fn connect(&self) -> Result<bollard::Docker, Failure> {

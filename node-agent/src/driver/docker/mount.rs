@@ -18,8 +18,8 @@ use super::Permissions;
 use super::container::table;
 use crate::driver::{Bind, RunId, RunSpec};
 use crate::folder::Folder;
-use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
 use crate::mounts;
+use crate::setup::{LOCAL_DIR, SECRETS_DIR, SHARED_DIR};
 use crate::supply::{self, pins};
 
 /// How often a file is pinned anew that was replaced meanwhile.

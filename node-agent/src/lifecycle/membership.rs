@@ -129,20 +129,22 @@ mod tests {
             let group = serde_json::from_value(json!({"name": "g", "tasks": [task], "services": services})).unwrap();
             let (spec, now) =
                 (AllocationSpec { job_type: JobType::Service, group, ..Default::default() }, Time::default());
-            let mut peer = Self { machine: Machine::new(World { spec: &spec, boot: "", now }), spec, now };
+            let mut peer =
+                Self { machine: Machine::new(World { spec: &spec, boot: "", now, shortage: None }), spec, now };
             peer.step(Input::Acknowledged).step(Input::Prepared(Ok(()))).start().wait("3s").check(is_passing);
             peer
         }
 
         fn step(&mut self, input: Input) -> &mut Self {
-            self.machine.step(input, World { spec: &self.spec, boot: "", now: self.now });
+            self.machine.step(input, World { spec: &self.spec, boot: "", now: self.now, shortage: None });
             self
         }
 
         /// Ticks only when the machine has asked to be woken.
         fn wait(&mut self, span: &str) -> &mut Self {
             let end = self.now + span.parse().unwrap();
-            while let Some(wake) = self.machine.next_wake(World { spec: &self.spec, boot: "", now: self.now })
+            while let Some(wake) =
+                self.machine.next_wake(World { spec: &self.spec, boot: "", now: self.now, shortage: None })
                 && wake <= end
             {
                 self.now = wake;

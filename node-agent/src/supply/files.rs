@@ -54,7 +54,7 @@ impl Drafts {
         let (folder, name) = root.holder_of(&place.parts)?;
         // A file stays in one place from one change to the next, since a container may have mounted it.
         if place.is_shared || place.is_secret() || !(output.has_secrets || output.reads_secrets) {
-            self.drafts.push(folder.draft(name, rights, &content)?);
+            self.drafts.push(folder.draft(name, rights, &content[..])?);
             let root = if place.is_shared { task_dir.with_file_name(SHARED_DIR) } else { task_dir.into() };
             self.contents.push((root.join(place.parts.join("/")), content));
             return Ok(());
@@ -62,7 +62,7 @@ impl Drafts {
         let hidden = format!("{HIDDEN_PREFIX}{}", short_hash(&place.parts));
         // A container can have the link's folder anywhere, and always has the folder of secrets at its root.
         let to_root = if driver == Driver::Docker { "/".into() } else { "../".repeat(place.parts.len() - 1) };
-        self.drafts.push(root.descend(&[SECRETS_DIR])?.draft(&hidden, rights, &content)?);
+        self.drafts.push(root.descend(&[SECRETS_DIR])?.draft(&hidden, rights, &content[..])?);
         self.drafts.push(folder.draft_link(name, format!("{to_root}{SECRETS_DIR}/{hidden}").as_ref())?);
         self.contents.push((task_dir.join(SECRETS_DIR).join(hidden), content));
         Ok(())

@@ -117,6 +117,7 @@ impl Agent {
         let (drivers, disk) = (Drivers::new(raw_exec, docker, config.drivers), Arc::new(dir.clone()));
         let (inherited, mode) = (environment::inherited(), watch::Sender::new(Mode::Working));
         found.profile.status.host_volumes = present(config.host_volumes, &mut found.profile.complaints).await;
+        volumes::record_declared(&dir, &found.profile.status.host_volumes).await;
         found.profile.status.devices = present_devices(config.devices, &mut found.profile.complaints).await;
         let host = Arc::new(Host {
             credential,

@@ -165,3 +165,22 @@ fn a_task_does_not_restart_on_a_volume_that_has_gone_from_under_it() {
     cluster.journal.await_lines(8);
     assert_eq!(cluster.journal.sorted()[..4], ["declared", "declared rows", "made", "made rows"]);
 }
+
+#[test]
+fn a_declared_volume_is_known_from_the_agents_start_without_a_launch() {
+    let host = tempfile::tempdir_in(drover_e2e::binary().parent().unwrap()).unwrap();
+    let declared = host.path().join("disk");
+    std::fs::create_dir(&declared).unwrap();
+    std::fs::write(declared.join("rows"), "").unwrap();
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    cluster.add_agent("a", &["--host-volume", &format!("db={}", declared.display())]);
+
+    // The disk is not mounted when the agent next starts.
+    std::fs::rename(&declared, declared.with_extension("away")).unwrap();
+    std::fs::create_dir(&declared).unwrap();
+    cluster.restart_agent("a");
+    cluster.apply(&mounting(batch("j", 1, "ls data/ >> $JOURNAL"), json!({"source": "db"}), "data"));
+    awaits_its_data(&cluster, "j", "mount or restore it");
+    std::fs::rename(declared.with_extension("away"), &declared).unwrap();
+    assert_eq!(cluster.journal.await_lines(1), ["rows"]);
+}

@@ -39,7 +39,7 @@ pub(crate) use self::plugins::Plugins;
 use crate::runner::Host;
 use crate::state::{DataDir, blocking};
 use crate::sync::Allocations;
-use crate::{mirror, mounts, sources};
+use crate::{fingerprint, mirror, mounts, sources};
 
 /// Held while the folder of a plugin's mounts is shared, or ceases to be.
 static SHARING: Mutex<()> = Mutex::new(());
@@ -83,6 +83,16 @@ impl Volumes {
             turn
         };
         turn.lock_owned().await
+    }
+}
+
+/// Records which folder each declared volume is. A task that is adopted obtains nothing, so its volume would stay unknown.
+pub(crate) async fn record_declared(dir: &DataDir, declared: &BTreeMap<String, HostVolume>) {
+    for (name, volume) in declared {
+        let (path, record) = (volume.path.clone(), dir.declared_volume(name));
+        if let Err(cause) = fingerprint::probe(move || host::check_declared(&path, &record)).await {
+            tracing::warn!("the host volume {name}: {cause}");
+        }
     }
 }
 

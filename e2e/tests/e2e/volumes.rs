@@ -184,3 +184,15 @@ fn a_declared_volume_is_known_from_the_agents_start_without_a_launch() {
     std::fs::rename(declared.with_extension("away"), &declared).unwrap();
     assert_eq!(cluster.journal.await_lines(1), ["rows"]);
 }
+
+#[test]
+fn deleting_a_volume_whose_folder_is_lost_says_that_its_data_is_not_deleted() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let writer = mounting(batch("j", 1, "touch data/rows"), json!({"source": "db"}), "data");
+    cluster.apply_and_wait(&json!([volume("db", json!({})), writer]));
+    let folder = cluster.sandbox.path("a/volumes/default/db");
+    std::fs::rename(&folder, cluster.sandbox.path("disk")).unwrap();
+    std::fs::create_dir(&folder).unwrap();
+    let said = cluster.run(&["volume", "delete", "db"]).succeeds();
+    assert!(said.contains("its data was not deleted") && folder.exists(), "{said}");
+}

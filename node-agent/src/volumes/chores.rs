@@ -182,11 +182,8 @@ async fn carry_out(
         }
     }
     if is_to_be_erased(&volume, node) {
-        let folder = host.dir.host_volume(&volume)?;
-        match blocking(move || remove_tree(&folder)).await.flatten() {
-            Ok(()) => status.phase = VolumePhase::Deleted,
-            Err(error) => failure = Some(format!("cannot delete its data: {error}")),
-        }
+        let erased = erase(host, &volume, &mut status).await;
+        failure = erased.err().map(|cause| format!("cannot delete its data: {cause}")).or(failure);
     }
     status.failure = failure.as_ref().map(|cause| format!("node {node}: {cause}")).unwrap_or_default();
     if status != volume.status {
@@ -194,6 +191,25 @@ async fn carry_out(
         failure = failure.or(results.into_iter().find(|it| !it.succeeded() && !it.is_outdated()).map(|it| it.message));
     }
     failure.map_or(Ok(()), Err)
+}
+
+/// Takes one step. A folder is reported as given up before it is removed, or a repeated removal would take it for lost.
+async fn erase(host: &Host, volume: &Volume, status: &mut VolumeStatus) -> Result<(), String> {
+    let has_existed = |it: &&VolumeFolder| matches!(it.state, FolderState::Present | FolderState::Missing);
+    let Some(known) = volume.status.folder.as_ref().filter(has_existed) else {
+        let folder = host.dir.host_volume(volume)?;
+        blocking(move || remove_tree(&folder)).await.flatten().map_err(|error| error.to_string())?;
+        status.phase = VolumePhase::Deleted;
+        return Ok(());
+    };
+    let mut found = super::obtain::provide_folder(host, volume, known).await?;
+    if found.state == FolderState::Missing {
+        status.phase = VolumePhase::Deleted;
+    } else {
+        found.state = FolderState::Abandoned;
+    }
+    status.folder = Some(found);
+    Ok(())
 }
 
 async fn read_again(host: &Host, volume: &Volume) -> Result<Option<Volume>, String> {

@@ -2,12 +2,16 @@
 
 use std::io;
 
+use drover_schemas::names::INHERITS_DISK_LABEL;
 use drover_schemas::{Allocation, short_hash};
 
+use crate::lifecycle::Input;
 use crate::setup::{LOCAL_DIR, SHARED_DIR};
-use crate::state::{DataDir, Record, file};
+use crate::state::{DataDir, Record, blocking, file};
 
 const DATA_DIR: &str = "data";
+/// In the folder of runs of an allocation that should have taken over a disk, and has found none.
+const NOT_FOUND: &str = "sticky-not-found";
 
 /// Each step is a rename, and the mark of the earlier holder goes last, so it can be repeated after a crash.
 pub(crate) fn take_over(dir: &DataDir, allocation: &Allocation) -> io::Result<()> {
@@ -29,10 +33,29 @@ pub(crate) fn take_over(dir: &DataDir, allocation: &Allocation) -> io::Result<()
             }
         }
         std::fs::rename(dir.runs(&earlier).join(&mark), dir.runs(uid).join(&mark))?;
+    } else if is_heir(allocation) && !dir.runs(uid).join(&mark).exists() {
+        std::fs::write(dir.runs(uid).join(NOT_FOUND), "")?;
     }
     if !own.join(&data).exists() {
         std::fs::create_dir(own.join(&data))?;
         std::fs::set_permissions(own.join(&data), own.join(SHARED_DIR).metadata()?.permissions())?;
     }
     std::fs::write(dir.runs(uid).join(mark), "")
+}
+
+fn is_heir(allocation: &Allocation) -> bool {
+    allocation.metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(INHERITS_DISK_LABEL))
+}
+
+/// An event for each task, if [`take_over`] has not found the disk that the slot had.
+pub(crate) async fn events(dir: &DataDir, allocation: &Allocation) -> Vec<Input> {
+    let note = dir.runs(allocation.metadata.uid.as_deref().unwrap_or_default()).join(NOT_FOUND);
+    if !is_heir(allocation) || !blocking(move || note.exists()).await.unwrap_or(false) {
+        return Vec::new();
+    }
+    let message =
+        format!("it starts with an empty disk: node {} lacks the one that its slot had", allocation.spec.node_name);
+    let event =
+        |task: String| Input::Noted { task, kind: "StickyDiskEmpty".into(), message: message.clone(), fails: None };
+    allocation.spec.group.tasks.iter().map(|task| event(task.name.clone())).collect()
 }

@@ -2,10 +2,10 @@
 
 use std::cell::LazyCell;
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use drover_schemas::protocol::Verb;
-use drover_schemas::{AllocationPhase, Duration};
+use drover_schemas::{AllocationPhase, Duration, Group};
 
 use super::{Context, rollout};
 use crate::Plan;
@@ -21,16 +21,38 @@ const LAG_REMEMBERED_FOR: Duration = Duration::minutes(60);
 /// `has_news` says that the job's status is only now being written.
 pub(super) fn plan(context: &Context<'_>, has_news: bool, plan: &mut Plan) {
     for (group, allocations) in &context.allocations {
-        let is_in_spec = context.job.spec().groups.iter().any(|it| it.name == *group);
-        collect_allocations(context, allocations, is_in_spec, has_news, plan);
+        let group = context.job.spec().groups.iter().find(|it| it.name == *group);
+        collect_allocations(context, allocations, group, has_news, plan);
     }
     collect_versions(context, plan);
 }
 
+/// The names of the ended allocations that have their slots' sticky disks. An agent removes a disk with its allocation.
+fn holders_of_disks<'a>(
+    context: &Context<'_>,
+    allocations: &[&'a AllocationRecord],
+    group: &Group,
+) -> HashSet<&'a str> {
+    let job_type = context.job.spec().job_type;
+    let slots = match () {
+        () if job_type.is_per_node() => context.view.nodes.names().count(),
+        () if job_type.is_finite() => 0,
+        () => group.count() as usize,
+    };
+    // One that is still pending may have yet to take the disk over.
+    let has_had_disk = |it: &&AllocationRecord| {
+        it.status.acknowledged && !it.spec.canary && (!it.is_live() || it.status.phase == AllocationPhase::Running)
+    };
+    let mut seen = HashSet::new();
+    let latest = allocations.iter().copied().rev().filter(has_had_disk).filter(|&it| seen.insert(it.spec.slot()));
+    latest.filter(|it| !it.is_live()).take(slots.max(KEPT_PER_GROUP)).map(|it| it.handle.name.as_str()).collect()
+}
+
+/// `group` is `None` once it has left the spec.
 fn collect_allocations(
     context: &Context<'_>,
     allocations: &[&AllocationRecord],
-    keeps_failure: bool,
+    group: Option<&Group>,
     has_news: bool,
     plan: &mut Plan,
 ) {
@@ -38,12 +60,14 @@ fn collect_allocations(
     let mut latest_first: Vec<&AllocationRecord> = allocations.iter().copied().filter(is_released).collect();
     latest_first.sort_by_key(|allocation| Reverse((allocation.status.finished_at, allocation.spec.serial)));
     let has_failed = |it: &&AllocationRecord| it.status.phase == AllocationPhase::Failed && !it.status.was_given_up();
-    let last_failure = latest_first.iter().position(has_failed).filter(|_| keeps_failure);
+    let last_failure = latest_first.iter().position(has_failed).filter(|_| group.is_some());
+    let sticky = group.filter(|group| group.ephemeral_disk.sticky);
+    let with_disks = sticky.map(|group| holders_of_disks(context, allocations, group)).unwrap_or_default();
     let mut ranks: HashMap<(u32, &str), usize> = HashMap::new();
     for (position, allocation) in latest_first.into_iter().enumerate() {
         let rank = ranks.entry(allocation.spec.slot()).and_modify(|rank| *rank += 1).or_default();
         let kept_for = match () {
-            () if Some(position) == last_failure => continue,
+            () if Some(position) == last_failure || with_disks.contains(allocation.handle.name.as_str()) => continue,
             // It can report a success after it has been released.
             () if has_news
                 && allocation.status.phase == AllocationPhase::Lost

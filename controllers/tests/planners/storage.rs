@@ -1,6 +1,7 @@
 //! Claims on volumes, the size of a Service, and restarts for changed templates.
 
-use drover_schemas::{Volume, VolumeStatus};
+use drover_schemas::names::INHERITS_DISK_LABEL;
+use drover_schemas::{Allocation, Volume, VolumeStatus};
 use serde_json::{Value, json};
 
 use crate::world::*;
@@ -154,4 +155,22 @@ fn a_sticky_disk_outlasts_a_failure_and_an_event_says_when_it_starts_empty() {
     }
     let [(_, message)] = world.events("StickyDiskEmpty").try_into().unwrap();
     assert!(message.ends_with("an empty disk on node b; slot 0 had its data on node a"), "{message}");
+}
+
+#[test]
+fn the_allocation_with_a_sticky_disk_stays_until_its_successor_runs() {
+    let mut world = world(&["a"]);
+    let sticky = job("j", "service", json!({"ephemeralDisk": {"sticky": true}}));
+    world.apply(sticky.clone());
+    let first = world.converge().live().remove(0);
+    world.apply(with_spec(sticky.clone(), json!({"stop": true})));
+    assert!(world.converge().live().is_empty());
+    assert_eq!(world.pass("2h").settle().names("Allocation"), [name(&first)]);
+
+    world.apply(with_spec(sticky, json!({"stop": false})));
+    let second = world.settle().live().remove(0);
+    let inherits = |it: &Allocation| it.metadata.labels.as_ref().unwrap().contains_key(INHERITS_DISK_LABEL);
+    assert_eq!([inherits(&first), inherits(&second)], [false, true]);
+    assert_eq!(world.report(&second, json!({"acknowledged": true})).settle().allocations().len(), 2);
+    assert_eq!(world.converge().names("Allocation"), [name(&second)]);
 }

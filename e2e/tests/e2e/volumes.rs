@@ -196,3 +196,19 @@ fn deleting_a_volume_whose_folder_is_lost_says_that_its_data_is_not_deleted() {
     let said = cluster.run(&["volume", "delete", "db"]).succeeds();
     assert!(said.contains("its data was not deleted") && folder.exists(), "{said}");
 }
+
+#[test]
+fn a_task_is_told_when_its_node_no_longer_has_its_sticky_disk() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let is_told = |version: &str| {
+        let job = service("j", 1, STAY).with_group(json!({"ephemeralDisk": {"sticky": true}}));
+        cluster.apply_and_wait(&job.with_task(json!({"env": {"V": version}})));
+        cluster.api.running("j")[0].status.tasks[0].events.iter().any(|it| it.kind == "StickyDiskEmpty")
+    };
+    assert_eq!([is_told("first"), is_told("second")], [false; 2]);
+    std::fs::remove_dir_all(
+        cluster.sandbox.path("a/allocs").join(cluster.api.running("j")[0].metadata.uid.as_ref().unwrap()),
+    )
+    .unwrap();
+    assert_eq!([is_told("third"), is_told("fourth")], [true, false]);
+}

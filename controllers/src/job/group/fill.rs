@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use drover_schemas::names::{PARENT_LABEL, of_allocation};
+use drover_schemas::names::{INHERITS_DISK_LABEL, PARENT_LABEL, of_allocation};
 use drover_schemas::protocol::{Verb, Write};
 use drover_schemas::{
     ACKNOWLEDGE_WITHIN, Allocation, AllocationSpec, Duration, IndexSet, Preemption, Reservation, Time, short_hash,
@@ -202,11 +202,10 @@ impl<'a> GroupPlanner<'a> {
         placer
     }
 
-    /// The node that has the slot's sticky disk. A canary that was never promoted has had none.
-    fn home_of_disk(&self, index: u32) -> Option<&'a str> {
-        let earlier =
-            self.allocations.iter().rfind(|it| it.spec.index == index && it.status.acknowledged && !it.spec.canary);
-        earlier.map(|it| &*it.spec.node_name)
+    /// The allocation that has the slot's sticky disk. A canary that was never promoted has had none.
+    fn holder_of_disk(&self, index: u32) -> Option<&'a AllocationRecord> {
+        let mut latest_first = self.allocations.iter().copied().rev();
+        latest_first.find(|it| it.status.acknowledged && !it.spec.canary && self.roster.index_of(it) == index)
     }
 
     /// Returns whether there was room.
@@ -219,7 +218,8 @@ impl<'a> GroupPlanner<'a> {
         let hash = short_hash(&(&job.uid, &group.name, &slot, serial, role == Role::Canary));
         let name = format!("{}-{}-{slot}-{hash:.8}", job.name, group.name);
         let retry = if role == Role::Canary { &self.canary_ledger } else { &self.ledger }.retry_of(index);
-        let disk = (group.ephemeral_disk.sticky && own_node.is_none()).then(|| self.home_of_disk(index)).flatten();
+        let earlier = group.ephemeral_disk.sticky.then(|| self.holder_of_disk(index)).flatten();
+        let disk = earlier.filter(|_| own_node.is_none()).map(|it| &*it.spec.node_name);
         let leaning = match (retry, disk) {
             (Some(retry), Some(node)) if retry.attempts.saturating_add(retry.setbacks) <= STICKY_ATTEMPTS => {
                 Leaning::Toward(node)
@@ -235,6 +235,8 @@ impl<'a> GroupPlanner<'a> {
         let mut metadata = of_allocation(&job.namespace, &job.name, &job.uid, &group.name, name);
         let parent = context.job.parent.as_ref().map(|parent| (PARENT_LABEL.into(), parent.name.to_string()));
         metadata.labels.get_or_insert_default().extend(parent);
+        let inherits = role != Role::Canary && earlier.is_some_and(|it| it.template().group.ephemeral_disk.sticky);
+        metadata.labels.get_or_insert_default().extend(inherits.then(|| (INHERITS_DISK_LABEL.into(), "true".into())));
         let spec = AllocationSpec {
             node_name: node,
             index: if own_node.is_some() { 0 } else { index },

@@ -2,7 +2,8 @@
 
 use drover_schemas::names::{CONTENTS_FINALIZER, FOREGROUND_FINALIZER, ORPHAN_FINALIZER};
 use drover_schemas::protocol::{Verb, Write};
-use drover_schemas::{Event, Kind, Namespace, OwnerReference, Secret};
+use drover_schemas::rbac::{Role, RoleBinding, ServiceAccount};
+use drover_schemas::{ConfigMap, Event, Kind, Namespace, OwnerReference, Secret};
 use serde_json::json;
 
 use crate::view::{Handle, Ownership};
@@ -11,6 +12,9 @@ use crate::{Config, Now, Plan, View};
 pub(crate) fn plan(view: &View, uid: &str, config: &Config, now: Now) -> Plan {
     let (mut plan, ownership) = (Plan::default(), &view.ownership);
     let Some(object) = ownership.get(uid) else { return plan };
+    if outlasts_tasks(ownership, object) {
+        return plan;
+    }
     if object.kind == Kind::of::<Secret>() && is_gone(ownership, &object.namespace) && view.has_volume_with(object) {
         // The volume cannot be detached without its credentials.
         plan.wake_in(std::time::Duration::from_secs(1));
@@ -34,6 +38,21 @@ pub(crate) fn plan(view: &View, uid: &str, config: &Config, now: Now) -> Plan {
 
 pub(crate) fn is_gone(ownership: &Ownership, namespace: &str) -> bool {
     ownership.namespace(namespace).is_none_or(|home| home.deleting)
+}
+
+/// A task may use these until it has ended, so a namespace that is deleted loses them after its allocations.
+fn outlasts_tasks(ownership: &Ownership, object: &Handle) -> bool {
+    let used = [
+        Kind::of::<Secret>(),
+        Kind::of::<ConfigMap>(),
+        Kind::of::<ServiceAccount>(),
+        Kind::of::<Role>(),
+        Kind::of::<RoleBinding>(),
+    ];
+    ownership.has_allocations(&object.namespace)
+        && is_gone(ownership, &object.namespace)
+        && !object.deleting
+        && used.contains(&object.kind)
 }
 
 // The view is one moment of the whole store, so an owner that it lacks is gone and not merely late.

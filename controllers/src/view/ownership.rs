@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use drover_schemas::protocol::{Verb, Write};
-use drover_schemas::{Kind, Namespace, OwnerReference, Time};
+use drover_schemas::{Allocation, Kind, Namespace, OwnerReference, Time};
 use indexmap::IndexSet;
 use serde::Serialize;
 use serde_json::json;
@@ -75,6 +75,8 @@ pub(crate) struct Ownership {
     dependents: Index,
     /// By the name of their namespace, which need not exist.
     contents: Index,
+    /// Those of the contents that are allocations.
+    allocations: Index,
     namespaces: HashMap<String, Arc<Handle>>,
 }
 
@@ -116,6 +118,10 @@ impl Ownership {
         self.contents.get(namespace).next().is_none()
     }
 
+    pub fn has_allocations(&self, namespace: &str) -> bool {
+        self.allocations.get(namespace).next().is_some()
+    }
+
     pub(super) fn apply(&mut self, handle: &Arc<Handle>, exists: bool, due: &mut impl FnMut(Key)) {
         let uid = &handle.uid;
         let before = if exists { self.objects.insert(uid.clone(), handle.clone()) } else { self.objects.remove(uid) };
@@ -135,6 +141,15 @@ impl Ownership {
         for (handle, present) in before.iter().map(|before| (before, false)).chain(exists.then_some((handle, true))) {
             handle.owners.iter().for_each(|owner| self.dependents.set(&owner.uid, uid, present));
             self.contents.set(&handle.namespace, uid, present);
+        }
+        if handle.kind == Kind::of::<Allocation>() {
+            self.allocations.set(&handle.namespace, uid, exists);
+            // What the tasks of a deleted namespace use has waited for the last of them.
+            if !self.has_allocations(&handle.namespace)
+                && self.namespace(&handle.namespace).is_none_or(|home| home.deleting)
+            {
+                self.contents.get(&handle.namespace).for_each(|uid| due(Key::Object(uid.clone())));
+            }
         }
 
         let owners = before.iter().chain([handle]).flat_map(|handle| &handle.owners).map(|owner| self.get(&owner.uid));

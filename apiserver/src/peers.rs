@@ -10,7 +10,7 @@ use std::time::Duration;
 use axum::body::Body;
 use drover_client::{Access, Client, Deadlines, Error, ServerUrl, Trust, stream_body};
 use drover_schemas::names::{DEFAULT_NAMESPACE, SYSTEM_NAMESPACE};
-use drover_schemas::protocol::{PEER_URLS_ANNOTATION, SERVER_LEASE_PREFIX};
+use drover_schemas::protocol::{LOG_VERSION, LOG_VERSION_HEADER, PEER_URLS_ANNOTATION, SERVER_LEASE_PREFIX};
 use drover_schemas::{Kind, Lease};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
@@ -144,6 +144,7 @@ impl Peer {
         let mut request = Client::request(method, path, None::<&()>).map_err(ApiError::internal)?;
         *request.body_mut() = stream_body(body.into_data_stream().map_err(std::io::Error::other));
         request.headers_mut().insert(ADDRESSEE_HEADER, self.name.clone());
+        request.headers_mut().insert(LOG_VERSION_HEADER, LOG_VERSION.into());
         request.extensions_mut().insert(Deadlines::QUIET);
         match self.client.send(request).await {
             Ok(response) => Ok(response.map(Body::new)),

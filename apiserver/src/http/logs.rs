@@ -16,7 +16,7 @@ use drover_schemas::protocol::{
 use drover_schemas::{Allocation, Kind, Namespace, Node, Time};
 use futures::{StreamExt, stream};
 use http::header::CONTENT_TYPE;
-use http::{Method, StatusCode, Uri};
+use http::{HeaderMap, Method, StatusCode, Uri};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -45,7 +45,8 @@ struct Hint {
 }
 
 pub(super) async fn read(request: &Arc<Request>, target: &Target, uri: &Uri) -> Result<Response, ApiError> {
-    let (api, options): (_, LogOptions) = (&request.api, parameters(uri)?);
+    let (api, mut options): (_, LogOptions) = (&request.api, parameters(uri)?);
+    options.framed &= can_take_frames(&request.head.headers);
     if options.since_seconds.is_some() && options.since_time.is_some() {
         return Err(ApiError::bad_request("give either sinceSeconds or sinceTime"));
     }
@@ -83,6 +84,11 @@ pub(super) async fn read(request: &Arc<Request>, target: &Target, uri: &Uri) -> 
         response.headers_mut().insert(LOG_VERSION_HEADER, LOG_VERSION.into());
     }
     Ok(response)
+}
+
+/// A server that names no version drops it from the answer too, so its client would print the frames as output.
+fn can_take_frames(headers: &HeaderMap) -> bool {
+    !headers.contains_key(ADDRESSEE_HEADER) || headers.contains_key(LOG_VERSION_HEADER)
 }
 
 fn is_from_peer(request: &Request) -> bool {
@@ -195,4 +201,19 @@ async fn ask_peer(peer: &Peer, search: &LogSearch) -> Result<FoundLogs, ApiError
     let query = serde_urlencoded::to_string(search).map_err(ApiError::bad_request)?;
     let uri: Uri = format!("{LOGS_PATH}/{}?{query}", search.namespace).parse().map_err(ApiError::bad_request)?;
     body::json(&body::bytes(peer.pass_on(Method::GET, &uri, Body::empty()).await?, body::MAX_BATCH_BYTES).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_gets_frames_only_if_it_names_its_version() {
+        let mut headers = HeaderMap::new();
+        assert!(can_take_frames(&headers));
+        headers.insert(ADDRESSEE_HEADER, http::HeaderValue::from_static("server"));
+        assert!(!can_take_frames(&headers));
+        headers.insert(LOG_VERSION_HEADER, LOG_VERSION.into());
+        assert!(can_take_frames(&headers));
+    }
 }

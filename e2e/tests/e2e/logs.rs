@@ -77,6 +77,25 @@ fn a_container_without_its_attached_process_is_logged_from_dockers_copy() {
 }
 
 #[test]
+fn what_docker_rotates_away_before_its_copy_is_first_read_is_announced() {
+    let Some(mut bench) = Bench::of("docker", &[]) else { return };
+    let logging = json!({"type": "local", "config": {"max-size": "16k", "max-file": "2"}});
+    let job = bench.job(batch("j", 1, &format!("{}; seq 20000", shared_gate("go"))));
+    bench.cluster.apply(&job.with_task(json!({"config": {"logging": logging}})));
+    until("it runs", || !bench.cluster.api.pids("j").is_empty());
+    let task = bench.cluster.api.pids("j")[0];
+    bench.cluster.agent("a").kill();
+    let own = drover_node_agent::remains::supervisors(&bench.cluster.sandbox.path("a"));
+    own.into_iter().for_each(|pid| processes::send(pid.cast_unsigned(), Signal::SIGKILL));
+    bench.open_gate("go");
+    until("it has ended", || !processes::is_alive(task));
+    bench.cluster.restart_agent("a");
+    bench.cluster.api.await_phase("j", JobPhase::Complete);
+    let read = logs(&bench.cluster, &["j"]);
+    assert!(read.stderr.contains("Docker's copy was full") && read.stdout.ends_with("\n20000\n"), "{}", read.stderr);
+}
+
+#[test]
 fn the_latest_run_is_shown_whichever_has_succeeded_or_been_collected() {
     let cluster = Cluster::start_with(Store::Embedded, 1, &["--gc-after", "2s"]);
     let run = |count, script| cluster.try_apply(&batch("once", count, script).with_group(once()), &["--wait"]);

@@ -11,6 +11,7 @@ mod ending;
 mod images;
 mod mount;
 mod output;
+mod rotation;
 mod stop;
 mod streams;
 

@@ -21,7 +21,7 @@ use jiff::{SignedDuration, Timestamp};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
-use super::Failure;
+use super::{Failure, rotation};
 use crate::driver::{RunId, RunSpec, Spawner};
 use crate::logs::attach::{Attach, Copied};
 use crate::logs::{self, LogFiles, LogWriter, STREAMS, Tag, index_of};
@@ -211,13 +211,17 @@ impl Poller {
             let mut batches = pin!(docker.logs(name, Some(options)).chunks(RECORDS_AT_ONCE));
             let mut batch = batches.next().await;
             let is_whole = tail.is_none_or(|tail| batch.as_ref().map_or(0, Vec::len) < tail.min(RECORDS_AT_ONCE));
-            if let Some((time, stream, _)) = batch.iter().flatten().flatten().find_map(parse) {
+            let first = batch.iter().flatten().flatten().find_map(parse).map(|(time, stream, _)| (time, stream));
+            if let Some((time, stream)) = first {
                 let known = self.marks[index_of(stream)].time;
                 if time >= known && !is_whole {
                     continue;
                 }
                 if time > known && self.has_copied {
                     let message = "output is missing here: Docker rotated its copy away before the agent had read it";
+                    let _ = self.log.announce_gap(&time.to_string(), message);
+                } else if time > known && may_have_rotated_past(docker, name, self.marks).await? {
+                    let message = "output may be missing here: Docker's copy was full before the agent first read it";
                     let _ = self.log.announce_gap(&time.to_string(), message);
                 }
             }
@@ -255,6 +259,26 @@ impl Poller {
         self.log.append(&format!("{time:.9}"), stream, &text);
         (self.newest, self.has_copied) = (self.newest.max(time), true);
     }
+}
+
+/// For a log that has nothing from Docker's copy yet, and so no record by which a gap would show.
+async fn may_have_rotated_past(docker: &bollard::Docker, name: &str, marks: [Mark; 2]) -> Result<bool, Failure> {
+    let host = docker.inspect_container(name, None).await?.host_config;
+    let mut left = rotation::least_after_loss(&host.and_then(|it| it.log_config?.config).unwrap_or_default());
+    let options =
+        LogsOptions { stdout: true, stderr: true, timestamps: true, tail: "all".into(), ..Default::default() };
+    let mut records = pin!(docker.logs(name, Some(options)));
+    while let Some(record) = records.next().await {
+        let record = record?;
+        if parse(&record).is_some_and(|(time, stream, _)| time <= marks[index_of(stream)].time) {
+            return Ok(false);
+        }
+        left = left.saturating_sub(rotation::most_stored(record.as_ref()));
+        if left == 0 {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn parse(record: &LogOutput) -> Option<(Timestamp, LogStream, &[u8])> {

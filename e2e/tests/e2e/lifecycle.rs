@@ -231,3 +231,19 @@ fn a_loop_of_restarts_backs_off_and_raises_a_warning() {
         job.status.conditions.holds(Condition::READY) && job.status.groups[0].reason.is_empty()
     });
 }
+
+#[test]
+fn a_command_in_a_container_ends_with_its_children_when_its_client_leaves() {
+    let Some(bench) = crate::drivers::Bench::of("docker", &[]) else { return };
+    let cluster = &bench.cluster;
+    cluster.apply_and_wait(&bench.job(service("j", 1, STAY)).with_task(json!({"killSignal": "SIGKILL"})));
+    let task = cluster.api.pids("j");
+    let script = "(sleep 777 &); setsid sleep 777 & echo begun; sleep 777";
+    let mut client = cluster.spawn("exec", &["exec", "j", "--", "sh", "-c", script]);
+    client.await_output("begun");
+    let is_left = || cluster.run(&["exec", "j", "--", "ps"]).succeeds().contains("sleep 777");
+    assert!(is_left());
+    client.kill();
+    until("none of it is left", || !is_left());
+    assert_eq!(cluster.api.pids("j"), task);
+}

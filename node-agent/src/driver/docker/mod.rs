@@ -3,6 +3,7 @@
 //! A run's container has a name that follows from the run, so creating it twice collides. The run's `launched` file is
 //! written before the container is started, and its `ended` file before the container is removed.
 
+mod abandoned;
 mod address;
 mod anchor;
 mod cleanup;
@@ -59,6 +60,7 @@ pub(crate) struct Docker {
     images: Images,
     spawner: Arc<Spawner>,
     signals: Signals,
+    execs_are_out_of_reach: Arc<AtomicBool>,
     /// Whether the agent offers this driver.
     pub(super) is_offered: bool,
     /// Where Docker keeps images, once it has said.
@@ -137,9 +139,15 @@ impl Docker {
             spawner,
             images,
             signals,
+            execs_are_out_of_reach: Arc::default(),
             is_offered: false,
             root: OnceLock::new(),
         }
+    }
+
+    /// Whether a command in a container ends when it is given up, going by the last one that was.
+    pub fn can_end_execs(&self) -> bool {
+        !self.execs_are_out_of_reach.load(Ordering::Relaxed)
     }
 
     fn connect(&self) -> Result<bollard::Docker, Failure> {
@@ -370,7 +378,7 @@ impl Driver for Docker {
     }
 
     async fn exec(&self, id: RunId, _: RunSpec, terminal: Terminal) -> Result<i32, String> {
-        async { streams::exec(&self.connect()?, &container::name(&id), terminal).await }
+        async { streams::exec(&self.connect()?, &container::name(&id), terminal, &self.execs_are_out_of_reach).await }
             .await
             .map_err(|failure| failure.to_string())
     }

@@ -1,5 +1,8 @@
 //! What flows out of a container and into it: exec sessions, and its usage.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use bollard::container::LogOutput;
 use bollard::exec::StartExecResults;
 use bollard::models::{ContainerStatsResponse, ExecConfig};
@@ -11,9 +14,15 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::io::AsyncWriteExt;
 
 use super::Failure;
+use super::abandoned::Guard;
 use crate::driver::Terminal;
 
-pub(super) async fn exec(docker: &bollard::Docker, name: &str, terminal: Terminal) -> Result<i32, Failure> {
+pub(super) async fn exec(
+    docker: &bollard::Docker,
+    name: &str,
+    terminal: Terminal,
+    is_out_of_reach: &Arc<AtomicBool>,
+) -> Result<i32, Failure> {
     let Terminal { options, input: mut frames, output: to_client } = terminal;
     let (yes, env) = (Some(true), options.tty.then(|| vec!["TERM=xterm".to_owned()]));
     let (cmd, tty) = (Some(options.command), Some(options.tty));
@@ -27,6 +36,8 @@ pub(super) async fn exec(docker: &bollard::Docker, name: &str, terminal: Termina
         ..ExecConfig::default()
     };
     let id = docker.create_exec(name, config).await?.id;
+    let guard =
+        Guard { docker: docker.clone(), exec: id.clone(), has_ended: false, is_out_of_reach: is_out_of_reach.clone() };
     let start = bollard::exec::StartExecOptions { tty: options.tty, ..Default::default() };
     let StartExecResults::Attached { mut output, mut input } = docker.start_exec(&id, Some(start)).await? else {
         return Err(Failure::Refused("Docker did not attach to the command".into()));
@@ -59,10 +70,12 @@ pub(super) async fn exec(docker: &bollard::Docker, name: &str, terminal: Termina
         }
         Err(Failure::Refused("it does not end".into()))
     };
-    tokio::select! {
+    let code = tokio::select! {
         outcome = work => outcome,
         () = feed => Err(Failure::Refused("the client has left".into())),
-    }
+    }?;
+    guard.dismiss();
+    Ok(code)
 }
 
 pub(super) async fn usage(docker: &bollard::Docker, name: &str) -> Result<Usage, Failure> {

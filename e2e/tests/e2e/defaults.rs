@@ -1,5 +1,6 @@
 //! What a task gets when its job says nothing.
 
+use drover_e2e::docker::Image;
 use drover_e2e::{Cluster, Store, binary, has_root, processes, until};
 use http::Method;
 use nix::sys::signal::Signal;
@@ -66,23 +67,47 @@ fn a_container_is_stopped_by_its_images_signal_unless_the_task_names_one() {
     }
 }
 
+/// Pushes a new build under `name`, and returns its id.
+fn push(image: &Image, name: &str, build: &str) -> String {
+    let draft = format!("{}-draft", image.name);
+    let earlier = image.docker(&["images", "--quiet", name]).succeeds();
+    let id = image.variant(&draft, &format!("ENV BUILD={build}"));
+    for args in [&["tag", &draft, name][..], &["push", name], &["rmi", name, &draft]] {
+        image.docker(args).succeeds();
+    }
+    // The node is left as a push from another machine would leave it.
+    earlier.lines().for_each(|earlier| drop(image.docker(&["tag", earlier, name]).succeeds()));
+    id
+}
+
+#[test]
+fn an_image_that_force_pull_replaces_is_collected() {
+    let Some(bench) = Bench::of("docker", &["--keep-images", "0"]) else { return };
+    let (cluster, image) = (&bench.cluster, bench.image.as_ref().unwrap());
+    let (_registry, remote) = image.publish(cluster.sandbox.root());
+    let name = format!("{}:stable", remote.rsplit_once(':').unwrap().0);
+    let [first, second] = ["first", "second"].map(|build| {
+        let id = push(image, &name, build);
+        let config =
+            json!({"image": name, "forcePull": true, "auth": {"username": "tester", "password": "open-sesame"}});
+        let task = json!({"config": config, "killSignal": "SIGKILL"});
+        cluster.apply_and_wait(&bench.job(service(build, 1, &format!("echo $BUILD; {STAY}"))).with_task(task));
+        bench.await_log(build, build);
+        id
+    });
+    let has = |id: &str| image.docker(&["image", "inspect", id]).code == Some(0);
+    assert!(has(&first));
+    cluster.run(&["delete", "job", "first"]).succeeds();
+    until("the replaced image is collected", || !has(&first));
+    assert!(has(&second));
+}
+
 #[test]
 fn latest_is_pulled_again_what_it_replaces_is_collected_and_without_its_registry_the_nodes_copy_runs() {
     let Some(bench) = Bench::of("docker", &["--keep-images", "0"]) else { return };
     let (cluster, image) = (&bench.cluster, bench.image.as_ref().unwrap());
     let (mut registry, remote) = image.publish(cluster.sandbox.root());
     let untagged = remote.rsplit_once(':').unwrap().0;
-    let push = |tag: &str, build: &str| {
-        let (name, draft) = (format!("{untagged}:{tag}"), format!("{}-draft", image.name));
-        let earlier = image.docker(&["images", "--quiet", &name]).succeeds();
-        let id = image.variant(&draft, &format!("ENV BUILD={build}"));
-        for args in [&["tag", &draft, &name][..], &["push", &name], &["rmi", &name, &draft]] {
-            image.docker(args).succeeds();
-        }
-        // The node is left as a push from another machine would leave it.
-        earlier.lines().for_each(|earlier| drop(image.docker(&["tag", earlier, &name]).succeeds()));
-        id
-    };
     let run = |job: &str, name: &str| {
         let config = json!({"image": name, "auth": {"username": "tester", "password": "open-sesame"}});
         let task = json!({"config": config, "killSignal": "SIGKILL"});
@@ -90,9 +115,9 @@ fn latest_is_pulled_again_what_it_replaces_is_collected_and_without_its_registry
         bench.await_log(job, "\n");
         bench.logs(job)
     };
-    let first = push("latest", "first");
+    let first = push(image, &format!("{untagged}:latest"), "first");
     assert_eq!(run("one", untagged), "first\n");
-    let second = push("latest", "second");
+    let second = push(image, &format!("{untagged}:latest"), "second");
     assert_eq!(run("two", &format!("{untagged}:latest")), "second\n");
     registry.kill();
     assert_eq!(run("three", untagged), "second\n");

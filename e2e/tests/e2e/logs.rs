@@ -48,6 +48,11 @@ fn each_byte_of_a_process_is_logged_once() {
 }
 
 #[test]
+fn each_byte_of_an_isolated_process_is_logged_once() {
+    Bench::of("exec", &[]).into_iter().for_each(each_byte_is_logged_once_across_rotations_and_while_the_agent_is_down);
+}
+
+#[test]
 fn each_byte_of_a_container_is_logged_once() {
     Bench::of("docker", &[])
         .into_iter()
@@ -248,4 +253,22 @@ fn logs_are_read_by_time_and_by_run() {
             cluster.api.refusal(Method::GET, &format!("allocations/{name}/log?{query}"), &Value::Null);
         assert!(code == 400 && message.contains(complaint), "{query}: {code} {message}");
     }
+}
+
+#[test]
+fn a_tail_reads_only_the_end_of_a_large_file() {
+    let mut cluster = Cluster::start(Store::Embedded, 1);
+    let job = batch("j", 1, "yes $(printf %0999d 0) | head -n 24000; echo last");
+    cluster.apply_and_wait(&job.with_task(json!({"logs": {"maxFiles": 1, "maxFileSize": "32Mi"}})));
+    let counters = format!("/proc/{}/io", cluster.agent("a").pid());
+    let bytes_read = || {
+        let text = std::fs::read_to_string(&counters).unwrap();
+        text.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse::<u64>().unwrap()
+    };
+    let before = bytes_read();
+    assert_eq!(logs(&cluster, &["j", "--tail", "1"]).succeeds(), "last\n");
+    let after = bytes_read();
+    assert!(after - before < 6_000_000, "it has read {} bytes", after - before);
+    // The counter does see a log being read.
+    assert!(logs(&cluster, &["j"]).succeeds().len() > 24_000_000 && bytes_read() - after > 24_000_000);
 }

@@ -146,7 +146,7 @@ pub(crate) struct NodeArgs {
     /// A folder that jobs of any namespace may mount as a volume. End it with :ro to allow only reading
     #[arg(long = "host-volume", value_name = "NAME=PATH", value_parser = host_volume)]
     pub host_volumes: Vec<(String, HostVolume)>,
-    /// Answer DNS queries for NAME.service.drover and .consul there. Containers use an address with port 53
+    /// Answer DNS queries for NAME.service.drover and .consul there, to anyone who asks. Containers use an address with port 53
     #[arg(long, value_name = "ADDRS", value_delimiter = ',', value_parser = dns_address)]
     pub dns: Vec<SocketAddr>,
     /// Where it forwards this machine's queries for other names [default: the name servers of /etc/resolv.conf]
@@ -173,7 +173,7 @@ pub(crate) struct NodeArgs {
     /// How long to keep the logs of finished allocations, their folders until they are collected, and unused images and artifacts
     #[arg(long, value_name = "DURATION", default_value = "24h")]
     pub keep_for: Duration,
-    /// How many finished allocations keep their folders and logs
+    /// How many finished allocations keep their folders and logs. The logs of collected ones count too
     #[arg(long, value_name = "COUNT", default_value = "1000")]
     pub keep_allocs: usize,
     /// How many unused images to keep, of those that the agent has pulled

@@ -85,7 +85,7 @@ pub(crate) enum Command {
     /// Cordon, drain, label or reset nodes
     #[command(subcommand)]
     Node(NodeCommand),
-    /// Take a volume from a lost node, or delete one with its data
+    /// Take a volume from a lost node, accept an empty one, or delete one with its data
     #[command(subcommand)]
     Volume(VolumeCommand),
     /// Launch a parameterized job

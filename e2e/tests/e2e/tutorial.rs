@@ -67,7 +67,7 @@ fn every_link_of_the_manual_leads_somewhere_and_every_page_is_listed() {
     let unlisted =
         pages.iter().filter(|page| !contents.contains(&format!("(docs/{})", page.file_name().unwrap().display())));
     faults.extend(unlisted.map(|page| format!("the README lacks {}", page.display())));
-    for page in pages.iter().chain([&readme]) {
+    for page in pages.iter().chain([&readme, &repository().join("CHANGELOG.md")]) {
         let text = std::fs::read_to_string(page).unwrap();
         let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
         for link in links.filter(|link| !link.contains("://")) {

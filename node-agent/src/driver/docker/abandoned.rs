@@ -28,7 +28,7 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub fn dismiss(mut self) {
+    pub fn dismiss(&mut self) {
         self.has_ended = true;
     }
 }

@@ -36,7 +36,7 @@ pub(super) async fn exec(
         ..ExecConfig::default()
     };
     let id = docker.create_exec(name, config).await?.id;
-    let guard =
+    let mut guard =
         Guard { docker: docker.clone(), exec: id.clone(), has_ended: false, is_out_of_reach: is_out_of_reach.clone() };
     let start = bollard::exec::StartExecOptions { tty: options.tty, ..Default::default() };
     let StartExecResults::Attached { mut output, mut input } = docker.start_exec(&id, Some(start)).await? else {

@@ -13,6 +13,7 @@ mod certificates;
 mod cluster;
 mod credentials;
 mod data_dir;
+mod earlier;
 mod error;
 mod heartbeats;
 mod http;

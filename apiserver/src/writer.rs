@@ -12,9 +12,9 @@ use crate::cache::{Encoded, Object, encode};
 use crate::error::ApiError;
 use crate::limits::WeakMap;
 use crate::mutation::{Action, Decision, Intent, Part};
-use crate::offload;
 use crate::storage::{Fence, Storage, object_key};
 use crate::store::Version;
+use crate::{earlier, offload};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
@@ -125,8 +125,12 @@ impl Writer {
         let before = self.storage.cache.get(intent.kind, &intent.namespace, &intent.name);
         let is_new = before.is_none();
         let decide = || {
-            let stored = before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
-            let decision = intent.decide(stored, Time::now())?;
+            let stored: Option<Value> =
+                before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
+            let decision = match earlier::restricts(intent.kind, &self.storage.cache) {
+                true => earlier::without_new_fields(intent.decide(stored.clone(), Time::now())?, stored.as_ref()),
+                false => intent.decide(stored, Time::now())?,
+            };
             if let Decision::Put(after) = &decision {
                 vet(before.as_deref(), after)?;
             }

@@ -69,7 +69,7 @@ fn instances<'a>(view: &'a View, name: &'a Named) -> Option<ServiceSpec> {
         };
         let health = match view.nodes.get(&spec.node_name).is_some_and(|node| node.is_accounted_for()) {
             true if reported.healthy => Health::Healthy,
-            true if reported.restarting => Health::Restarting,
+            true if reported.restarting && !view.has_earlier_server() => Health::Restarting,
             _ => Health::Unhealthy,
         };
         let filled = |tag: &str| {

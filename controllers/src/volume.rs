@@ -31,6 +31,10 @@ pub(crate) fn plan(view: &View, name: &Named) -> Plan {
     if !volume.handle.deleting && status.phase == VolumePhase::Ready {
         grant(view, name, volume, &mut status);
     }
+    // Such a server would refuse every change to the Volume. A record that exists is kept, since it guards the data.
+    if view.has_earlier_server() && volume.status.folder.is_none() {
+        status.folder = None;
+    }
     let wait = waiting_for(view, volume, &status);
     if volume.handle.deleting && wait.is_none() {
         plan.writes

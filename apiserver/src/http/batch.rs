@@ -14,11 +14,11 @@ use crate::access::{Identity, is_on_node};
 use crate::cache::Object;
 use crate::error::ApiError;
 use crate::mutation::new_uid;
-use crate::offload;
 use crate::rules::intent_of;
 use crate::shortcut::Shortcut;
 use crate::store::Version;
 use crate::writer::Options;
+use crate::{earlier, offload};
 
 /// How much of one request is held as JSON trees, which take many times the memory of their text.
 const PARSED_AT_ONCE: usize = 512 << 10;
@@ -31,8 +31,11 @@ pub(super) async fn serve(request: &Request, body: Body) -> Result<Response, Api
     }
     let (options, shortcut) = (options(request)?, &Shortcut::default());
     let room = &Semaphore::new(PARSED_AT_ONCE);
+    let is_restricted = earlier::restricts(Kind::of::<Allocation>(), &request.api.writer.storage.cache);
     let results = writes.iter().map(|write| async move {
-        let outcome = match the_short_way(request, write, options, shortcut).await {
+        // Only the long way leaves out what a server of the last release would refuse.
+        let short = if is_restricted { Ok(None) } else { the_short_way(request, write, options, shortcut).await };
+        let outcome = match short {
             // Boxed, so that the writes that do without it do not carry its size.
             Ok(None) => Box::pin(the_long_way(request, write, options, room)).await,
             decided => decided,

@@ -43,7 +43,12 @@ impl View {
         let is_dead = exists && live.is_none() && object.name().starts_with(SERVER_LEASE_PREFIX);
         let renewed = renew_time.map_or(handle.created, |time| time.0.into());
         set(&mut self.dead_servers, object.name(), is_dead.then_some((handle, renewed)));
+        let had_earlier_server = self.has_earlier_server();
         set(&mut self.servers, object.name(), live.filter(|_| exists));
+        if had_earlier_server && !self.has_earlier_server() {
+            // The folders of host volumes can be recorded now.
+            self.volumes.keys().cloned().map(Key::Volume).for_each(&mut *due);
+        }
         due(Key::Nodes);
         Ok(())
     }

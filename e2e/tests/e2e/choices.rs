@@ -79,3 +79,32 @@ fn the_credential_of_a_deleted_node_is_collected_and_that_of_one_which_is_down_s
     until("the deleted node is shut out", || is_refused(&deleted));
     assert!(!is_refused(&down));
 }
+
+#[test]
+fn nothing_that_a_running_server_of_the_last_release_would_refuse_is_stored_until_it_has_gone() {
+    const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/drover-system/leases";
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let level = (drover_schemas::SPEC_LEVEL - 1).to_string();
+    let annotations = json!({"drover.dev/silent-nodes": "", "drover.dev/spec-level": level});
+    let lease = json!({
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": "server-old", "annotations": annotations},
+        "spec": {"leaseDurationSeconds": 3600},
+    });
+    cluster.api.call(Method::POST, LEASES, &lease);
+    let template = json!({"destination": "local/s", "changeMode": "noop", "data": "{{ (secret \"s\").Data.key }}"});
+    let reader = service("reader", 1, STAY).with_task(json!({"templates": [template]}));
+    cluster.apply(&json!([secret("s", "first-text"), volume("data", json!({}))]));
+    cluster.apply_and_wait(&mounting(reader, json!({"source": "data"}), "data"));
+    let has_delivery = || !cluster.api.running("reader")[0].status.delivery.versions.is_empty();
+    let folder = || cluster.api.get("volumes/data")["status"]["folder"].take();
+    assert_eq!((has_delivery(), folder()), (false, Value::Null));
+
+    let pids = cluster.api.pids("reader");
+    cluster.api.call(Method::DELETE, &format!("{LEASES}/server-old"), &Value::Null);
+    until("the folder is recorded", || folder()["state"] == "Present" && folder()["id"].is_string());
+    cluster.apply(&secret("s", "second-text"));
+    until("the delivery is recorded", has_delivery);
+    assert_eq!(cluster.api.pids("reader"), pids);
+}

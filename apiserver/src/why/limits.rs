@@ -48,8 +48,9 @@ impl Inquiry<'_> {
             let text = format!("task {}, {}: {}", task.name, self.when(event.time), event.message);
             Lead::new(Well, &event.kind, &about, text)
         };
+        let group = &allocation.spec.group;
         let advice =
-            allocation.spec.group.tasks.iter().find(|it| it.name == task.name).map(|it| match it.cpu_limit() {
+            group.tasks.iter().find(|it| it.name == task.name).map(|it| match group.task_as_run(it).cpu_limit() {
                 Some(limit) => format!("Raise the task's resources.cpu from {limit}, or remove its cpuHardLimit."),
                 None => "The task has this limit from an earlier release. Restart it on an upgraded node.".into(),
             });

@@ -203,3 +203,32 @@ fn a_guest_boots_and_is_stopped_by_a_signal_or_by_its_power_button() {
     assert_eq!(Vec::from_iter(ends), [(TaskState::Stopped, Some(0)); 2]);
     assert!(!pids.into_iter().any(processes::is_alive));
 }
+
+#[test]
+fn a_container_has_its_hard_limit_although_the_stored_job_does_not_spell_it_out() {
+    if !has_docker() {
+        return;
+    }
+    let (image, mut cluster) = (Image::build(None), Cluster::start(Store::Embedded, 0));
+    cluster.add_agent("a", &["--drivers", "docker"]);
+    let file = r#"job "held" {
+      group "main" {
+        task "main" {
+          driver      = "docker"
+          kill_signal = "SIGKILL"
+          config {
+            image          = "IMAGE"
+            command        = "sleep"
+            args           = ["600"]
+            network_mode   = "none"
+            cpu_hard_limit = true
+          }
+        }
+      }
+    }"#;
+    cluster.try_apply(&file.replace("IMAGE", &image.name), &[]).succeeds();
+    until("it runs", || cluster.api.pids("held").len() == 1);
+    assert_eq!(cluster.api.job("held").spec.groups[0].tasks[0].config.cpu_hard_limit, None);
+    let quota = image.docker(&["inspect", "--format", "{{.HostConfig.CpuQuota}}", &image.containers()[0]]).succeeds();
+    assert_eq!(quota.trim(), "10000");
+}

@@ -80,9 +80,10 @@ impl Outline {
         // In place of one that is refused, so that the rest is still checked.
         let driver = driver.unwrap_or(Driver::Docker);
         let resources = resources::read(resources, driver, hard_limit, context.mhz_per_core);
-        // To Nomad, CPU is a share.
+        // To Nomad, CPU is a share. A limit is left unsaid, as it always was: the field is part of the process hash, so
+        // another spelling would replace the allocations of a file that has not changed. See `Group::task_as_run`.
         let is_shared = driver != Driver::RawExec && !has_cpu_limit && resources.get("cores").is_none();
-        config.set("cpuHardLimit", has_cpu_limit.then_some(true).or(is_shared.then_some(false)));
+        config.set("cpuHardLimit", is_shared.then_some(false));
 
         shared.wishes.read(&mut fields, false);
         let offer = |fields| Offer { fields, statics: statics.clone(), task: Some(label.value.clone()) };

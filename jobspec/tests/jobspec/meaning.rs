@@ -217,7 +217,35 @@ fn a_schedule_takes_the_full_names_of_days_and_months() {
 
 #[test]
 fn a_container_keeps_the_signal_and_the_cpu_limit_that_it_asks_for() {
-    let container =
-        task("driver = \"docker\"\nkill_signal = \"SIGTERM\"\nconfig {\nimage = \"i\"\ncpu_hard_limit = true\n}");
-    assert_eq!([&container["killSignal"], &container["config"]["cpuHardLimit"]], [&json!("SIGTERM"), &json!(true)]);
+    let container = |config: &str| {
+        let task = format!("driver = \"docker\"\nkill_signal = \"SIGTERM\"\nconfig {{\nimage = \"i\"\n{config}\n}}");
+        let group = as_carried(job(&file("", "", &task))["spec"].take());
+        let task = group.task_as_run(&group.tasks[0]);
+        (json!(task.kill_signal), task.cpu_limit().is_some())
+    };
+    assert_eq!(["cpu_hard_limit = true", ""].map(container), [(json!("SIGTERM"), true), (json!("SIGTERM"), false)]);
+}
+
+fn as_carried(spec: Value) -> drover_schemas::Group {
+    let spec: drover_schemas::JobSpec = serde_json::from_value(spec).unwrap();
+    spec.template(&spec.groups[0])
+}
+
+#[test]
+fn an_unchanged_file_needs_no_other_processes_or_agents_than_the_first_release_gave_it() {
+    let service = "service {\nname = \"web\"\nmeta { team = \"blue\" }\n}";
+    let task = "driver = \"docker\"\nkill_signal = \"SIGTERM\"\nconfig {\nimage = \"i\"\ncpu_hard_limit = true\n}";
+    let spec = job(&file("", service, task))["spec"].take();
+    // That release left out the limit, the signal and the meta.
+    let mut stored = spec.clone();
+    stored["groups"][0]["services"] = json!([{"name": "web"}]);
+    stored["groups"][0]["tasks"] = json!([{
+        "name": "t",
+        "driver": "docker",
+        "config": {"image": "i"},
+        "resources": {"memory": "300Mi"},
+    }]);
+    let [stored, applied] = [stored, spec].map(as_carried);
+    assert!(stored.task_as_run(&stored.tasks[0]).cpu_limit().is_some());
+    assert_eq!((applied.process_hash(), applied.level()), (stored.process_hash(), stored.level()));
 }

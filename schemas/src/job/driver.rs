@@ -71,6 +71,7 @@ pub struct TaskConfig {
     #[schemars(range(min = 1, max = 4_000_000))]
     pub pids_limit: Option<u32>,
     /// All but `raw_exec`: holds it to `resources.cpu` even on an idle node. Without it, that is its share of a busy one.
+    /// Default false, but true for `docker` with `compatibility: nomad`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_hard_limit: Option<bool>,
     /// `docker`: the image. It is pulled if the node lacks it, or if its tag is `latest` or left out.

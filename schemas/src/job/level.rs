@@ -30,14 +30,23 @@ impl JobSpec {
     pub fn level_with(&self, group: &Group) -> u32 {
         let has_crons = self.periodic.as_ref().is_some_and(|periodic| !periodic.crons.is_empty());
         let is_local = self.periodic.as_ref().is_some_and(|periodic| periodic.is_local());
-        self.template(group).level().max(if has_crons { 3 } else { 0 }).max(if is_local { 4 } else { 0 })
+        let has_meta = group.services.iter().any(|it| !(it.meta.is_empty() && it.canary_meta.is_empty()));
+        self.template(group).level().max(if has_crons { 3 } else { 0 }).max(if is_local || has_meta { 4 } else { 0 })
     }
 }
 
 impl Group {
-    /// The lowest level that has every field that this group sets.
+    /// The lowest level of an agent that can run this group.
     pub fn level(&self) -> u32 {
-        if self.services.iter().any(|service| service.needs_level_4(self)) {
+        // Only the controllers read a service's meta, so gaining some moves no allocation off an earlier agent.
+        let without_meta = |service: &GroupService| GroupService {
+            meta: Default::default(),
+            canary_meta: Default::default(),
+            ..service.clone()
+        };
+        if self.services.iter().any(|service| without_meta(service).needs_level_4(self))
+            || self.tasks.iter().any(Task::has_tiny_default_share)
+        {
             return 4;
         }
         if self.compatibility.is_some()

@@ -120,6 +120,11 @@ impl Task {
         (self.config.cpu_hard_limit.unwrap_or(false) && self.resources.cores == 0).then_some(self.resources.cpu)
     }
 
+    /// Before level 4 such a task had a limit, and one that is too small.
+    pub(super) fn has_tiny_default_share(&self) -> bool {
+        self.driver != Driver::RawExec && self.config.cpu_hard_limit.is_none() && self.resources.cpu < LEAST_CPU
+    }
+
     pub fn needs_grant(&self) -> bool {
         self.resources.cores > 0 || !self.resources.devices.is_empty()
     }
@@ -172,6 +177,16 @@ impl TaskEvent {
 }
 
 impl Group {
+    /// One of its tasks, with the default that depends on the job: a container of a Nomad job has a CPU limit unless it
+    /// says otherwise. That is how `cpu_hard_limit = true` is stored, and every other container of such a file says false.
+    pub fn task_as_run(&self, task: &Task) -> Task {
+        let mut task = task.clone();
+        if self.is_like_nomad() && task.driver == Driver::Docker {
+            task.config.cpu_hard_limit.get_or_insert(true);
+        }
+        task
+    }
+
     /// What one allocation reserves.
     pub fn resources(&self) -> Resources {
         let tasks = || self.tasks.iter().map(Task::reserved);

@@ -59,7 +59,7 @@ impl Group {
             check_task(task, job_type, &tasks.item(index), problems);
             check_meta(&task.meta, &tasks.item(index), problems);
             task.restart.iter().for_each(|policy| check_restart(policy, &tasks.item(index), problems));
-            task.check_resources(&tasks.item(index).field("resources"), problems);
+            self.task_as_run(task).check_resources(&tasks.item(index).field("resources"), problems);
             task.check_supplies(job_type, &tasks.item(index), problems);
             task.config.check(task.driver, self, &tasks.item(index).field("config"), problems);
         }

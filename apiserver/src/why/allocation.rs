@@ -205,3 +205,23 @@ impl Inquiry<'_> {
 fn after_colon(text: &str) -> String {
     if text.is_empty() { String::new() } else { format!(": {text}") }
 }
+
+#[cfg(test)]
+mod tests {
+    use drover_schemas::{AllocationSpec, ObjectMeta, Time};
+
+    use super::*;
+    use crate::cache::Cache;
+
+    #[test]
+    fn joining_a_network_and_isolating_are_usual_steps_and_no_trouble() {
+        let cache = Cache::new();
+        let inquiry = Inquiry { cache: &cache, now: Time::default(), may_ask: &|_, _, _| true };
+        let verdict_at = |step: &str| {
+            let mut allocation = Allocation::new(ObjectMeta::default(), AllocationSpec::default());
+            (allocation.status.phase, allocation.status.reason) = (AllocationPhase::Pending, step.into());
+            inquiry.wait_of(&allocation, "it").unwrap().verdict
+        };
+        assert_eq!(["Networking", "Isolating", "MissingKey"].map(verdict_at), [Waiting, Waiting, Troubled]);
+    }
+}

@@ -1,6 +1,6 @@
 //! Requests that could cost far more than their size. What they do cost is in the benchmark `costs`.
 
-use drover_e2e::{Cluster, Store};
+use drover_e2e::{Api, Cluster, Store};
 use http::Method;
 use serde_json::{Value, json};
 
@@ -65,4 +65,33 @@ fn a_strategic_patch_removes_sixty_thousand_keys() {
     let (path, patch) = (format!("{MAPS}/m"), json!({"data": keys(Value::Null)}).to_string());
     let (code, answer) = api.send(Method::PATCH, &path, "application/strategic-merge-patch+json", patch.as_bytes());
     assert_eq!((code, api.get(&path)["data"].take()), (200, json!({"kept": "1"})), "{answer:.300}");
+}
+
+#[test]
+fn probes_are_answered_while_long_requests_are_under_way() {
+    const ROUNDS: usize = 3;
+    let Cluster { api, .. } = &Cluster::start(Store::Embedded, 0);
+    let prober = Api::new(api.access.clone());
+    let probe = || assert_eq!(prober.send(Method::GET, "/livez", "", b"").0, 200);
+    probe();
+    let data = Value::from_iter((0..60_000).map(|number| (format!("k{number:05}"), json!(""))));
+    // More than the server has threads. Each has an object of its own, since the writers of one take turns.
+    let senders = 2 * std::thread::available_parallelism().map_or(2, usize::from).min(8);
+    let (say_done, done) = std::sync::mpsc::channel();
+    std::thread::scope(|threads| {
+        for sender in 0..senders {
+            let body = config_map(&format!("m{sender}")).with(json!({"data": data})).to_string();
+            let say_done = say_done.clone();
+            threads.spawn(move || {
+                for _ in 0..ROUNDS {
+                    let path = format!("{MAPS}?dryRun=All");
+                    say_done.send(api.send(Method::POST, &path, "application/json", body.as_bytes()).0).unwrap();
+                }
+            });
+        }
+        assert_eq!(done.recv().unwrap(), 201);
+        // If each had to wait for a long request, those would run out first.
+        (0..4 * ROUNDS).for_each(|_| probe());
+        assert!(1 + done.try_iter().count() < senders * ROUNDS, "the long requests have all ended before the probes");
+    });
 }

@@ -320,3 +320,45 @@ fn the_browser_is_started_with_the_link() {
     let link = eventually("the browser has the link", || Some(cluster.read("opened")).filter(|it| it.ends_with('\n')));
     assert!(link.contains("#ticket=") && ui.output().contains(&link), "{link}");
 }
+
+#[test]
+fn a_periodic_job_whose_launch_is_refused_needs_attention() {
+    if !has_chromium() {
+        return;
+    }
+    let cluster = Cluster::start(Store::Embedded, 0);
+    let yearly = json!({"spec": {"periodic": {"cron": "0 0 1 1 *"}}});
+    cluster.apply(&crate::manifests::batch("yearly", 1, "true").with(yearly));
+    let mut job = cluster.api.await_job("yearly", "is ready", |job| job.status.conditions.holds(Condition::READY));
+    let (browser, _ui) = signed_in(&cluster, &[]);
+    let script = "const job = JSON.parse(arguments[0]);
+        return import('/ui/model/standing.js').then(it => [it.ofJob(job).label, it.needsAttention(it.ofJob(job))])";
+    assert_eq!(browser.run(script, &[&json!(job).to_string()]), json!(["Scheduled", false]));
+    job.status.conditions.set(Condition::READY, false, "WriteRefused", "it is too large", Default::default());
+    assert_eq!(browser.run(script, &[&json!(job).to_string()]), json!(["Write refused", true]));
+}
+
+#[test]
+fn undo_chooses_the_version_and_the_count_that_the_command_does() {
+    if !has_chromium() {
+        return;
+    }
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let names = ["clicked", "typed"];
+    for (release, count) in [("old", 1), ("good", 1), ("buggy", 2)] {
+        let jobs = names.map(|name| service(name, count, STAY).with_task(json!({"env": {"V": release}})));
+        cluster.apply_and_wait(&json!(jobs));
+    }
+    for name in names {
+        cluster.run(&["restart", name, "--wait"]).succeeds();
+    }
+    cluster.run(&["rollout", "undo", "typed"]).succeeds();
+    let (browser, _ui) = signed_in(&cluster, &[]);
+    browser.go("jobs/default/clicked");
+    browser.act("Undo");
+    cluster.api.await_job("clicked", "has gone back", |job| job.status.version == 5);
+    let [clicked, typed] = names.map(|name| cluster.api.get(&format!("jobs/{name}"))["spec"].take());
+    assert_eq!(clicked, typed);
+    assert_eq!(clicked["groups"][0]["tasks"][0]["env"]["V"], "good");
+    assert_eq!(clicked["groups"][0]["count"], 1);
+}

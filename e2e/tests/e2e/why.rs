@@ -242,3 +242,24 @@ fn it_names_a_preemption_and_blames_nothing_that_is_in_order() {
     cluster.apply(&batch("later", 1, "true").with(json!({"spec": {"after": ["slow", "launcher"]}})));
     says(&cluster, "later", "AwaitingDependency", &["it waits for job slow to be complete"]);
 }
+
+#[test]
+fn it_names_a_crash_however_often_a_template_has_complained_since() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    // Each line complains in its own words, so that no complaint passes for a repetition.
+    let lines = Vec::from_iter((0..12).map(|line| format!("{{{{ keyOrDefault \"m/k{line}\" \"1\" | parseInt }}}}")));
+    let template = json!({"destination": "local/n", "changeMode": "noop", "data": lines.join("\n")});
+    let slowly = json!({"restart": {"delay": "10m", "maxDelay": "10m"}});
+    let crash = service("crash", 1, "exit 3").with_group(slowly).with_task(json!({"templates": [template]}));
+    cluster.apply(&json!([config_map("m"), crash]));
+    says(&cluster, "crash", "Crashing", &["code 3"]);
+    for line in 0..lines.len() {
+        cluster.apply(&config_map("m").with(json!({"data": {(format!("k{line}")): "text"}})));
+        let complaint = format!("line {}:", line + 1);
+        cluster.api.await_allocation("crash", "has the complaint", |it| {
+            it.status.tasks.iter().flat_map(|task| &task.events).any(|event| event.message.contains(&complaint))
+        });
+    }
+    let text = says(&cluster, "crash", "Crashing", &["code 3"]);
+    assert!(!text.contains("parseInt"), "{text}");
+}

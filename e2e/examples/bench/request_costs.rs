@@ -4,7 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use drover_e2e::{Api, Cluster, Store, processes};
+use drover_client::JoinToken;
+use drover_e2e::{Api, Cluster, Store, processes, until};
+use drover_schemas::protocol::{JOIN_PATH, Join};
 use http::Method;
 use serde_json::{Value, json};
 
@@ -16,6 +18,7 @@ const STRATEGIC: &str = "application/strategic-merge-patch+json";
 const KEYS: usize = 60_000;
 const BODY_BYTES: usize = 3_000_000;
 const REWRITES: usize = 500;
+const REMOVED: usize = 1000;
 /// The kernel counts CPU time in steps of 10 ms, so a request is repeated until it has taken this much.
 const ENOUGH_CPU_SECONDS: f64 = 0.5;
 const MOST_REPEATS: usize = 1000;
@@ -53,6 +56,8 @@ pub fn measure() -> Vec<Figure> {
     let [(few, _), (many, cluster)] = [REWRITES / 10, REWRITES].map(rewrites);
     figures.extend(compare("500 rewrites of a 1 MB object", [few, many]));
     figures.push(Figure::new("The store after those", "MB", &[settled_store(&cluster)]).aim(AtMost(SETTLED_STORE_MB)));
+    figures.extend(compare("Collecting 1,000 credentials of removed nodes", [REMOVED / 10, REMOVED].map(credentials)));
+    figures.extend(compare("Collecting 1,000 Leases of dead servers", [REMOVED / 10, REMOVED].map(leases)));
     figures
 }
 
@@ -194,4 +199,44 @@ fn settled_store(cluster: &Cluster) -> f64 {
         std::thread::sleep(Duration::from_secs(1));
     }
     megabytes()
+}
+
+/// From the nodes' joining until their credentials are refused.
+fn credentials(count: usize) -> Cost {
+    const NODES: &str = "/apis/drover.dev/v1/nodes";
+    let cluster = Cluster::start_with(Store::Embedded, 0, &["--gc-after", "1s"]);
+    let token: JoinToken = cluster.read("server-1/join-token").trim().parse().expect("a join token");
+    let (api, joiner) = (&cluster.api, cluster.api.with_token(&token.token));
+    let join = |number: usize| Join { name: format!("n{number:05}"), secret: "s".repeat(32) };
+    cost(&cluster, 2, |_| {
+        for join in (0..count).map(join) {
+            let (code, answer) =
+                joiner.send(Method::POST, JOIN_PATH, "application/json", json!(join).to_string().as_bytes());
+            assert!((200..300).contains(&code), "{code} {answer}");
+            // The label keeps the controllers from removing it first.
+            let metadata = json!({"name": join.name, "labels": {"rack": "7"}});
+            let node = json!({"apiVersion": "drover.dev/v1", "kind": "Node", "metadata": metadata, "spec": {}});
+            api.call(Method::POST, NODES, &node);
+            api.call(Method::DELETE, &format!("{NODES}/{}", join.name), &Value::Null);
+        }
+        let last = api.with_token(&join(count - 1).token());
+        until("the last credential is collected", || last.send(Method::GET, "/version", "", b"").0 == 401);
+    })
+}
+
+/// From the writing of the Leases until they are gone.
+fn leases(count: usize) -> Cost {
+    const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/drover-system/leases";
+    let cluster = Cluster::start_with(Store::Embedded, 0, &["--gc-after", "1s"]);
+    cost(&cluster, 2, |_| {
+        for number in 0..count {
+            let metadata = json!({"name": format!("server-dead{number:05}"), "labels": {"dead": "yes"}});
+            let lease =
+                json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": {}});
+            cluster.api.call(Method::POST, LEASES, &lease);
+        }
+        until("the Leases are collected", || {
+            cluster.api.items(&format!("{LEASES}?labelSelector=dead&limit=1")).is_empty()
+        });
+    })
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use drover_schemas::{JobPhase, TaskState};
+use http::Method;
 use serde_json::{Value, json};
 
 use super::Site;
 use crate::docker::Image;
-use crate::{Etcd, Journal, Store, binary, processes, until};
+use crate::{Api, Etcd, Journal, Ran, Store, binary, processes, until};
 
 const AGENTS: [&str; 2] = ["a", "b"];
 const DRIVERS: [&str; 3] = ["raw_exec", "exec", "docker"];
@@ -61,6 +62,47 @@ fn service(driver: &str, image: &Image) -> [Value; 2] {
     [volume, job(&name, "service", group)]
 }
 
+/// A service with a template and a volume, which is scaled and stopped at every step.
+fn elastic(count: usize, image: &Image) -> [Value; 2] {
+    let mut main = task("main", "raw_exec", COUNTING, image);
+    main["templates"] = json!([{"destination": "local/db", "data": "{{ (secret \"db\").Data.password }}"}]);
+    main["volumeMounts"] = json!([{"volume": "v", "destination": "data"}]);
+    let group = json!({
+        "name": "main",
+        "count": count,
+        "update": {"minHealthyTime": "200ms"},
+        "volumes": [{"name": "v", "source": "elastic"}],
+        "tasks": [main],
+    });
+    let spec = json!({"accessMode": "single-node-multi-writer"});
+    let volume =
+        json!({"apiVersion": "drover.dev/v1", "kind": "Volume", "metadata": {"name": "elastic"}, "spec": spec});
+    [volume, job("elastic", "service", group)]
+}
+
+/// It has what the releases convert differently.
+const NOMAD_JOB: &str = r#"job "converted" {
+  group "main" {
+    update { min_healthy_time = "200ms" }
+    service {
+      name = "converted"
+      meta { team = "blue" }
+    }
+    task "main" {
+      driver       = "docker"
+      kill_signal  = "SIGTERM"
+      kill_timeout = "1s"
+      config {
+        image          = "IMAGE"
+        command        = "sleep"
+        args           = ["3600"]
+        network_mode   = "none"
+        cpu_hard_limit = true
+      }
+    }
+  }
+}"#;
+
 struct Rehearsal<'a> {
     site: &'a Site,
     image: &'a Image,
@@ -83,6 +125,8 @@ impl Rehearsal<'_> {
         });
         self.apply(earlier, &json!([secret, job("backend", "service", backend)]), &["--wait"]);
         self.apply(earlier, &DRIVERS.iter().flat_map(|driver| service(driver, self.image)).collect(), &["--wait"]);
+        let converted = NOMAD_JOB.replace("IMAGE", &self.image.name);
+        self.site.run(earlier, &["apply", "-f", "-", "--wait"], &converted).succeeds();
         let root = self.site.sandbox.root().display();
         let script = format!("until [ -e {root}/go ]; do sleep 0.1; done; echo ran >> {root}/journal");
         let long = json!({"name": "main", "tasks": [task("main", "raw_exec", &script, self.image)]});
@@ -93,7 +137,7 @@ impl Rehearsal<'_> {
     /// The process and the restarts of each running task of the load.
     fn tasks(&self) -> BTreeMap<String, (Option<u32>, u32)> {
         let (api, mut tasks) = (self.site.api(), BTreeMap::new());
-        let jobs = DRIVERS.map(name_for).into_iter().chain(["backend".into(), "long".into()]);
+        let jobs = DRIVERS.map(name_for).into_iter().chain(["backend", "converted", "long"].map(String::from));
         for allocation in jobs.flat_map(|job| api.allocations(&job)) {
             let name = allocation.metadata.name.unwrap_or_default();
             for task in allocation.status.tasks.iter().filter(|task| task.state != TaskState::Succeeded) {
@@ -110,9 +154,18 @@ impl Rehearsal<'_> {
             job(&format!("probe-{step}-{}", name_for(driver)), "sysbatch", group)
         });
         self.apply(program, &json!(probes), &["--wait", "--timeout", "90s"]);
+        for server in self.site.addresses.keys() {
+            let kubeconfig = self.site.sandbox.path(server).join("kubeconfig");
+            self.read_logs(program, &kubeconfig);
+            self.scale_and_stop(program, &Api::from_kubeconfig(&kubeconfig), &format!("{step}-{server}"));
+        }
+    }
+
+    fn read_logs(&self, program: &Path, kubeconfig: &Path) {
         for name in DRIVERS.map(name_for) {
             let lines = || {
-                let log = self.site.run(program, &["logs", &name, "--task", "main", "--stdout"], "").succeeds();
+                let mut command = self.site.sandbox.command_of(program, &["logs", &name, "--task", "main", "--stdout"]);
+                let log = Ran::of(command.env("DROVER_CONFIG", kubeconfig), b"").succeeds();
                 let odd = log.lines().zip(1..).find(|(line, number)| *line != format!("{number}"));
                 assert_eq!(odd, None, "in the log of {name}");
                 log.lines().count()
@@ -120,6 +173,22 @@ impl Rehearsal<'_> {
             let before = lines();
             until(&format!("the log of {name} goes on"), || lines() > before);
         }
+    }
+
+    /// These are patches, which a server of the earlier release refuses if the object has a field that it does not know.
+    fn scale_and_stop(&self, program: &Path, api: &Api, label: &str) {
+        let has_live = |count: usize| {
+            let live = || api.allocations("elastic").iter().filter(|it| !it.status.phase.is_final()).count();
+            until(&format!("{count} allocations are left"), || live() == count && api.pids("elastic").len() == count);
+        };
+        self.apply(program, &json!(elastic(2, self.image)), &["--wait", "--timeout", "90s"]);
+        has_live(2);
+        api.call(Method::PATCH, "volumes/elastic", &json!({"metadata": {"labels": {"step": label}}}));
+        let [_, smaller] = elastic(1, self.image);
+        api.call(Method::PATCH, "jobs/elastic", &json!({"spec": smaller["spec"]}));
+        has_live(1);
+        api.call(Method::PATCH, "jobs/elastic", &json!({"spec": {"stop": true}}));
+        has_live(0);
     }
 }
 
@@ -144,6 +213,10 @@ pub fn rehearse(earlier: &Path, store: Store, order: Order) {
     };
     for (step, name) in members.iter().enumerate() {
         start(&mut site, name, &present);
+        // They have moved to the other server, which leads now. Started again, they can report through this one.
+        if matches!(order, Order::AgentsFirst) && *name == Site::SERVER && servers.len() > 1 {
+            AGENTS.iter().for_each(|agent| start(&mut site, agent, &present));
+        }
         let rehearsal = Rehearsal { site: &site, image: &image };
         // Users upgrade their command line whenever they like.
         rehearsal.exercise(earlier, 2 * step);
@@ -161,6 +234,7 @@ pub fn rehearse(earlier: &Path, store: Store, order: Order) {
     site.api().await_phase("long", JobPhase::Complete);
     assert_eq!(Journal(site.sandbox.path("journal")).lines(), ["ran"]);
     // What the earlier release has started, the present one can end.
-    site.run(&present, &["delete", "job", "backend", "raw-exec", "exec", "docker"], "").succeeds();
+    site.run(&present, &["delete", "job", "backend", "converted", "elastic", "raw-exec", "exec", "docker"], "")
+        .succeeds();
     until("the tasks are gone", || !tasks.values().any(|(pid, _)| pid.is_some_and(processes::is_alive)));
 }

@@ -8,6 +8,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::Site;
+use crate::campaign::containers::Bridge;
 use crate::docker::Image;
 use crate::{Api, Etcd, Journal, Ran, Store, binary, processes, until};
 
@@ -80,6 +81,22 @@ fn elastic(count: usize, image: &Image) -> [Value; 2] {
     [volume, job("elastic", "service", group)]
 }
 
+/// Its check passes only while the node's port leads into its network.
+fn bridged(image: &Image) -> Value {
+    let mut main = task("main", "docker", "exec httpd -f -p 8080 -h /", image);
+    main["killSignal"] = json!("SIGKILL");
+    let check = json!({"type": "http", "path": "/name", "interval": "1s", "timeout": "10s"});
+    let group = json!({
+        "name": "main",
+        "update": {"minHealthyTime": "200ms"},
+        "network": {"mode": "bridge"},
+        "ports": [{"name": "http", "to": 8080}],
+        "services": [{"name": "bridged", "port": "http", "checks": [check]}],
+        "tasks": [main],
+    });
+    job("bridged", "service", group)
+}
+
 /// It has what the releases convert differently.
 const NOMAD_JOB: &str = r#"job "converted" {
   group "main" {
@@ -125,6 +142,7 @@ impl Rehearsal<'_> {
         });
         self.apply(earlier, &json!([secret, job("backend", "service", backend)]), &["--wait"]);
         self.apply(earlier, &DRIVERS.iter().flat_map(|driver| service(driver, self.image)).collect(), &["--wait"]);
+        self.apply(earlier, &bridged(self.image), &["--wait"]);
         let converted = NOMAD_JOB.replace("IMAGE", &self.image.name);
         self.site.run(earlier, &["apply", "-f", "-", "--wait"], &converted).succeeds();
         let root = self.site.sandbox.root().display();
@@ -137,7 +155,8 @@ impl Rehearsal<'_> {
     /// The process and the restarts of each running task of the load.
     fn tasks(&self) -> BTreeMap<String, (Option<u32>, u32)> {
         let (api, mut tasks) = (self.site.api(), BTreeMap::new());
-        let jobs = DRIVERS.map(name_for).into_iter().chain(["backend", "converted", "long"].map(String::from));
+        let jobs =
+            DRIVERS.map(name_for).into_iter().chain(["backend", "bridged", "converted", "long"].map(String::from));
         for allocation in jobs.flat_map(|job| api.allocations(&job)) {
             let name = allocation.metadata.name.unwrap_or_default();
             for task in allocation.status.tasks.iter().filter(|task| task.state != TaskState::Succeeded) {
@@ -154,6 +173,9 @@ impl Rehearsal<'_> {
             job(&format!("probe-{step}-{}", name_for(driver)), "sysbatch", group)
         });
         self.apply(program, &json!(probes), &["--wait", "--timeout", "90s"]);
+        self.site.api().await_allocation("bridged", "passes its check", |it| {
+            it.status.checks.first().is_some_and(|check| check.passing)
+        });
         for server in self.site.addresses.keys() {
             let kubeconfig = self.site.sandbox.path(server).join("kubeconfig");
             self.read_logs(program, &kubeconfig);
@@ -196,12 +218,17 @@ impl Rehearsal<'_> {
 pub fn rehearse(earlier: &Path, store: Store, order: Order) {
     let (present, image, etcd) = (binary(), Image::build(None), (store == Store::Etcd).then(Etcd::start));
     let servers = if etcd.is_some() { &[Site::SERVER, "server-2"][..] } else { &[Site::SERVER] };
+    // It has to outlive the agents.
+    let bridge = Bridge::create();
+    let (drivers, of_bridge) = (DRIVERS.join(","), bridge.flags());
+    let agent_flags =
+        Vec::from_iter(["--drivers", drivers.as_str()].into_iter().chain(of_bridge.iter().map(String::as_str)));
     let mut site = Site::new(servers);
     site.etcd_url = etcd.as_ref().map(|etcd| etcd.url.clone());
     let start = |site: &mut Site, name: &str, program: &Path| match servers.contains(&name) {
         true if name == Site::SERVER => site.start_server(name, program, &[]),
         true => site.start_server(name, program, &["--key-file", "server-1/cluster-key"]),
-        false => site.start_agent(name, program, &["--drivers", &DRIVERS.join(",")]),
+        false => site.start_agent(name, program, &agent_flags),
     };
     servers.iter().chain(&AGENTS).for_each(|name| start(&mut site, name, earlier));
     Rehearsal { site: &site, image: &image }.load(earlier);
@@ -234,7 +261,11 @@ pub fn rehearse(earlier: &Path, store: Store, order: Order) {
     site.api().await_phase("long", JobPhase::Complete);
     assert_eq!(Journal(site.sandbox.path("journal")).lines(), ["ran"]);
     // What the earlier release has started, the present one can end.
-    site.run(&present, &["delete", "job", "backend", "converted", "elastic", "raw-exec", "exec", "docker"], "")
-        .succeeds();
+    site.run(
+        &present,
+        &["delete", "job", "backend", "bridged", "converted", "elastic", "raw-exec", "exec", "docker"],
+        "",
+    )
+    .succeeds();
     until("the tasks are gone", || !tasks.values().any(|(pid, _)| pid.is_some_and(processes::is_alive)));
 }

@@ -1,4 +1,4 @@
-//! What Secrets cost an agent, at one size and at ten times that size. Run as root, it keeps them in memory.
+//! What Secrets and templates cost an agent, at one size and at ten times that size. Run as root, it keeps them in memory.
 
 use drover_e2e::{Cluster, Store, processes, until};
 use http::Method;
@@ -12,6 +12,8 @@ use crate::tasks::{SCRIPT, job, timed};
 const ROTATIONS: usize = 500;
 const SECRET_BYTES: usize = 200_000;
 const READERS: usize = 1000;
+const MATCHES: usize = 10_000;
+const RENDERINGS: usize = 20;
 /// Enough of them for the kernel's count of CPU time, which is in hundredths of a second.
 const NEWCOMERS: usize = 50;
 const SECRETS: &str = "/api/v1/namespaces/default/secrets";
@@ -34,9 +36,15 @@ pub fn measure() -> Vec<Figure> {
         ("Its peak memory with them", "MB", MOST_GROWTH),
         ("Its peak of threads while they are deleted", "", MOST_GROWTH),
     ];
+    let of_patterns = [
+        ("An agent's CPU time for 20 renderings of a template that uses a pattern 10,000 times", "s", MOST_GROWTH),
+        ("Its peak memory with that template", "MB", LEVEL),
+    ];
     let rotations = rotate(ROTATIONS).into_iter().zip(rotate(ROTATIONS / 10));
     let readers = read(READERS).into_iter().zip(read(READERS / 10));
     let rows = of_rotations.into_iter().zip(rotations).chain(of_readers.into_iter().zip(readers));
+    let patterns = render_patterns(MATCHES).into_iter().zip(render_patterns(MATCHES / 10));
+    let rows = rows.chain(of_patterns.into_iter().zip(patterns));
     rows.map(|(row, values)| compare(row, values)).collect()
 }
 
@@ -53,10 +61,14 @@ fn cluster() -> (Cluster, u32) {
 }
 
 fn start_readers(cluster: &Cluster, name: &str, count: usize) {
+    start_rendering(cluster, name, count, "{{ (secret \"db\").Data.key }}");
+}
+
+fn start_rendering(cluster: &Cluster, name: &str, count: usize, data: &str) {
     let out = cluster.sandbox.path(name);
     let mut job = job(name, count, SCRIPT, &out);
     job["spec"]["groups"][0]["tasks"][0]["templates"] =
-        json!([{"destination": "secrets/key", "changeMode": "noop", "data": "{{ (secret \"db\").Data.key }}"}]);
+        json!([{"destination": "secrets/key", "changeMode": "noop", "data": data}]);
     timed(&out, count, || drop(cluster.api.call(Method::POST, "jobs", &job)));
     cluster.api.await_job(name, "is healthy", |job| job.status.groups[0].healthy as usize == count);
 }
@@ -78,6 +90,23 @@ fn rotate(times: usize) -> [f64; 2] {
             let value = format!("{number:08}").repeat(SECRET_BYTES / 8);
             cluster.api.call(Method::PATCH, &format!("{SECRETS}/db"), &json!({"stringData": {"key": value}}));
             until("it has arrived", || cluster.read(&format!("a/allocs/{uid}/main/secrets/key")) == value);
+        }
+    });
+    [cpu, processes::resident(agent).1 / 1e6]
+}
+
+fn render_patterns(matches: usize) -> [f64; 2] {
+    eprintln!("rendering a template that uses a pattern {matches} times");
+    let (cluster, agent) = cluster();
+    let data = r#"{{ $key := (secret "db").Data.key }}{{ range loop COUNT }}{{ if regexMatch `^\w{8}$` $key }}x{{ end }}{{ end }}{{ $key }}"#;
+    start_rendering(&cluster, "one", 1, &data.replace("COUNT", &matches.to_string()));
+    let uid = cluster.api.running("one").remove(0).metadata.uid.expect("it is stored");
+    let cpu = cpu_during(agent, || {
+        for number in 0..RENDERINGS {
+            let value = format!("{number:08}");
+            cluster.api.call(Method::PATCH, &format!("{SECRETS}/db"), &json!({"stringData": {"key": value}}));
+            let expected = "x".repeat(matches) + &value;
+            until("it has arrived", || cluster.read(&format!("a/allocs/{uid}/main/secrets/key")) == expected);
         }
     });
     [cpu, processes::resident(agent).1 / 1e6]

@@ -34,7 +34,7 @@ sprig_splitList: {{ " a,,b" | sprig_splitList "," | toJSON }}|{{ "" | sprig_spli
 join: {{ "a,b" | split "," | join "-" }}|{{ "" | split "," | join "-" }}
 sprig_join: {{ sprig_list 1 "a" nil 2.5 | sprig_join "-" }}|{{ sprig_join "-" "a" }}|{{ sprig_join "-" nil }}|{{ sprig_list | sprig_join "-" }}
 replaceAll: {{ "aba" | replaceAll "a" "" }}|{{ "ab" | replaceAll "" "-" }}|{{ "" | replaceAll "a" "b" }}|{{ "aba" | sprig_replace "a" "c" }}
-regexMatch: {{ "" | regexMatch "" }}|{{ "a\n" | regexMatch "a$" }}
+regexMatch: {{ "" | regexMatch "" }}|{{ "a\n" | regexMatch "a$" }}|{{ "abcd_123" | regexMatch `^\w{8}$` }}|{{ "é" | regexMatch `\w` }}
 regexReplaceAll: {{ "ab" | regexReplaceAll "(a)(?P<n>b)" "$2${1}x$1x$n$$" }}|{{ "abc" | regexReplaceAll "b*" "-" }}|{{ "" | regexReplaceAll "^" "-" }}
 indent: {{ "a\n\nb\n" | indent 2 | printf "%q" }}|{{ "" | indent 2 }}|{{ "a" | indent 0 }}
 base64Encode: {{ base64Encode "a?>~é" }}|{{ base64Encode "" }}|{{ base64URLEncode "a?>~é" }}|{{ base64URLEncode "" }}|{{ sprig_b64enc "a" }}

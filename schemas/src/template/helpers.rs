@@ -1,6 +1,7 @@
 //! The functions that only compute. As in Nomad, the value that a pipeline hands on is the last argument.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use base64::engine::general_purpose::{GeneralPurpose, PAD, STANDARD, URL_SAFE};
 use base64::{Engine, alphabet};
@@ -10,6 +11,7 @@ use super::budget::{LARGEST, TOO_LARGE};
 use super::printing::{self, shown};
 use super::values::{bytes_of, plain, texts};
 use super::{Dialect, Run, case, json, yaml};
+use crate::pattern::{Pattern, PatternError};
 
 const OF_TEXT: &str = "toUpper toLower toTitle trimSpace trim trimPrefix trimSuffix split replaceAll regexMatch \
     regexReplaceAll base64Encode base64Decode base64URLEncode base64URLDecode sha256Hex parseBool parseInt parseUint \
@@ -76,12 +78,18 @@ fn fits(times: usize, bytes: usize) -> Result<(), &'static str> {
     if times.saturating_mul(bytes) > LARGEST { Err(TOO_LARGE) } else { Ok(()) }
 }
 
+/// Each use is charged as if it had to be compiled, so that the outcome does not depend on what a node has cached.
+fn compiled(text: &str, run: &mut Run) -> Result<Arc<Pattern>, String> {
+    let pattern = if run.dialect == Dialect::Initial { Pattern::of(text) } else { Pattern::of_go(text) };
+    let pattern = pattern.map_err(|cause| match cause {
+        PatternError::Invalid(_) => "its pattern is not valid",
+        PatternError::TooLarge => "its pattern is too large",
+    })?;
+    run.budget.charge(WORK_OF_A_PATTERN.max(pattern.size / 16)).map(|()| pattern)
+}
+
 fn of_text(name: &str, args: &[&str], run: &mut Run) -> Result<Value, String> {
     let (dialect, has_bytes) = (run.dialect, run.has_bytes);
-    run.budget.charge(if name.starts_with("regex") { WORK_OF_A_PATTERN } else { 0 })?;
-    let regex = |pattern: &str| {
-        regex::RegexBuilder::new(pattern).size_limit(1 << 18).build().map_err(|_| "its pattern is not valid")
-    };
     Ok(match (name, args) {
         ("toUpper", [text]) => case::upper(text, dialect).into(),
         ("toLower", [text]) => case::lower(text, dialect).into(),
@@ -99,9 +107,10 @@ fn of_text(name: &str, args: &[&str], run: &mut Run) -> Result<Value, String> {
         ("replaceAll", [old, new, text]) => {
             fits(text.matches(old).count(), new.len()).map(|()| text.replace(old, new))?.into()
         }
-        ("regexMatch", [pattern, text]) => Value::Bool(regex(pattern)?.is_match(text)),
+        ("regexMatch", [pattern, text]) => Value::Bool(compiled(pattern, run)?.regex.is_match(text)),
         ("regexReplaceAll", [pattern, new, text]) => {
-            let regex = regex(pattern)?;
+            let pattern = compiled(pattern, run)?;
+            let regex = &pattern.regex;
             // The search for each match may read all the rest.
             let matches =
                 regex.find_iter(text).try_fold(0, |count, _| run.budget.charge(text.len() / 4).map(|()| count + 1))?;

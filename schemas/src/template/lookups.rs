@@ -175,7 +175,7 @@ impl Run {
                 found.extend(items.iter().map(|(key, value)| (format!("{folder}/{key}"), value.clone())));
             }
         }
-        if found.is_empty() && matches!(function, "safeLs" | "safeTree") {
+        if found.is_empty() && matches!(function, "safeLs" | "safeTree") && self.dialect != Dialect::Initial {
             return Ok(self.miss(format!("{function} waits for a key in {source}")));
         }
         let pair = |(key, value): (String, String)| {

@@ -181,7 +181,10 @@ impl Run {
         let outcome = match (name, args) {
             _ if is_incomplete && args.contains(&Value::Nil) => Ok(Value::Nil),
             (FIELD, [owner, names @ ..]) => {
-                names.iter().flat_map(Value::as_str).try_fold(owner.clone(), |owner, name| self.field(&owner, name))
+                let mut each = names.iter().flat_map(Value::as_str).zip(1..);
+                each.try_fold(owner.clone(), |owner, (name, at): (_, usize)| {
+                    self.field(&owner, name, at == names.len())
+                })
             }
             ("index", [owner, keys @ ..]) => keys.iter().try_fold(owner.clone(), |owner, key| self.index(&owner, key)),
             ("len", [value]) => self.length(value),

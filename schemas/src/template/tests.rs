@@ -103,10 +103,29 @@ fn only_a_job_from_nomad_gets_its_oddities_and_an_upgrade_changes_no_result() {
         (r#"{{ len (nomadService "web") }}"#, ["2", "2", "3"]),
         (r#"{{ len (index (service "web") 0) }}"#, ["10", "11", "11"]),
         (r#"{{ "xax" | trim "x" }}{{ trim " b " }}{{ range loop "2" }}{{ . }}{{ end }}"#, ["ab01"; 3]),
+        (r#"{{ "é-1" | regexReplaceAll `\w` "x" }}"#, ["x-x", "é-x", "é-x"]),
     ] {
         let results = [Dialect::Initial, Dialect::Native, Dialect::Nomad].map(|it| render_in(it, text).unwrap());
         assert_eq!(results, expected, "{text}");
     }
+}
+
+#[test]
+fn a_pattern_is_read_as_go_reads_it() {
+    let text =
+        r#"{{ regexMatch `^\w{8}$` "abcd_123" }} {{ regexMatch `^\w{1,64}$` "é" }} {{ regexMatch `\Q.\E{` ".{" }}"#;
+    for dialect in [Dialect::Native, Dialect::Nomad] {
+        assert_eq!(render_in(dialect, text), Ok("true false true".into()));
+    }
+}
+
+#[test]
+fn what_an_earlier_agent_rendered_from_missing_keys_still_renders() {
+    let text = r#"{{ len (safeLs "gone") }}{{ len (safeTree "gone") }}"#;
+    assert_eq!(render_in(Dialect::Initial, text), Ok("00".into()));
+    let text = r#"{{ with parseJSON `{"a":1}` }}{{ or .ItemsMap .Values.b "none" }} {{ .Keys }}{{ end }}"#;
+    let lenient = Program::parse(text, ["{{", "}}"], false).unwrap().in_dialect(Dialect::Initial);
+    assert_eq!(lenient.render(Contents::new(), BTreeMap::new()).outcome, Ok("none [a]".into()));
 }
 
 #[test]

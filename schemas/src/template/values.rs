@@ -56,7 +56,7 @@ impl Run {
     }
 
     /// A key comes before the method of a Nomad variable that has the same name.
-    pub(super) fn field(&mut self, owner: &Value, name: &str) -> Result<Value, Halt> {
+    pub(super) fn field(&mut self, owner: &Value, name: &str, is_last: bool) -> Result<Value, Halt> {
         let Value::Map(entries) = owner else {
             return match owner {
                 Value::Nil => Ok(Value::Nil),
@@ -65,12 +65,15 @@ impl Run {
             };
         };
         let pairs = entries.iter().map(|(key, value)| (key.clone(), plain(value)));
+        let is_method = self.dialect != Dialect::Initial || (is_last && name != "ItemsMap");
         let result: Value = match name {
             _ if let Some(value) = entries.get(name) => return Ok(value.clone()),
-            "Keys" => texts(entries.keys()),
-            "Values" => Vec::from_iter(pairs.map(|(_, value)| value)).into(),
-            "Tuples" => Vec::from_iter(pairs.map(|(key, value)| record([("K", key.into()), ("V", value)]))).into(),
-            "ItemsMap" => Entries::from_iter(pairs).into(),
+            "Keys" if is_method => texts(entries.keys()),
+            "Values" if is_method => Vec::from_iter(pairs.map(|(_, value)| value)).into(),
+            "Tuples" if is_method => {
+                Vec::from_iter(pairs.map(|(key, value)| record([("K", key.into()), ("V", value)]))).into()
+            }
+            "ItemsMap" if is_method => Entries::from_iter(pairs).into(),
             _ if self.is_strict => {
                 return Ok(
                     self.miss(format!("there is no key {name:?}; if it is optional, set errorOnMissingKey: false"))

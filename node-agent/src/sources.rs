@@ -11,13 +11,14 @@ use drover_schemas::protocol::version_number;
 use drover_schemas::template::{Content, Source, SourceKind};
 pub(crate) use drover_schemas::texts_of;
 use drover_schemas::{ConfigMap, Secret, Service};
+use kube::api::ListParams;
 use kube::core::NamespaceResourceScope;
 use kube::runtime::watcher::Config;
 use kube::{Api, Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::credential::Credential;
@@ -27,6 +28,8 @@ use crate::mirror;
 const STARTING_AT_ONCE: usize = 32;
 /// A watch that gets no answer keeps no other from starting for longer than this.
 const LONGEST_START: Duration = Duration::from_secs(1);
+/// Any server refuses a node until it has the acknowledgement of the allocation, which takes far less than this.
+const REFUSED_FOR_GOOD_AFTER: Duration = Duration::from_secs(10);
 
 /// What the server last said of a source. While the server is away, that stays.
 #[derive(Clone, PartialEq)]
@@ -131,6 +134,23 @@ impl Watch {
             let _ = timeout(LONGEST_START, first.changed()).await;
             drop(turn);
         };
-        tokio::join!(mirror::keep((api, config), &copy, K::name_any, heard_of), pass_on, start);
+        // A server of an earlier release lets no node list ConfigMaps. Until one does, `tree` reads only the ConfigMap
+        // that it names, as it did in that release.
+        let lister = api.clone();
+        let do_without = async {
+            while self.source == Source::CONFIG_MAPS {
+                sleep(REFUSED_FOR_GOOD_AFTER).await;
+                if self.tell.borrow().is_some() {
+                    break;
+                }
+                let refusal = lister.list(&ListParams::default().limit(1)).await.err();
+                if matches!(refusal, Some(kube::Error::Api(status)) if status.code == 403)
+                    && self.tell.borrow().is_none()
+                {
+                    self.tell.send_replace(Some(Heard { content: Content::Directory(Arc::default()), version: 0 }));
+                }
+            }
+        };
+        tokio::join!(mirror::keep((api, config), &copy, K::name_any, heard_of), pass_on, start, do_without);
     }
 }

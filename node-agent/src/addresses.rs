@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use drover_schemas::{AddressMode, Allocation, AllocationSpec, Driver, GroupService, InstanceStatus};
+use nix::sys::socket::SockaddrStorage;
 
 use crate::driver::RunId;
 use crate::network;
@@ -37,6 +38,16 @@ impl Addresses {
         let number = port.and_then(|port| spec.ports.get(port).copied().or_else(|| port.parse().ok()));
         SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), number.unwrap_or(0))
     }
+}
+
+/// Those of all the machine's interfaces, at present.
+pub(crate) fn of_machine() -> std::io::Result<Vec<IpAddr>> {
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|interface| ip_of(&interface.address?)).collect())
+}
+
+pub(crate) fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+    v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
 }
 
 impl Host {

@@ -270,3 +270,47 @@ fn a_wait_on_healthy_canaries_ends_at_once_with_a_status_of_its_own() {
     assert!(ran.code == Some(5) && ran.stderr.contains("drover rollout promote j"), "{ran:?}");
     cluster.run(&["rollout", "promote", "j", "--wait"]).succeeds();
 }
+
+#[test]
+fn a_template_reads_a_services_meta_and_a_canarys_own_until_it_is_promoted() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let offer = json!({"name": "web", "port": "p", "meta": {"track": "live"}, "canaryMeta": {"track": "trial"}});
+    let version = |number: u32| {
+        service("web", 1, STAY)
+            .with_group(json!({"ports": [{"name": "p"}], "services": [offer], "update": {"canary": 1}}))
+            .with_task(json!({"env": {"V": number}}))
+    };
+    let data = r#"{{ range service "web" }}{{ .ServiceMeta.track }} {{ end }}"#;
+    cluster.apply_and_wait(&json!([version(1), reading(service("reader", 1, STAY), data, quiet())]));
+    let reader = cluster.api.running("reader").remove(0);
+    let reads = |expected: &[&str]| {
+        until(&format!("it reads {expected:?}"), || {
+            let text = file_of(&cluster, &reader, "local/file");
+            let mut tracks = Vec::from_iter(text.split_whitespace());
+            tracks.sort_unstable();
+            tracks == expected
+        });
+    };
+    reads(&["live"]);
+    cluster.apply(&version(2));
+    reads(&["live", "trial"]);
+    cluster.run(&["rollout", "status", "web"]).succeeds();
+    cluster.run(&["rollout", "promote", "web", "--wait"]).succeeds();
+    reads(&["live"]);
+}
+
+#[test]
+fn what_a_tasks_variables_and_templates_lack_is_named_at_once() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let templates = json!([
+        {"destination": "local/a", "data": r#"{{ key "app/first" }}{{ key "app/second" }}"#},
+        {"destination": "local/b", "data": r#"{{ key "other/third" }}"#},
+    ]);
+    let env = json!({"A": {"configMap": "app", "key": "fourth"}, "B": {"configMap": "app", "key": "fifth"}});
+    let job = service("j", 1, STAY).with_task(json!({"templates": templates, "env": env}));
+    cluster.apply(&json!([settings("app", json!({"a": ""})), settings("other", json!({"a": ""})), job]));
+    cluster.api.await_allocation("j", "names all that is missing", |it| {
+        let status = json!(it.status).to_string();
+        ["first", "second", "third", "fourth", "fifth"].iter().all(|key| status.contains(&format!(r#"no key \"{key}"#)))
+    });
+}

@@ -159,3 +159,23 @@ fn a_container_has_its_agent_as_its_only_name_server() {
     bench.cluster.apply_and_wait(&job.with_group(json!({"services": [{"name": "web"}]})));
     bench.await_log("web", "web.service.drover\nAddress: 127.0.0.1");
 }
+
+#[test]
+fn a_check_follows_a_redirect_but_not_to_a_port_of_the_node_that_is_anothers() {
+    let stranger = std::net::TcpListener::bind((own_address(), 0)).unwrap();
+    stranger.set_nonblocking(true).unwrap();
+    let away = format!("/307/http://{}/200", stranger.local_addr().unwrap());
+    let offers = [("moved", "/301/200"), ("broken", "/302/500"), ("away", away.as_str())].map(|(name, path)| {
+        json!({"name": name, "port": "http", "checks": [{"type": "http", "path": path, "interval": "200ms", "timeout": "30s"}]})
+    });
+    let (cluster, server) =
+        (Cluster::start(Store::Embedded, 1), drover_e2e::repository().join("e2e/jobs/compared/server.py"));
+    let script = format!("NOMAD_PORT_http=$DROVER_PORT_http exec python3 {}", server.display());
+    cluster.apply(&service("j", 1, &script).with_group(json!({"ports": [{"name": "http"}], "services": offers})));
+    cluster.api.await_allocation("j", "has each verdict", |it| {
+        let says = |text: &str| it.status.checks.iter().any(|check| check.message.contains(text));
+        says("/500: 500") && says("of the node is not one of its allocation's")
+    });
+    until("the one that has moved passes", || listed(&cluster, "moved").instances().any(|it| it.is_healthy));
+    assert!(stranger.accept().is_err(), "the agent has connected to it");
+}

@@ -36,7 +36,7 @@ pub(crate) struct Port {
 const SERVING: i32 = 1;
 
 pub(crate) enum Probe {
-    Http { port: Port, tls: Option<CheckTls>, request: Box<http::Request<Bytes>> },
+    Http { port: Port, tls: Option<CheckTls>, request: Box<http::Request<Bytes>>, reserved: Vec<u16> },
     Tcp { port: Port, is_proxied: bool },
     Grpc { port: Port, tls: Option<CheckTls>, service: String },
     Script { run: RunId, spec: Box<RunSpec>, command: Vec<String> },
@@ -56,7 +56,13 @@ impl Probe {
         let (mode, outer) = (check.address_mode, host.addresses.chosen(&allocation.spec, &name));
         let port = || {
             let endpoint = host.endpoint_of(allocation, Some(&name), mode, &task.name);
-            let container = (mode == AddressMode::Driver && task.driver == Driver::Docker).then(|| run.clone());
+            let has_own_network = task.driver == Driver::Docker && task.config.network_mode.as_deref() != Some("host");
+            let container = (mode == AddressMode::Driver && has_own_network).then(|| run.clone());
+            // A number that is meant for the group's network is never dialled on the node.
+            let is_reserved = allocation.spec.ports.contains_key(&name);
+            if mode == AddressMode::Alloc && !is_reserved && host.networks.address(allocation).is_none() {
+                return Err("its network has no address".to_owned());
+            }
             let address = if mode == AddressMode::Alloc { Some(endpoint.ip()) } else { outer };
             let number =
                 Some(endpoint.port()).filter(|it| *it != 0).ok_or_else(|| format!("there is no port {name:?}"))?;
@@ -72,7 +78,8 @@ impl Probe {
                 }
                 let body = Bytes::from(expand(check.body.as_deref().unwrap_or_default())?);
                 let request = request.uri(expand(check.path())?).body(body).map_err(|error| error.to_string())?;
-                Self::Http { port: port()?, tls, request: request.into() }
+                let reserved = allocation.spec.ports.values().copied().collect();
+                Self::Http { port: port()?, tls, request: request.into(), reserved }
             }
             CheckKind::Tcp => {
                 let maps = |task: &Task| {
@@ -119,8 +126,8 @@ impl Probe {
     /// It has no deadline of its own. Dropping it gives the test up.
     pub async fn run(&self, host: &Host) -> Result<(), String> {
         match self {
-            Self::Http { port, tls, request } => {
-                request::check(connect(host, port).await?, tls.as_ref(), http::Request::clone(request)).await
+            Self::Http { port, tls, request, reserved } => {
+                request::check(connect(host, port).await?, tls.as_ref(), http::Request::clone(request), reserved).await
             }
             Self::Tcp { port, is_proxied } => {
                 let mut stream = connect(host, port).await?;
@@ -152,7 +159,9 @@ impl Probe {
 /// A task may listen on loopback alone, or on the node's address alone, unless its port names a host network.
 async fn connect(host: &Host, port: &Port) -> Result<TcpStream, String> {
     let (port, chosen) = match &port.container {
-        Some(run) => (port.number, network::locate(host, run).await?.or(port.address)),
+        Some(run) => {
+            (port.number, Some(network::locate(host, run).await?.ok_or("its container has no address of its own")?))
+        }
         None => (port.number, port.address),
     };
     let usual = [Some(Ipv4Addr::LOCALHOST.into()), host.addresses.advertised, Some(Ipv6Addr::LOCALHOST.into())];

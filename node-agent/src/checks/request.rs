@@ -1,5 +1,6 @@
 //! The request of an `http` check, with the redirects that it follows.
 
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ use tokio::time::timeout;
 use url::{Host, Position, Url};
 
 use super::probe::secured;
+use crate::addresses;
 use crate::artifacts::is_link_local;
 
 /// As in Go's client, and so on Nomad.
@@ -27,16 +29,22 @@ struct Hop {
     request: Request<Bytes>,
 }
 
-/// `stream` leads to the task.
-pub(super) async fn check(stream: TcpStream, tls: Option<&CheckTls>, request: Request<Bytes>) -> Result<(), String> {
+/// `stream` leads to the task. `reserved` are the ports that its allocation has on the node.
+pub(super) async fn check(
+    stream: TcpStream,
+    tls: Option<&CheckTls>,
+    request: Request<Bytes>,
+    reserved: &[u16],
+) -> Result<(), String> {
     let mut title = format!("{} {}", request.method(), request.uri());
-    follow(stream, tls, request, &mut title).await.map_err(|cause| format!("{title}: {cause}"))
+    follow(stream, tls, request, reserved, &mut title).await.map_err(|cause| format!("{title}: {cause}"))
 }
 
 async fn follow(
     mut stream: TcpStream,
     tls: Option<&CheckTls>,
     request: Request<Bytes>,
+    reserved: &[u16],
     title: &mut String,
 ) -> Result<(), String> {
     let (address, scheme) = (stream.peer_addr().map_err(text)?, if tls.is_some() { "https" } else { "http" });
@@ -59,7 +67,7 @@ async fn follow(
         }
         // A query or a user may hold a credential.
         *title = format!("{first}, redirected to {}{:.100}", hop.url.origin().ascii_serialization(), hop.url.path());
-        stream = dial(&hop.url, &own).await?;
+        stream = dial(&hop.url, address, reserved).await?;
     }
     Ok(())
 }
@@ -130,12 +138,25 @@ fn host_of(url: &Url) -> String {
     }
 }
 
-async fn dial(url: &Url, own: &Url) -> Result<TcpStream, String> {
+async fn dial(url: &Url, first: SocketAddr, reserved: &[u16]) -> Result<TcpStream, String> {
     let found = lookup_host((host_of(url), url.port_or_known_default().unwrap_or(80))).await.map_err(text)?;
-    let addresses = Vec::from_iter(found);
-    match addresses.iter().find(|it| is_link_local(it.ip()) && url.host() != own.host()) {
-        Some(address) => Err(format!("{} is link-local", address.ip())),
-        None => TcpStream::connect(&addresses[..]).await.map_err(text),
+    let (targets, machine) = (Vec::from_iter(found), addresses::of_machine().map_err(text)?);
+    targets.iter().try_for_each(|target| permit(*target, first, reserved, &machine))?;
+    TcpStream::connect(&targets[..]).await.map_err(text)
+}
+
+/// A task chooses its redirects, so on the node they lead only to ports that its check could have named. `first` is
+/// where the check itself was sent, and `machine` has the node's addresses.
+fn permit(target: SocketAddr, first: SocketAddr, reserved: &[u16], machine: &[IpAddr]) -> Result<(), String> {
+    let is_node = |it: IpAddr| it.is_loopback() || it.is_unspecified() || machine.contains(&it);
+    let (address, port, own) = (target.ip().to_canonical(), target.port(), first.ip().to_canonical());
+    let is_named = reserved.contains(&port) || (is_node(own) && port == first.port());
+    if is_link_local(address) && address != own {
+        Err(format!("{address} is link-local"))
+    } else if is_node(address) && !is_named {
+        Err(format!("port {port} of the node is not one of its allocation's"))
+    } else {
+        Ok(())
     }
 }
 
@@ -154,6 +175,26 @@ mod tests {
         let Hop { url, request } = hop.redirected(StatusCode::from_u16(status).unwrap(), location, &own)?;
         let kept = Vec::from_iter([HOST, COOKIE].into_iter().filter(|name| request.headers().contains_key(name)));
         Ok(format!("{} {url} {kept:?} {}", request.method(), request.body().len()))
+    }
+
+    #[test]
+    fn a_redirect_leads_to_no_port_of_the_node_but_the_allocations_own() {
+        let (process, container) = ("127.0.0.1:80", "192.0.2.9:80");
+        for (first, target, is_followed) in [
+            (process, "127.0.0.2:80", true),
+            (process, "192.0.2.1:20000", true),
+            (process, "198.51.100.1:443", true),
+            (container, "192.0.2.9:81", true),
+            (container, "127.0.0.1:80", false),
+            (process, "127.0.0.1:81", false),
+            (process, "192.0.2.1:81", false),
+            (process, "0.0.0.0:81", false),
+            (process, "[::ffff:127.0.0.1]:81", false),
+            (process, "[fe80::1]:80", false),
+        ] {
+            let verdict = permit(target.parse().unwrap(), first.parse().unwrap(), &[20000], &[[192, 0, 2, 1].into()]);
+            assert_eq!(verdict.is_ok(), is_followed, "from {first} to {target}");
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What in a group reaches the host of its node, and so needs a permission of its own.
 
-use crate::{Artifact, Driver, Group, Mount, MountKind, Place, Task, TaskConfig, Text};
+use super::service::is_port_number;
+use crate::{AddressMode, Artifact, Check, CheckKind, Driver, Group, Mount, MountKind, Place, Task, TaskConfig, Text};
 
 /// What Docker grants anyway.
 const USUAL_CAPABILITIES: [&str; 14] = [
@@ -28,7 +29,25 @@ const FIRST_PLAIN_ID: u32 = 1000;
 impl Group {
     /// The first thing in it that reaches the host, for people.
     pub fn host_reach(&self) -> Option<String> {
-        self.tasks.iter().find_map(|task| Some(format!("task {} has {}", task.name, task.host_reach()?)))
+        let of_check = |check: Check| {
+            let port = self.unreserved_port(&check)?;
+            Some(format!("check {} dials port {port} of the node", check.name.unwrap_or_default()))
+        };
+        let of_task = self.tasks.iter().find_map(|task| Some(format!("task {} has {}", task.name, task.host_reach()?)));
+        of_task.or_else(|| self.checks().find_map(of_check))
+    }
+
+    /// The port of the node that a check dials, if the group has not reserved it. Any program may listen there.
+    fn unreserved_port(&self, check: &Check) -> Option<String> {
+        let port = check.port.as_deref().filter(|_| check.kind != CheckKind::Script)?;
+        let is_container =
+            self.tasks.iter().any(|task| Some(&task.name) == check.task.as_ref() && task.driver == Driver::Docker);
+        match (check.address_mode, self.ports.iter().find(|it| it.name == port)) {
+            (AddressMode::Alloc, _) | (AddressMode::Host, Some(_)) => None,
+            (AddressMode::Driver, _) if is_container => None,
+            (AddressMode::Driver, Some(named)) => named.to.map(|number| number.to_string()),
+            (_, None) => is_port_number(port).then(|| port.to_owned()),
+        }
     }
 }
 
@@ -106,5 +125,34 @@ impl Mount {
         // With the task's whole folder, a container could put a link in the place of `local`.
         let is_within = is_root || (!place.parts.is_empty() && !source.ends_with('/'));
         self.kind == MountKind::Bind && self.propagation.is_none() && !source.contains('$') && is_within
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_check_reaches_the_host_if_it_dials_a_port_there_that_is_not_reserved() {
+        for (driver, mode, port, dialled) in [
+            ("docker", "host", "2379", Some(2379)),
+            ("exec", "driver", "2379", Some(2379)),
+            ("exec", "driver", "http", Some(80)),
+            ("docker", "host", "http", None),
+            ("docker", "driver", "2379", None),
+            ("exec", "alloc", "2379", None),
+        ] {
+            let services = json!([{"name": "s", "port": port, "checks": [{"type": "http", "addressMode": mode}]}]);
+            let tasks = json!([{"name": "t", "driver": driver, "config": {}}]);
+            let group =
+                json!({"name": "g", "ports": [{"name": "http", "to": 80}], "services": services, "tasks": tasks});
+            assert_eq!(
+                serde_json::from_value::<Group>(group).unwrap().host_reach(),
+                dialled.map(|number: u16| format!("check s/http-1 dials port {number} of the node")),
+                "{driver} {mode} {port}"
+            );
+        }
     }
 }

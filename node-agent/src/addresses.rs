@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use drover_schemas::{AddressMode, Allocation, AllocationSpec, Driver, GroupService, InstanceStatus};
+use drover_schemas::{AddressMode, Allocation, AllocationSpec, Driver, Group, GroupService, InstanceStatus, Task};
 use nix::sys::socket::SockaddrStorage;
 
-use crate::driver::RunId;
-use crate::network;
 use crate::runner::Host;
 
 #[derive(Clone, Default)]
@@ -50,6 +48,11 @@ pub(crate) fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
     v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
 }
 
+/// The task at whose container's address a service is listed.
+pub(crate) fn container_of<'a>(service: &GroupService, group: &'a Group) -> Option<&'a Task> {
+    service.task_in(group).filter(|it| it.driver == Driver::Docker && service.address_mode == AddressMode::Driver)
+}
+
 impl Host {
     /// Within the group's network, or the task's container, only once that has an address.
     pub fn endpoint_of(
@@ -80,24 +83,13 @@ impl Host {
     }
 
     /// Gives each instance its endpoint. That stays empty, which lists nothing, while a container's address is not known.
-    pub async fn locate(&self, allocation: &Allocation, runs: &[RunId], instances: &mut [InstanceStatus]) {
+    pub fn fill_endpoints(&self, allocation: &Allocation, instances: &mut [InstanceStatus]) {
         let (group, uid) = (&allocation.spec.group, allocation.metadata.uid.as_deref().unwrap_or_default());
-        if runs.is_empty() {
-            self.networks.containers.forget(uid);
-        }
         for instance in instances {
             let Some(service) = group.services.iter().find(|service| service.name == instance.name) else { continue };
-            let container = service
-                .task_in(group)
-                .filter(|it| it.driver == Driver::Docker && service.address_mode == AddressMode::Driver);
             instance.endpoint.clear();
-            if let Some(task) = container {
-                if let Some(run) = runs.iter().find(|run| run.task == task.name) {
-                    let _ = network::locate(self, run).await;
-                }
-                if self.networks.containers.of(uid, &task.name).is_none() {
-                    continue;
-                }
+            if container_of(service, group).is_some_and(|task| self.networks.containers.of(uid, &task.name).is_none()) {
+                continue;
             }
             instance.endpoint = self.endpoint_of_service(allocation, service).to_string();
         }

@@ -23,7 +23,7 @@ use tokio::sync::watch;
 pub use self::catalog::NetworkSettings;
 use self::cni::Attachment;
 use self::containers::Containers;
-pub(crate) use self::containers::locate;
+pub(crate) use self::containers::{keep_locating, locate};
 pub(crate) use self::namespace::{Setback, dismantle};
 use self::namespace::{Standing, Wanted};
 use crate::driver::{Bind, RunSpec};

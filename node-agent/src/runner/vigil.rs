@@ -8,11 +8,12 @@ use futures::channel::mpsc;
 use tokio::time::timeout;
 
 use super::Runner;
+use crate::addresses::container_of;
 use crate::checks::{Checker, Probe, Repeat};
 use crate::driver::{NOT_RUNNING, Outcome, Progress, SetupStep};
 use crate::lifecycle::{Epoch, Finding, Input, Verdict};
-use crate::logs;
 use crate::state::Record;
+use crate::{logs, network};
 
 /// A disk that hangs does not keep a failure from being reported.
 const READ_WITHIN: Duration = Duration::from_secs(2);
@@ -20,6 +21,7 @@ const MOST_QUOTED_TASKS: usize = 3;
 
 impl Runner {
     pub(super) fn keep_checking(&mut self, findings: &mpsc::UnboundedSender<Input>) {
+        self.keep_locating(findings);
         let Record { allocation, machine, .. } = self.steward.record();
         if self.checker.as_ref().map(|checker| &checker.epoch) == machine.check_epoch() {
             return;
@@ -43,6 +45,23 @@ impl Runner {
             Checker::start(epoch.clone(), allocation.spec.group.checks().map(repeat))
         };
         self.checker = machine.check_epoch().map(repeats);
+    }
+
+    /// Finds the containers at whose addresses its services are listed.
+    fn keep_locating(&self, wake: &mpsc::UnboundedSender<Input>) {
+        let Record { allocation, machine, .. } = self.steward.record();
+        let (group, mut runs) = (&allocation.spec.group, Vec::from_iter(machine.runs(&allocation.spec)));
+        let listed = Vec::from_iter(group.services.iter().filter_map(|service| container_of(service, group)));
+        if runs.is_empty() {
+            self.host.networks.containers.forget(&self.uid);
+        } else if !listed.is_empty() {
+            let tasks = self.steward.status().tasks;
+            runs.retain(|run| {
+                listed.iter().any(|task| task.name == run.task.name)
+                    && tasks.iter().any(|task| task.name == run.task.name && task.state == TaskState::Running)
+            });
+            network::keep_locating(&self.host, &self.uid, runs.iter().map(|run| self.id_of(run)).collect(), wake);
+        }
     }
 
     /// Before they are stored, since the record outlasts the knowledge of what was secret.
@@ -78,9 +97,7 @@ impl Runner {
             task.last_output =
                 self.last_output.as_ref().and_then(|all| all.get(&task.name)).cloned().unwrap_or_default();
         }
-        let Record { allocation, machine, .. } = self.steward.record();
-        let runs = Vec::from_iter(machine.runs(&allocation.spec).map(|run| self.id_of(&run)));
-        self.host.locate(allocation, &runs, &mut status.services).await;
+        self.host.fill_endpoints(&self.steward.record().allocation, &mut status.services);
         if let Some(supplies) = self.supplies() {
             if !status.phase.is_final() {
                 status.delivery = supplies.delivery.clone();

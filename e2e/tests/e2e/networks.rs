@@ -315,3 +315,13 @@ fn the_agent_is_a_tasks_only_name_server_and_forwards_for_no_other_machine() {
     assert!(inside("dig +time=30 shop.test").contains("status: SERVFAIL"));
     node.run(&["delete", "job", "j"]).succeeds();
 }
+
+#[test]
+fn a_container_is_not_given_a_name_server_whose_address_is_not_up() {
+    let Some(bridge) = Bridge::create() else { return };
+    let absent = format!("{}.1", bridge.prefix);
+    let Some(bench) = crate::drivers::Bench::of("docker", &["--dns", &absent]) else { return };
+    bench.cluster.apply_and_wait(&bench.job(batch("j", 1, "cat /etc/resolv.conf; echo end")));
+    let said = bench.cluster.run(&["logs", "j"]).succeeds();
+    assert!(said.ends_with("end\n") && !said.contains(&absent), "{said}");
+}

@@ -1,14 +1,16 @@
 //! What forwarding has to know of this machine: its name servers, and which clients are on it. Finding out blocks.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use nix::sys::socket::SockaddrStorage;
 
 use super::PORT;
+use crate::addresses::ip_of;
+use crate::lifecycle::Resource;
 use crate::runner::Host;
 
-#[derive(Default)]
 pub(super) struct Machine {
     pub upstreams: Vec<SocketAddr>,
     /// Each is an address and its mask, as IPv6.
@@ -16,21 +18,17 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub fn find(host: &Host) -> Self {
+    pub fn find(host: &Host) -> io::Result<Self> {
         let (settings, own) = (&host.networks.settings, &host.networks.dns);
         let listed = match &settings.dns_upstreams[..] {
-            [] => name_servers(|address| !own.contains(&SocketAddr::new(*address, PORT)))
+            [] => name_servers(|address| !own.contains(&SocketAddr::new(*address, PORT)))?
                 .iter()
                 .map(|it| SocketAddr::new(*it, PORT))
                 .collect(),
             given => given.to_vec(),
         };
-        let ip = |it: Option<SockaddrStorage>| {
-            let (v4, v6) =
-                (it?.as_sockaddr_in().map(|it| it.ip().into()), it?.as_sockaddr_in6().map(|it| it.ip().into()));
-            v4.or(v6)
-        };
-        let ranges = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
+        let ip = |it: Option<SockaddrStorage>| ip_of(&it?);
+        let ranges = nix::ifaddrs::getifaddrs()?.filter_map(|interface| {
             let (name, address): (_, IpAddr) = (&*interface.interface_name, ip(interface.address)?);
             // Another interface's link-local addresses are in the same range.
             let is_ambiguous = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
@@ -39,7 +37,7 @@ impl Machine {
                 && (name == settings.bridge || name == "docker0" || joins_only_containers(name));
             Some((bits(address), ip(interface.netmask).filter(|_| is_inner).map_or(u128::MAX, mask)))
         });
-        Self { upstreams: listed.into_iter().filter(|it| !own.contains(it)).collect(), ranges: ranges.collect() }
+        Ok(Self { upstreams: listed.into_iter().filter(|it| !own.contains(it)).collect(), ranges: ranges.collect() })
     }
 
     /// Whether it is the machine itself, or on one of its bridges for containers.
@@ -65,14 +63,20 @@ fn joins_only_containers(interface: &str) -> bool {
     ports.is_ok_and(|ports| ports.flatten().all(|port| port.file_name().as_encoded_bytes().starts_with(b"veth")))
 }
 
-/// Those of the host that `suits` takes.
-pub(super) fn name_servers(suits: impl Fn(&IpAddr) -> bool) -> Vec<IpAddr> {
-    let named_in = |path: &str| {
-        let text = std::fs::read_to_string(path).unwrap_or_default();
+/// Those of the host that `suits` takes. It fails if the agent lacks the means to read them.
+pub(super) fn name_servers(suits: impl Fn(&IpAddr) -> bool) -> io::Result<Vec<IpAddr>> {
+    // The second has the servers behind systemd's stub.
+    for path in ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"] {
+        let text = match std::fs::read_to_string(path) {
+            Err(error) if Resource::lacking_in(&error).is_some() => return Err(error),
+            read => read.unwrap_or_default(),
+        };
         let named =
             text.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok());
-        Some(Vec::from_iter(named.filter(&suits))).filter(|all| !all.is_empty())
-    };
-    // The second has the servers behind systemd's stub.
-    ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].into_iter().find_map(named_in).unwrap_or_default()
+        let suitable: Vec<IpAddr> = named.filter(&suits).collect();
+        if !suitable.is_empty() {
+            return Ok(suitable);
+        }
+    }
+    Ok(Vec::new())
 }

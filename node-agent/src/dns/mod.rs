@@ -4,6 +4,7 @@
 mod answer;
 mod forward;
 mod machine;
+mod offer;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -15,13 +16,14 @@ use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::answer::{Asker, Directory, Outcome, Transport, answer};
 use self::forward::{Turns, forward};
-use self::machine::{Machine, name_servers};
+use self::machine::Machine;
+pub(crate) use self::offer::{reachable_resolvers, resolvers};
 use crate::mirror;
 use crate::runner::Host;
 use crate::state::{blocking, file};
@@ -31,8 +33,11 @@ const VIEW_FILE: &str = "services.json";
 const SAVE_EVERY: Duration = Duration::from_secs(1);
 /// The first task on a bridge brings its address up, and has no other name server.
 const BIND_AGAIN_AFTER: Duration = Duration::from_millis(200);
-/// How long what is known of the machine holds, and how long if it does not have a client.
-const LOOK_AGAIN_AFTER: [Duration; 2] = [Duration::from_secs(5), Duration::from_millis(200)];
+/// How often the machine is looked at, and how often for clients that it does not seem to have.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+const LOOK_AT_MOST_EVERY: Duration = Duration::from_millis(200);
+/// How long such a client's query for another domain waits for a look.
+const LOOK_WITHIN: Duration = Duration::from_secs(1);
 const QUERY_WITHIN: Duration = Duration::from_secs(10);
 const MOST_CONNECTIONS: usize = 256;
 const MOST_DATAGRAMS: usize = 1024;
@@ -41,11 +46,18 @@ const LONGEST_QUERY: usize = 1232;
 /// `None` until there has been one.
 type View = watch::Receiver<Option<Directory>>;
 
+/// What is known of the machine, and when it was last looked at.
+#[derive(Default)]
+struct Look {
+    at: Option<Instant>,
+    machine: Option<Machine>,
+}
+
 struct Resolver {
     host: Arc<Host>,
     view: View,
-    /// With when it was looked at.
-    machine: Mutex<Option<(Instant, Machine)>>,
+    look: watch::Sender<Look>,
+    look_again: Notify,
     turns: Turns,
 }
 
@@ -55,24 +67,12 @@ pub(crate) async fn serve(host: Arc<Host>, addresses: Vec<SocketAddr>) {
     let resolver = Arc::new(Resolver {
         host: host.clone(),
         view: view.clone(),
-        machine: Mutex::default(),
+        look: watch::Sender::new(Look::default()),
+        look_again: Notify::new(),
         turns: Turns::default(),
     });
     let listeners = join_all(addresses.into_iter().map(|address| listen(resolver.clone(), address)));
-    tokio::join!(follow(&host, &keeper), save(&host, view.clone()), listeners);
-}
-
-/// The agent's addresses that a container can ask. Without any, Docker decides.
-pub(crate) fn resolvers(addresses: &[SocketAddr], is_on_host_network: bool) -> Vec<String> {
-    let is_reachable = |it: &&SocketAddr| it.port() == PORT && (is_on_host_network || !it.ip().is_loopback());
-    addresses.iter().filter(is_reachable).map(|it| it.ip().to_string()).collect()
-}
-
-/// For a task in its group's network: the agent, or else the host's servers. Never both, since musl asks all at once
-/// and takes the first answer.
-pub(crate) fn reachable_resolvers(addresses: &[SocketAddr]) -> Vec<String> {
-    let own = resolvers(addresses, false);
-    if own.is_empty() { name_servers(|it| !it.is_loopback()).iter().map(IpAddr::to_string).collect() } else { own }
+    tokio::join!(follow(&host, &keeper), save(&host, view.clone()), resolver.keep_looking(), listeners);
 }
 
 async fn follow(host: &Host, view: &watch::Sender<Option<Directory>>) {
@@ -102,6 +102,7 @@ async fn listen(resolver: Arc<Resolver>, address: SocketAddr) {
         sleep(BIND_AGAIN_AFTER).await;
     };
     host.complaints.lock().remove(&topic);
+    offer::note_bound(address);
     let (datagrams, mut query) = (Arc::new(datagrams), [0; LONGEST_QUERY]);
     let (mut replies, mut conversations) = (JoinSet::new(), JoinSet::new());
     loop {
@@ -145,31 +146,50 @@ async fn write_message(stream: &mut TcpStream, message: &[u8]) -> Option<()> {
 
 impl Resolver {
     async fn reply(&self, query: &[u8], client: IpAddr, transport: Transport) -> Option<Vec<u8>> {
-        let upstreams = self.upstreams_for(client).await;
-        let asker = Asker {
-            transport,
-            may_forward: !upstreams.is_empty(),
-            datacenter: &self.host.networks.settings.datacenter,
+        let decide = |may_forward: bool| {
+            let asker = Asker { transport, may_forward, datacenter: &self.host.networks.settings.datacenter };
+            answer(query, self.view.borrow().as_ref(), asker)
         };
-        let outcome = answer(query, self.view.borrow().as_ref(), asker)?;
-        match outcome {
-            Outcome::Reply(reply) => Some(reply),
-            Outcome::Forward { failure } => {
-                let Some(_turn) = self.turns.take(client) else { return Some(failure) };
-                Some(forward(query, &upstreams, transport).await.unwrap_or(failure))
-            }
+        let failure = match decide(true)? {
+            Outcome::Reply(reply) => return Some(reply),
+            Outcome::Forward { failure } => failure,
+        };
+        let upstreams = self.upstreams_for(client).await;
+        if upstreams.is_empty() {
+            return decide(false).map(|(Outcome::Reply(reply) | Outcome::Forward { failure: reply })| reply);
         }
+        let Some(_turn) = self.turns.take(client) else { return Some(failure) };
+        Some(forward(query, &upstreams, transport).await.unwrap_or(failure))
     }
 
     /// There are none for another machine, so that the agent is no open resolver.
     async fn upstreams_for(&self, client: IpAddr) -> Vec<SocketAddr> {
-        let is_local = |machine: &Machine| machine.has(client) || self.host.networks.has_address(client);
-        let mut known = self.machine.lock().await;
-        if known.as_ref().is_none_or(|(at, machine)| at.elapsed() > LOOK_AGAIN_AFTER[usize::from(!is_local(machine))]) {
-            let host = self.host.clone();
-            let machine = blocking(move || Machine::find(&host)).await.unwrap_or_default();
-            *known = Some((Instant::now(), machine));
+        let known = |look: &Look| {
+            let machine = look.machine.as_ref();
+            machine.filter(|it| it.has(client) || self.host.networks.has_address(client)).map(|it| it.upstreams.clone())
+        };
+        let mut looks = self.look.subscribe();
+        let (upstreams, is_fresh) = {
+            let look = looks.borrow();
+            (known(&look), look.at.is_some_and(|at| at.elapsed() < LOOK_AT_MOST_EVERY))
+        };
+        if upstreams.is_some() || is_fresh {
+            return upstreams.unwrap_or_default();
         }
-        known.as_ref().filter(|(_, machine)| is_local(machine)).map(|(_, it)| it.upstreams.clone()).unwrap_or_default()
+        // The client may be on a bridge that is new.
+        self.look_again.notify_one();
+        let _ = timeout(LOOK_WITHIN, looks.changed()).await;
+        known(&self.look.borrow()).unwrap_or_default()
+    }
+
+    /// In the background, so that no query waits for a disk. What was found last stays if a look fails.
+    async fn keep_looking(&self) {
+        loop {
+            let host = self.host.clone();
+            let found = blocking(move || Machine::find(&host)).await.flatten().ok();
+            self.look
+                .send_modify(|look| *look = Look { at: Some(Instant::now()), machine: found.or(look.machine.take()) });
+            let _ = timeout(LOOK_EVERY, self.look_again.notified()).await;
+        }
     }
 }

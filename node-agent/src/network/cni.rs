@@ -93,6 +93,10 @@ impl Attachment {
         listed.filter_map(|it| it["address"].as_str()?.split('/').next()?.parse().ok()).min()
     }
 
+    pub fn hides_host(&self) -> bool {
+        self.list.plugins.iter().filter_map(|plugin| plugin.get("type")?.as_str()).any(super::hides_host)
+    }
+
     /// Its address, if its network is one whose traffic the host's firewall is to let through.
     pub fn forwarded(&self) -> Option<Ipv4Addr> {
         let is_wanted = self.list.plugins.iter().any(|plugin| plugin.get("type").is_some_and(|it| it == "firewall"));

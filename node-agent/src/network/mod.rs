@@ -115,6 +115,11 @@ pub(crate) async fn keep_firewall(host: Arc<Host>) {
     }
 }
 
+/// Whether a CNI plugin or a driver of Docker's makes networks from which the host cannot be reached.
+pub(crate) fn hides_host(kind: &str) -> bool {
+    matches!(kind, "macvlan" | "ipvlan")
+}
+
 fn uid_of(allocation: &Allocation) -> &str {
     allocation.metadata.uid.as_deref().unwrap_or_default()
 }
@@ -191,6 +196,7 @@ pub(crate) async fn name_for(host: &Host, allocation: &Allocation, spec: &mut Ru
     let dns = Dns { servers: expand(servers)?, searches: expand(searches)?, options: expand(options)? };
     let (config, agents, address) =
         (spec.task.config.clone(), host.networks.dns.clone(), host.networks.address(allocation));
+    let own_address = address.filter(|_| host.networks.standing(allocation).is_some_and(|it| it.reaches_host));
     let hostname = joined.hostname.clone().unwrap_or_else(node_hostname);
     let files = ["resolv.conf", "hosts"];
     let paths = files.map(|name| host.dir.runs(uid_of(allocation)).join(format!("{}.{name}", spec.task.name)));
@@ -201,7 +207,10 @@ pub(crate) async fn name_for(host: &Host, allocation: &Allocation, spec: &mut Ru
         }
     }
     let write = move || {
-        let texts = [names::resolver(&dns, &config, &agents), names::hosts(&hostname, address, &config.extra_hosts)];
+        let texts = [
+            names::resolver(&dns, &config, &agents, own_address)?,
+            names::hosts(&hostname, address, &config.extra_hosts),
+        ];
         paths.iter().zip(texts).try_for_each(|(path, text)| {
             std::fs::write(path, text)?;
             std::fs::set_permissions(path, PermissionsExt::from_mode(0o644))

@@ -8,13 +8,20 @@ use drover_schemas::{Dns, TaskConfig, Text};
 use crate::dns;
 
 /// A container's own settings come before its group's. It reads the host's files, so it may block.
-pub(super) fn resolver(group: &Dns, config: &TaskConfig, agents: &[SocketAddr]) -> String {
+/// `source` is the address from which the task reaches its host, if it does.
+pub(super) fn resolver(
+    group: &Dns,
+    config: &TaskConfig,
+    agents: &[SocketAddr],
+    source: Option<IpAddr>,
+) -> std::io::Result<String> {
     let of_host = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
     let choose = |own: &[Text], shared: &[Text]| {
         let given = [own, shared].into_iter().find(|it| !it.is_empty())?;
         Some(given.iter().flat_map(|text| text.split_whitespace()).map(String::from).collect::<Vec<_>>())
     };
-    let servers = choose(&config.dns_servers, &group.servers).unwrap_or_else(|| dns::reachable_resolvers(agents));
+    let servers =
+        choose(&config.dns_servers, &group.servers).map_or_else(|| dns::reachable_resolvers(agents, source), Ok)?;
     let mut text: String = servers.iter().map(|server| format!("nameserver {server}\n")).collect();
     for (keyword, given) in [
         ("search", choose(&config.dns_search_domains, &group.searches)),
@@ -25,7 +32,7 @@ pub(super) fn resolver(group: &Dns, config: &TaskConfig, agents: &[SocketAddr]) 
             let _ = writeln!(text, "{line}");
         }
     }
-    text
+    Ok(text)
 }
 
 pub(super) fn hosts(hostname: &str, address: Option<IpAddr>, extra: &[Text]) -> String {

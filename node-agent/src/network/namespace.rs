@@ -32,6 +32,7 @@ pub(crate) struct Standing {
     pub address: Option<IpAddr>,
     /// The address for which the firewall needs rules.
     pub forwarded: Option<Ipv4Addr>,
+    pub reaches_host: bool,
 }
 
 pub(super) struct Wanted {
@@ -91,7 +92,8 @@ pub(super) fn standing(runs: &Path, boot: &str) -> Result<Option<Standing>, Stri
     let stands = record.as_ref().is_none_or(|it| it.is_complete && it.boot == boot) && is_kept(runs)?;
     let mut addresses = record.iter().flat_map(|it| &it.attachments).filter_map(Attachment::address);
     let forwarded = record.iter().flat_map(|it| &it.attachments).find_map(Attachment::forwarded);
-    Ok(stands.then(|| Standing { address: addresses.find(|address| !address.is_loopback()), forwarded }))
+    let reaches_host = !record.iter().flat_map(|it| &it.attachments).any(Attachment::hides_host);
+    Ok(stands.then(|| Standing { address: addresses.find(|address| !address.is_loopback()), forwarded, reaches_host }))
 }
 
 /// Gives a network that stands the rules that the firewall lacks for it.

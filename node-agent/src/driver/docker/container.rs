@@ -1,7 +1,7 @@
 //! What Docker is asked to create for a run, if the agent allows it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use bollard::models::{
     ContainerCreateBody, DeviceMapping, EndpointIpamConfig, EndpointSettings, HostConfig, HostConfigLogConfig,
@@ -56,6 +56,11 @@ pub(super) fn describe(
         (task.memory_limit().0.cast_signed(), [words(config.command.as_slice()), words(&config.args)].concat());
     // In its group's network, it has files of its own for these.
     let own_network = |texts: Vec<String>| Some(texts).filter(|all| !all.is_empty() && network.is_none());
+    let name_servers = match &config.dns_servers[..] {
+        [] if network.is_none() => dns::resolvers(dns, is_on_host_network)
+            .map_err(|error| format!("cannot find the node's addresses: {error}"))?,
+        given => words(given),
+    };
     let ulimit = |(name, limits): (&String, &Text)| {
         let (soft, hard) = drover_schemas::ulimit(limits).unzip();
         ResourcesUlimits { name: Some(name.clone()), soft, hard }
@@ -90,8 +95,7 @@ pub(super) fn describe(
                 Some(_) => Some(format!("container:{}", anchor::name(&id.allocation))),
                 None => config.network_mode.clone(),
             },
-            dns: own_network(words(&config.dns_servers))
-                .or_else(|| own_network(dns::resolvers(dns, is_on_host_network))),
+            dns: own_network(name_servers),
             dns_search: own_network(words(&config.dns_search_domains)),
             dns_options: own_network(words(&config.dns_options)),
             extra_hosts: own_network(words(&config.extra_hosts)),
@@ -134,6 +138,26 @@ pub(super) fn use_image(
         let words = shell::command_line(&Vec::from_iter(words)).map_err(|cause| format!("its config {cause}"))?;
         *command = words.into_iter().skip(entrypoint.len()).collect();
     }
+    Ok(())
+}
+
+/// Takes away the agent's addresses that the container's network does not lead to. Without any, Docker decides.
+pub(super) async fn keep_reachable_dns(
+    docker: &bollard::Docker,
+    body: &mut ContainerCreateBody,
+    config: &TaskConfig,
+) -> Result<(), Failure> {
+    let mode = config.network_mode.as_deref().unwrap_or("bridge");
+    let servers = body.host_config.as_mut().and_then(|it| it.dns.as_mut());
+    let Some(servers) = servers.filter(|_| config.dns_servers.is_empty() && mode != "host") else { return Ok(()) };
+    let network = match docker.inspect_network(mode, None).await {
+        // Creating the container says what is wrong with it.
+        Err(error) if super::is_missing(&error) => return Ok(()),
+        found => found?,
+    };
+    let reaches_host = !network.driver.as_deref().is_some_and(crate::network::hides_host);
+    let has_ipv6 = network.enable_ipv6 == Some(true);
+    servers.retain(|server| reaches_host && (has_ipv6 || server.parse::<Ipv4Addr>().is_ok()));
     Ok(())
 }
 

@@ -325,3 +325,40 @@ fn a_container_is_not_given_a_name_server_whose_address_is_not_up() {
     let said = bench.cluster.run(&["logs", "j"]).succeeds();
     assert!(said.ends_with("end\n") && !said.contains(&absent), "{said}");
 }
+
+#[test]
+fn addresses_and_rules_go_when_a_record_is_damaged_or_lost_and_a_neighbours_stay() {
+    let Some(bridge) = Bridge::create() else { return };
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    bridge.add_agent(&mut cluster, &["--drivers", "raw_exec"]);
+    cluster.add_agent("b", &["--bridge-name", &bridge.name, "--bridge-subnet", &format!("{}.0/24", bridge.prefix)]);
+    let start = |name: &str, node: &str| {
+        let group = json!({"network": {"mode": "bridge"}, "ports": [{"name": "p"}]});
+        cluster.apply_and_wait(&on_node(service(name, 1, STAY).with_group(group), node));
+        let metadata = cluster.api.running(name).remove(0).metadata;
+        (
+            format!("allocations/{}", metadata.name.unwrap()),
+            cluster.sandbox.path(node).join("runs").join(metadata.uid.unwrap()),
+        )
+    };
+    start("neighbour", "b");
+    // The lines of the links also say how they are, which changes.
+    let traces = || Vec::from_iter(bridge.traces().lines().filter(|it| it.contains(&bridge.prefix)).map(String::from));
+    let (neighbours, (_, damaged), (allocation, lost)) = (traces(), start("damaged", "a"), start("lost", "a"));
+    std::fs::write(damaged.join("network.json"), "{").unwrap();
+    cluster.run(&["delete", "job", "damaged"]).succeeds();
+
+    cluster.agent("a").kill();
+    cluster.run(&["delete", "job", "lost", "--no-wait"]).succeeds();
+    until("the server has forgotten it", || {
+        let _ = cluster.api.try_call(http::Method::PATCH, &allocation, &json!({"metadata": {"finalizers": null}}));
+        let _ = cluster.api.try_call(http::Method::DELETE, &allocation, &Value::Null);
+        !cluster.api.exists(&allocation)
+    });
+    shell(&format!("find {} -maxdepth 1 -name netns -exec umount -l {{}} +", lost.display()));
+    [lost, cluster.sandbox.path("a/state")].iter().for_each(|folder| std::fs::remove_dir_all(folder).unwrap());
+    cluster.restart_agent("a");
+    until("only the neighbour's are left", || traces() == neighbours);
+    cluster.run(&["delete", "job", "neighbour"]).succeeds();
+    assert_eq!(bridge.traces(), "");
+}

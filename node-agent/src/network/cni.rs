@@ -82,15 +82,19 @@ impl Attachment {
     }
 
     /// It can be repeated. It stops at a failure, so that an address is not free while a rule still names it.
-    pub fn delete(&self, namespace: Option<&Path>) -> Result<(), String> {
+    pub fn delete(&self, namespace: Option<&Path>, has_address: bool) -> Result<(), String> {
         // After a boot, the address in it may be another's, and plugins would remove that one's rules.
-        let result = self.result.as_ref().filter(|_| namespace.is_some());
+        let result = self.result.as_ref().filter(|_| has_address);
         self.list.plugins.iter().rev().try_for_each(|plugin| self.call("DEL", plugin, namespace, result).map(drop))
     }
 
     pub fn address(&self) -> Option<IpAddr> {
         let listed = self.result.as_ref()?["ips"].as_array()?.iter();
         listed.filter_map(|it| it["address"].as_str()?.split('/').next()?.parse().ok()).min()
+    }
+
+    pub fn masquerades(&self) -> bool {
+        self.list.plugins.iter().any(|plugin| plugin.get("ipMasq").and_then(Value::as_bool) == Some(true))
     }
 
     pub fn hides_host(&self) -> bool {

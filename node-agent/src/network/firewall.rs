@@ -95,3 +95,16 @@ pub(super) fn close(uid: &str, address: Ipv4Addr) -> Result<(), String> {
         chain.change("-D", rules(uid, address).into_iter().filter(|it| chain.has(it)))
     })
 }
+
+/// CNI's plugins read the address from the namespace, so they leave these rules if that is gone. It can be repeated.
+pub(super) fn end_masquerading(uid: &str) -> Result<(), String> {
+    let (listed, mark) = (run(USUAL, &["-t", "nat", "-S"], "")?, format!(r#"id: \"{uid}\""#));
+    let own = Vec::from_iter(listed.lines().filter(|it| it.contains(&mark)).filter_map(|it| it.strip_prefix("-A ")));
+    if own.is_empty() {
+        return Ok(());
+    }
+    let chains = own.iter().filter_map(|rule| rule.strip_prefix("POSTROUTING ")?.rsplit_once(" -j CNI-"));
+    let removals = own.iter().map(|rule| format!("-D {rule}\n"));
+    let lines = String::from_iter(removals.chain(chains.map(|(_, chain)| format!("-X CNI-{chain}\n"))));
+    run(&format!("{USUAL}-restore"), &["--noflush"], &format!("*nat\n{lines}COMMIT\n")).map(drop)
+}

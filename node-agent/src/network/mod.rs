@@ -7,6 +7,7 @@ mod containers;
 mod firewall;
 mod names;
 mod namespace;
+mod record;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -28,12 +29,16 @@ pub(crate) use self::namespace::{Setback, dismantle};
 use self::namespace::{Standing, Wanted};
 use crate::driver::{Bind, RunSpec};
 use crate::environment;
+use crate::lifecycle::Resource;
 use crate::runner::Host;
 use crate::state::blocking;
+use crate::sync::Allocations;
 
 const LOOK_AT_FIREWALL_EVERY: Duration = Duration::from_secs(10);
 /// Lets the networks that an agent recalls at its start share one look.
 const GATHER_FOR: Duration = Duration::from_millis(500);
+const SWEEP_EVERY: Duration = Duration::from_secs(3);
+const RECALL_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const FIREWALL_TOPIC: &str = "firewall";
 
 #[derive(Default)]
@@ -82,8 +87,37 @@ impl Networks {
 
 /// Takes note of what is built, by this agent or an earlier one. It blocks.
 pub(crate) fn recall(host: &Host, uid: &str) {
-    if let Ok(Some(standing)) = namespace::standing(&host.dir.runs(uid), &host.boot) {
-        host.networks.standing.send_if_modified(|all| all.insert(uid.into(), standing) != Some(standing));
+    let runs = host.dir.runs(uid);
+    let standing = loop {
+        match namespace::standing(&runs, &host.boot) {
+            Ok(Some(standing)) => break standing,
+            Err(error) if Resource::lacking_in(&error).is_some() => std::thread::sleep(RECALL_AGAIN_AFTER),
+            _ => return,
+        }
+    };
+    host.networks.standing.send_if_modified(|all| all.insert(uid.into(), standing) != Some(standing));
+    if let Err(cause) = namespace::adopt(&runs, &host.drivers.raw_exec.node) {
+        tracing::warn!("cannot copy the record of the network of allocation {uid}: {cause}");
+    }
+}
+
+/// Takes back the addresses and rules of this node's allocations that are over or forgotten, as when the data folder was
+/// lost. Until the server has listed the node's allocations, none counts as that.
+pub(crate) async fn sweep(host: Arc<Host>, allocations: Arc<Allocations>) {
+    while host.drivers.stand_in.is_none() {
+        tokio::time::sleep(SWEEP_EVERY).await;
+        let (host, allocations) = (host.clone(), allocations.clone());
+        let sweep = move || {
+            for uid in record::copied().into_iter().filter(|uid| !allocations.may_be_running(uid)) {
+                let runs = host.dir.runs(&uid);
+                if record::belongs_to(&runs, &host.drivers.raw_exec.node)
+                    && let Err(cause) = namespace::sweep(&runs)
+                {
+                    tracing::debug!("cannot dismantle the network of allocation {uid}: {cause}");
+                }
+            }
+        };
+        let _ = blocking(sweep).await;
     }
 }
 
@@ -147,7 +181,7 @@ pub(crate) async fn provide(
         let hostname = joined(host, allocation)?.and_then(|joined| joined.hostname);
         anchor = Some(host.drivers.docker.anchor(&uid, hostname).await?);
     }
-    let wanted = Wanted { boot: host.boot.clone(), anchor, is_in_use };
+    let wanted = Wanted { node: host.drivers.raw_exec.node.clone(), boot: host.boot.clone(), anchor, is_in_use };
     let mut args = vec!["IgnoreUnknown=1".to_owned()];
     for (key, value) in &network.cni.args {
         let value = environment::expand(host, allocation, task, value)?;

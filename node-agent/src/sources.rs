@@ -138,7 +138,10 @@ impl Watch {
         // that it names, as it did in that release.
         let lister = api.clone();
         let do_without = async {
-            while self.source == Source::CONFIG_MAPS {
+            if self.source != Source::CONFIG_MAPS {
+                return;
+            }
+            loop {
                 sleep(REFUSED_FOR_GOOD_AFTER).await;
                 if self.tell.borrow().is_some() {
                     break;

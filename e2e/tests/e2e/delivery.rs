@@ -306,7 +306,8 @@ fn what_a_tasks_variables_and_templates_lack_is_named_at_once() {
         {"destination": "local/a", "data": r#"{{ key "app/first" }}{{ key "app/second" }}"#},
         {"destination": "local/b", "data": r#"{{ key "other/third" }}"#},
     ]);
-    let env = json!({"A": {"configMap": "app", "key": "fourth"}, "B": {"configMap": "app", "key": "fifth"}});
+    let from = |key: &str| json!({"configMapKeyRef": {"name": "app", "key": key}});
+    let env = json!({"A": from("fourth"), "B": from("fifth")});
     let job = service("j", 1, STAY).with_task(json!({"templates": templates, "env": env}));
     cluster.apply(&json!([settings("app", json!({"a": ""})), settings("other", json!({"a": ""})), job]));
     cluster.api.await_allocation("j", "names all that is missing", |it| {

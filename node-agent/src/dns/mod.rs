@@ -150,36 +150,36 @@ impl Resolver {
             let asker = Asker { transport, may_forward, datacenter: &self.host.networks.settings.datacenter };
             answer(query, self.view.borrow().as_ref(), asker)
         };
-        let failure = match decide(true)? {
-            Outcome::Reply(reply) => return Some(reply),
-            Outcome::Forward { failure } => failure,
-        };
-        let upstreams = self.upstreams_for(client).await;
-        if upstreams.is_empty() {
-            return decide(false).map(|(Outcome::Reply(reply) | Outcome::Forward { failure: reply })| reply);
+        let mut upstreams = self.upstreams_for(client);
+        // The client may be on a bridge that is new.
+        if upstreams.is_none() && matches!(decide(true), Some(Outcome::Forward { .. })) {
+            self.await_look().await;
+            upstreams = self.upstreams_for(client);
         }
-        let Some(_turn) = self.turns.take(client) else { return Some(failure) };
-        Some(forward(query, &upstreams, transport).await.unwrap_or(failure))
+        let upstreams = upstreams.unwrap_or_default();
+        match decide(!upstreams.is_empty())? {
+            Outcome::Reply(reply) => Some(reply),
+            Outcome::Forward { failure } => {
+                let Some(_turn) = self.turns.take(client) else { return Some(failure) };
+                Some(forward(query, &upstreams, transport).await.unwrap_or(failure))
+            }
+        }
     }
 
-    /// There are none for another machine, so that the agent is no open resolver.
-    async fn upstreams_for(&self, client: IpAddr) -> Vec<SocketAddr> {
-        let known = |look: &Look| {
-            let machine = look.machine.as_ref();
-            machine.filter(|it| it.has(client) || self.host.networks.has_address(client)).map(|it| it.upstreams.clone())
-        };
+    /// `None` for another machine, so that the agent is no open resolver.
+    fn upstreams_for(&self, client: IpAddr) -> Option<Vec<SocketAddr>> {
+        let look = self.look.borrow();
+        let machine = look.machine.as_ref().filter(|it| it.has(client) || self.host.networks.has_address(client));
+        machine.map(|it| it.upstreams.clone())
+    }
+
+    async fn await_look(&self) {
         let mut looks = self.look.subscribe();
-        let (upstreams, is_fresh) = {
-            let look = looks.borrow();
-            (known(&look), look.at.is_some_and(|at| at.elapsed() < LOOK_AT_MOST_EVERY))
-        };
-        if upstreams.is_some() || is_fresh {
-            return upstreams.unwrap_or_default();
+        let is_stale = looks.borrow().at.is_none_or(|at| at.elapsed() > LOOK_AT_MOST_EVERY);
+        if is_stale {
+            self.look_again.notify_one();
+            let _ = timeout(LOOK_WITHIN, looks.changed()).await;
         }
-        // The client may be on a bridge that is new.
-        self.look_again.notify_one();
-        let _ = timeout(LOOK_WITHIN, looks.changed()).await;
-        known(&self.look.borrow()).unwrap_or_default()
     }
 
     /// In the background, so that no query waits for a disk. What was found last stays if a look fails.

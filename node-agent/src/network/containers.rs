@@ -1,6 +1,6 @@
 //! The addresses that Docker has given to containers, for the services and checks whose `addressMode` is `driver`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,12 +22,13 @@ type Located = (u32, Option<IpAddr>);
 /// By the task and the number of its run.
 type Searches = HashMap<(String, u32), AbortOnDropHandle<()>>;
 
-/// Both are by the allocation's uid.
+/// All are by the allocation's uid.
 #[derive(Default)]
 pub(crate) struct Containers {
     /// And then by the task.
     located: Mutex<HashMap<String, HashMap<String, Located>>>,
     searches: Mutex<HashMap<String, Searches>>,
+    reported: Mutex<HashSet<String>>,
 }
 
 impl Containers {
@@ -36,8 +37,14 @@ impl Containers {
         self.located.lock().get(uid)?.get(task).copied()
     }
 
+    /// It is true once for an allocation.
+    pub fn is_first_report(&self, uid: &str) -> bool {
+        self.reported.lock().insert(uid.into())
+    }
+
     pub fn forget(&self, uid: &str) {
         self.searches.lock().remove(uid);
+        self.reported.lock().remove(uid);
         self.located.lock().remove(uid);
     }
 }

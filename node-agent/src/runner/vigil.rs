@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use drover_schemas::{AllocationPhase, AllocationStatus, Check, TaskState, scrub};
+use drover_schemas::{AddressMode, AllocationPhase, AllocationStatus, Check, TaskState, scrub};
 use futures::channel::mpsc;
+use futures::future::join_all;
 use tokio::time::timeout;
 
 use super::Runner;
 use crate::addresses::container_of;
 use crate::checks::{Checker, Probe, Repeat};
-use crate::driver::{NOT_RUNNING, Outcome, Progress, SetupStep};
+use crate::driver::{NOT_RUNNING, Outcome, Progress, RunId, SetupStep};
 use crate::lifecycle::{Epoch, Finding, Input, Verdict};
 use crate::state::Record;
 use crate::{logs, network};
@@ -47,21 +48,30 @@ impl Runner {
         self.checker = machine.check_epoch().map(repeats);
     }
 
-    /// Finds the containers at whose addresses its services are listed.
     fn keep_locating(&self, wake: &mpsc::UnboundedSender<Input>) {
-        let Record { allocation, machine, .. } = self.steward.record();
-        let (group, mut runs) = (&allocation.spec.group, Vec::from_iter(machine.runs(&allocation.spec)));
-        let listed = Vec::from_iter(group.services.iter().filter_map(|service| container_of(service, group)));
-        if runs.is_empty() {
-            self.host.networks.containers.forget(&self.uid);
-        } else if !listed.is_empty() {
-            let tasks = self.steward.status().tasks;
-            runs.retain(|run| {
-                listed.iter().any(|task| task.name == run.task.name)
-                    && tasks.iter().any(|task| task.name == run.task.name && task.state == TaskState::Running)
-            });
-            network::keep_locating(&self.host, &self.uid, runs.iter().map(|run| self.id_of(run)).collect(), wake);
+        match self.listed_containers() {
+            Some(runs) => network::keep_locating(&self.host, &self.uid, runs, wake),
+            None => self.host.networks.containers.forget(&self.uid),
         }
+    }
+
+    /// The running containers at whose addresses its services are listed. `None` without such services, or without runs.
+    fn listed_containers(&self) -> Option<Vec<RunId>> {
+        let Record { allocation, machine, .. } = self.steward.record();
+        let group = &allocation.spec.group;
+        // Checks find containers too, and theirs are kept for as long.
+        let has_driver_mode = group.services.iter().any(|service| {
+            service.address_mode == AddressMode::Driver
+                || service.checks.iter().any(|check| check.address_mode == AddressMode::Driver)
+        });
+        machine.runs(&allocation.spec).next().filter(|_| has_driver_mode)?;
+        let listed = Vec::from_iter(group.services.iter().filter_map(|service| container_of(service, group)));
+        let tasks = self.steward.status().tasks;
+        let runs = machine.runs(&allocation.spec).filter(|run| {
+            listed.iter().any(|task| task.name == run.task.name)
+                && tasks.iter().any(|task| task.name == run.task.name && task.state == TaskState::Running)
+        });
+        Some(runs.map(|run| self.id_of(&run)).collect())
     }
 
     /// Before they are stored, since the record outlasts the knowledge of what was secret.
@@ -96,6 +106,13 @@ impl Runner {
         for task in &mut status.tasks {
             task.last_output =
                 self.last_output.as_ref().and_then(|all| all.get(&task.name)).cloned().unwrap_or_default();
+        }
+        // Only the first report waits for Docker, so that an agent's restart takes no instance off its list.
+        let unheard = self.listed_containers().filter(|_| self.host.networks.containers.is_first_report(&self.uid));
+        if let Some(runs) = unheard {
+            let host = self.host.clone();
+            let searches = Vec::from_iter(runs.iter().map(|run| network::locate(&host, run)));
+            join_all(searches).await;
         }
         self.host.fill_endpoints(&self.steward.record().allocation, &mut status.services);
         if let Some(supplies) = self.supplies() {

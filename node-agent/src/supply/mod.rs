@@ -2,6 +2,7 @@
 //! running tasks of a change. Restarts are left to the state machine, since they wait for the disruption budget.
 
 mod files;
+mod initial;
 mod ledger;
 pub(crate) mod pins;
 mod progress;
@@ -12,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_schemas::template::{Contents, Halt, Source};
+use drover_schemas::template::{Contents, Dialect, Halt, Source};
 use drover_schemas::{Allocation, ChangeMode, DeliveryStatus, Task, TaskState};
 use futures::FutureExt;
 use futures::channel::mpsc;
@@ -186,16 +187,14 @@ impl Courier {
             return Err(Setback::Unheard("waiting for its network".into()));
         }
         let token = self.lasting_token(task, ledger).await.map_err(passing("AwaitingToken"))?;
-        let (plain, task_dir) = (
-            environment::for_templates(&self.host, &self.allocation, task),
-            self.host.dir.work(self.uid()).join(&task.name),
-        );
-        let spec = &self.allocation.spec;
+        let (spec, task_dir) = (&self.allocation.spec, self.host.dir.work(self.uid()).join(&task.name));
         let flavor = Flavor {
             is_like_nomad: spec.group.is_like_nomad(),
             dialect: ledger.dialect(&spec.group),
             is_finite: task.is_finite(spec.job_type),
         };
+        let present = |task: &Task| environment::for_templates(&self.host, &self.allocation, task);
+        let plain = if flavor.dialect == Dialect::Initial { initial::variables(task, present) } else { present(task) };
         let (outcome, sources) = render::apart(task.clone(), flavor, task_dir, contents.clone(), plain).await;
         read.extend(sources);
         let rendered = outcome.map_err(|halt| match halt {

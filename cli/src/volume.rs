@@ -113,6 +113,10 @@ async fn delete(client: &Client, scope: &Scope) -> Result<()> {
         }
     }
     let data = match status.phase {
+        VolumePhase::Deleted if status.folder_state() == Some(FolderState::Missing) => format!(
+            "; its data was not deleted, since its folder is missing on node {}, as when a disk is not mounted",
+            status.node_name
+        ),
         VolumePhase::Deleted => ", with its data".into(),
         _ if status.node_name.is_empty() => "; it was never in use, so no data was touched".into(),
         _ => format!("; its node {} is gone, and still has the data", status.node_name),

@@ -157,6 +157,7 @@ impl Agent {
         parts.spawn(cores::keep(host.clone(), session.allocations.clone()));
         parts.spawn(volumes::keep(host.clone(), session.allocations.clone()));
         parts.spawn(crate::network::keep_firewall(host.clone()));
+        parts.spawn(crate::network::sweep(host.clone(), session.allocations.clone()));
         if !config.dns.is_empty() {
             parts.spawn(dns::serve(host.clone(), config.dns));
         }

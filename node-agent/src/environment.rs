@@ -129,7 +129,7 @@ pub(crate) fn run_spec(
         let value = replacer.value_of(name).map_err(|cause| format!("env.{name} {cause}"))?;
         env.extend(value.map(|value| (name.clone(), value.text())));
     }
-    let mut expanded = task.clone();
+    let mut expanded = spec.group.task_as_run(task);
     let words = expanded.config.command_line().map(|word| replacer.expand(&std::mem::take(word)));
     let command_line: Vec<Expanded> = words.collect::<Result<_, _>>().map_err(|cause| format!("its config {cause}"))?;
     for text in expanded.config.texts() {

@@ -36,6 +36,8 @@ pub const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
 /// Keeps an object until nothing names it as an owner.
 pub const ORPHAN_FINALIZER: &str = "orphan";
 
+/// On an Allocation: an earlier one of its slot has had a sticky disk.
+pub const INHERITS_DISK_LABEL: &str = "drover.dev/inherits-disk";
 /// On a Job that has been taken back to an earlier version: why. The next `drover apply` removes it.
 pub const REVERTED_ANNOTATION: &str = "drover.dev/reverted";
 /// On a Node: the labels with which its agent created it, as JSON. The agent would set them again.

@@ -253,7 +253,10 @@ fn what_cannot_be_scheduled_or_contradicts_itself_is_refused_with_its_field_and_
             constraint("Matches, values: ['(a']"),
             "constraints[0].values: not a valid regular expression: unclosed group",
         ),
-        (constraint("Matches, values: ['(a{999}){999}']"), "constraints[0].values: not a valid regular expression"),
+        (
+            constraint("Matches, values: ['(a{999}){999}']"),
+            "constraints[0].values: a regular expression takes more than 1 MiB",
+        ),
         (constraint("Gt, values: [many]"), "values: \"many\" is not a number"),
         (constraint("Lt, values: [1, 2]"), "values: Lt takes one number"),
         (constraint("Version, values: ['~> 1.2']"), "values: \"~> 1.2\" is not a range"),
@@ -323,7 +326,7 @@ fn a_field_that_is_added_to_a_group_raises_the_level() {
     let group = &Kind::of::<Job>().schema()["properties"]["spec"]["properties"]["groups"];
     assert_eq!(
         (drover_schemas::SPEC_LEVEL, fields(group)),
-        (3, 260),
+        (4, 262),
         "older agents would ignore a new field: raise SPEC_LEVEL, and give Group::level the field"
     );
 }

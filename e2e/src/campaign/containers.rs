@@ -76,7 +76,7 @@ impl Drop for Engine {
 }
 
 /// The bridge that a campaign's agents share. Dropping it removes it, with the rules whose records a fault has damaged.
-pub(super) struct Bridge {
+pub(crate) struct Bridge {
     name: String,
     prefix: String,
 }

@@ -12,7 +12,7 @@ use super::{Chronicle, End, Object, Run, require};
 pub(crate) fn render(task: &Task, contents: &Contents) -> Option<String> {
     let template = task.templates.first()?;
     let program = template.program(template.data.as_deref()?).ok()?;
-    program.render(contents.clone(), BTreeMap::new()).outcome.ok()
+    program.render(template.view_of(contents, false), BTreeMap::new()).outcome.ok()
 }
 
 /// A restart follows a change of the Secret, or an instance's joining or leaving a Service that the task reads. An

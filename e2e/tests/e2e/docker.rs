@@ -240,11 +240,11 @@ fn a_container_whose_files_are_all_lost_does_not_get_a_twin() {
 }
 
 #[test]
-fn checks_see_past_dockers_proxy_and_a_hung_script_is_not_started_again() {
+fn checks_see_past_dockers_proxy_and_a_hung_script_is_ended() {
     let Some(bench) = Bench::of("docker", &[]) else { return };
     let cluster = &bench.cluster;
     let serve = "until [ -e /local/go ]; do sleep 0.1; done; exec nc -ll -p 80 -e cat";
-    let script = "echo begun >> /local/tests; until [ -e /local/end ]; do sleep 0.1; done";
+    let script = "[ -e /local/end ] || { sleep 600 & echo $! >> /local/tests; wait; }";
     let checks = json!([
         {"name": "a", "type": "tcp", "interval": "100ms"},
         {"name": "b", "type": "script", "command": "sh", "args": ["-c", script], "interval": "100ms", "timeout": "2s"},
@@ -261,6 +261,9 @@ fn checks_see_past_dockers_proxy_and_a_hung_script_is_not_started_again() {
     await_passing([false, false]);
     inside("touch /local/go");
     await_passing([true, false]);
-    assert_eq!(inside("sleep 3; cat /local/tests; touch /local/end"), "begun\n", "that is longer than its timeout");
+    inside("until [ -s /local/tests ]; do sleep 0.1; done; touch /local/end");
+    until("no child of a hung test is left", || {
+        inside("for pid in $(cat /local/tests); do cat /proc/$pid/cmdline; done; true").is_empty()
+    });
     cluster.api.await_job("web", "is healthy", |job| job.status.groups[0].healthy == 1);
 }

@@ -124,10 +124,11 @@ fn an_operator_steers_a_rollout_and_is_told_what_does_not_apply() {
     assert_eq!(pages(&cluster.api), ["2\n"; 2]);
 
     let mut waiting = {
-        std::fs::write(cluster.sandbox.path("3.json"), version("3").to_string().replace("$SANDBOX", "/")).unwrap();
+        let unproven = version("3").with_group(json!({"update": {"minHealthyTime": "4m"}}));
+        std::fs::write(cluster.sandbox.path("3.json"), unproven.to_string().replace("$SANDBOX", "/")).unwrap();
         cluster.spawn("apply", &["apply", "-f", "3.json", "--wait"])
     };
-    waiting.await_output("drover rollout promote web");
+    waiting.await_output("3 running");
     rollout("cancel web").succeeds();
     assert!(!waiting.await_exit().success() && waiting.output().contains("was cancelled"));
     rollout("status web").fails_with("is Cancelled");

@@ -33,6 +33,6 @@ fn job(text: &str) -> Value {
 
 /// With the settings of the job on line 2, those of its group on line 4, and those of its task from line 8.
 fn file(of_job: &str, of_group: &str, of_task: &str) -> String {
-    let own = if of_task.contains("driver") { "\n" } else { "driver = \"exec\"\nconfig { command = \"run\" }" };
+    let own = if of_task.contains("driver =") { "\n" } else { "driver = \"exec\"\nconfig { command = \"run\" }" };
     format!("job \"j\" {{\n{of_job}\ngroup \"g\" {{\n{of_group}\ntask \"t\" {{\n{own}\n{of_task}\n}}\n}}\n}}\n")
 }

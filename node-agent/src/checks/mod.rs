@@ -111,7 +111,7 @@ impl Repeat {
         let is_late = going.is_some();
         let mut test = going.take().unwrap_or_else(|| probe.run(&self.host).boxed());
         let outcome = timeout(limit.into(), &mut test).await;
-        *going = (outcome.is_err() && probe.outlives_its_caller()).then_some(test);
+        *going = (outcome.is_err() && probe.outlives_its_caller(&self.host)).then_some(test);
         outcome.ok().filter(|_| !is_late).unwrap_or_else(|| Err(format!("no answer within {limit}")))
     }
 }

@@ -118,9 +118,10 @@ impl Probe {
         Ok(Self::Script { run, spec: Box::new(spec), command })
     }
 
-    /// Docker has no way to end a command in a container.
-    pub(super) fn outlives_its_caller(&self) -> bool {
+    /// Not every agent can end a command in a container.
+    pub(super) fn outlives_its_caller(&self, host: &Host) -> bool {
         matches!(self, Self::Script { spec, .. } if spec.task.driver == Driver::Docker)
+            && !host.drivers.docker.can_end_execs()
     }
 
     /// It has no deadline of its own. Dropping it gives the test up.

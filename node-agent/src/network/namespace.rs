@@ -128,6 +128,8 @@ pub(super) fn build(
 fn keep_namespace(existing: Option<PathBuf>, at: &Path) -> std::io::Result<()> {
     let fresh = || {
         unshare(CloneFlags::CLONE_NEWNET)?;
+        // Every port there is the group's own, as in a container. An agent in a container may not be let to say so.
+        let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
         mounts::pin("/proc/thread-self/ns/net".as_ref(), at)
     };
     match existing {

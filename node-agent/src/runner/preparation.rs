@@ -20,7 +20,7 @@ use crate::lifecycle::{Failure, Input};
 use crate::sources::Heard;
 use crate::state::{Record, blocking};
 use crate::supply::{self, Courier, Supplies};
-use crate::{artifacts, network, tokens, volumes};
+use crate::{artifacts, network, sticky, tokens, volumes};
 
 /// After this the plugins go on in the background.
 const NETWORK_PATIENCE: Duration = Duration::from_secs(15);
@@ -144,6 +144,9 @@ impl Runner {
 async fn prepare((host, allocation): (Arc<Host>, Arc<Allocation>), inputs: mpsc::UnboundedSender<Input>) -> Input {
     if let Err(failure) = host.disk.prepare(&allocation).await {
         return Input::Prepared(Err(failure));
+    }
+    for event in sticky::events(&host.dir, &allocation).await {
+        let _ = inputs.unbounded_send(event);
     }
     let say =
         |reason: &str, message: String| drop(inputs.unbounded_send(Input::Hindered(Failure::new(reason, message))));

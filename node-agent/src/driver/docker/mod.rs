@@ -254,6 +254,7 @@ impl Docker {
             .map_err(Failure::Refused)?;
         let docker = self.connect()?;
         container::check_engine(&docker, &spec.task.config).await?;
+        container::keep_reachable_dns(&docker, &mut body, &spec.task.config).await?;
         let (image, details) = self.images.ensure(&docker, spec, run.report).await?;
         container::use_image(&mut body, spec, &image, details).map_err(Failure::Refused)?;
         (run.report)(Progress::Step(SetupStep::new("Launching", "starting its container")));

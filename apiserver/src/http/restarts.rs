@@ -8,7 +8,7 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use drover_schemas::forecast::Forecast;
-use drover_schemas::template::{Content, Contents, Halt, Source, SourceKind};
+use drover_schemas::template::{Content, Contents, Dialect, Halt, Source, SourceKind};
 use drover_schemas::variables::{Subject, Variables};
 use drover_schemas::{
     Allocation, AllocationPhase, ChangeMode, ConfigMap, EnvValue, Job, Kind, Restarts, Secret, Service, Task,
@@ -149,9 +149,10 @@ impl Trial<'_> {
                 causes.insert(source);
             }
         }
-        let env = self.variables(allocation, task);
+        let (env, dialect) = (self.variables(allocation, task), Dialect::of(&allocation.spec.group));
         for template in &task.templates {
-            let [old, new] = [&Contents::new(), self.changes].map(|changes| self.render(template, &env, changes));
+            let [old, new] =
+                [&Contents::new(), self.changes].map(|changes| self.render(template, dialect, &env, changes));
             let changed = match (old.text, new.text) {
                 (Some(_), None) if !new.read.is_empty() => return None,
                 (Some(old), Some(text)) if old == text => BTreeSet::new(),
@@ -175,9 +176,10 @@ impl Trial<'_> {
     }
 
     /// From what is stored, with `changes` in its place.
-    fn render(&self, template: &TaskTemplate, env: &Variables, changes: &Contents) -> Outcome {
+    fn render(&self, template: &TaskTemplate, dialect: Dialect, env: &Variables, changes: &Contents) -> Outcome {
         let mut outcome = Outcome { text: None, read: BTreeSet::new() };
         let Some(program) = template.data.as_ref().and_then(|data| template.program(data).ok()) else { return outcome };
+        let program = program.in_dialect(dialect);
         let fetch = |it: &Source| changes.get(it).cloned().unwrap_or_else(|| stored(self.cache, self.namespace, it));
         let mut contents: Contents = program.reads.named.iter().map(|it| (it.clone(), fetch(it))).collect();
         while Instant::now() < self.give_up_at {

@@ -103,11 +103,7 @@ impl Ledger {
     }
 
     pub fn dialect(&self, group: &Group) -> Dialect {
-        match (self.has_dialect, group.is_like_nomad()) {
-            (false, _) => Dialect::Initial,
-            (true, false) => Dialect::Native,
-            (true, true) => Dialect::Nomad,
-        }
+        if self.has_dialect { Dialect::of(group) } else { Dialect::Initial }
     }
 
     pub fn supply_of(&self, task: &str) -> Option<Supply> {

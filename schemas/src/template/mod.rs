@@ -57,6 +57,13 @@ pub enum Dialect {
     Nomad,
 }
 
+impl Dialect {
+    /// For a new allocation of the group.
+    pub fn of(group: &crate::Group) -> Self {
+        if group.is_like_nomad() { Self::Nomad } else { Self::Native }
+    }
+}
+
 /// A template that is known to parse, and to call only functions that exist.
 #[derive(Clone)]
 pub struct Program {

@@ -21,6 +21,8 @@ use crate::runner::Host;
 /// Until a check first passes it is tried sooner, so that a start does not cost a whole interval.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_MESSAGE: usize = 300;
+/// Of one spell of failures. Each is a write, and a script's output may differ every time.
+const MOST_CAUSES: usize = 8;
 
 /// The checks of one epoch. Dropping it ends them.
 pub(crate) struct Checker {
@@ -68,13 +70,32 @@ impl Streak {
     }
 }
 
+/// What has been told of a check.
+#[derive(Default)]
+struct Told {
+    verdict: Option<Verdict>,
+    causes: usize,
+}
+
+impl Told {
+    /// Returns whether it is news: another verdict, or another cause than the one that a start has shown.
+    fn take(&mut self, verdict: &Verdict) -> bool {
+        let is_same_kind = self.verdict.as_ref().map(discriminant) == Some(discriminant(verdict));
+        if is_same_kind && (self.verdict.as_ref() == Some(verdict) || self.causes == MOST_CAUSES) {
+            return false;
+        }
+        *self = Self { verdict: Some(verdict.clone()), causes: if is_same_kind { self.causes + 1 } else { 1 } };
+        true
+    }
+}
+
 impl Repeat {
     async fn run(self) {
         let (check, began, interval) = (&self.check, Instant::now(), Duration::from(self.check.interval()));
         let (mut first_pause, mut failures, mut passing_since) =
             (self.last_result.is_none().then_some(FIRST_PAUSE), 0u32, None);
         let (mut told, mut test, mut streak) =
-            (None, None, Streak { is_passing: self.last_result == Some(true), against: 0 });
+            (Told::default(), None, Streak { is_passing: self.last_result == Some(true), against: 0 });
         loop {
             let failure = self.test(&mut test).await.err();
             // Failures within the first interval are the task starting up.
@@ -97,7 +118,7 @@ impl Repeat {
                 None if until_steady.is_some() => Verdict::Passing,
                 None => Verdict::Steady,
             };
-            if told.replace(discriminant(&verdict)) != told || is_urgent {
+            if told.take(&verdict) || is_urgent {
                 let (epoch, check) = (self.epoch.clone(), check.name.clone().unwrap_or_default());
                 let _ = self.findings.unbounded_send(Input::Checked(Finding { epoch, check, verdict }));
             }
@@ -119,6 +140,15 @@ impl Repeat {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_new_cause_is_told_but_not_without_end() {
+        let failing = |cause: usize| Verdict::Failing { message: cause.to_string(), restarts: None };
+        let mut told = Told::default();
+        assert_eq!([0, 0, 1, 1].map(|cause| told.take(&failing(cause))), [true, false, true, false]);
+        assert_eq!((2..100).filter(|cause| told.take(&failing(*cause))).count(), MOST_CAUSES - 2);
+        assert!(told.take(&Verdict::Passing) && told.take(&failing(0)) && told.take(&failing(1)));
+    }
 
     #[test]
     fn a_verdict_changes_only_after_enough_tests_in_a_row() {

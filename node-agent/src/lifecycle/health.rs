@@ -73,7 +73,9 @@ impl Machine {
         }
         // Only a change is kept, since each is a write to the disk and to the server.
         let results = &mut self.checks.results;
-        if !results.iter().any(|known| known.name == check && known.passing == failure.is_none()) {
+        if let Some(known) = results.iter_mut().find(|it| it.name == check && it.passing == failure.is_none()) {
+            known.message = failure.unwrap_or_default();
+        } else {
             results.retain(|known| known.name != check);
             results.push(CheckStatus {
                 name: check,

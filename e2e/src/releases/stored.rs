@@ -11,6 +11,7 @@
 //! ```
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -39,20 +40,24 @@ fn archive(release: &Path, store: Store) -> PathBuf {
 pub struct Stored {
     pub site: Site,
     etcd: Option<Etcd>,
+    /// A lock on the archive. Two clusters from one record have the same allocations, and so would share their cgroups.
+    _turn: Option<File>,
 }
 
 impl Stored {
     fn on(mut site: Site, store: Store) -> Self {
         let etcd = (store == Store::Etcd).then(|| Etcd::start_in(&site.sandbox.path("etcd")));
         site.etcd_url = etcd.as_ref().map(|etcd| etcd.url.clone());
-        Self { site, etcd }
+        Self { site, etcd, _turn: None }
     }
 
     pub fn unpack(release: &Path, store: Store) -> Self {
+        let turn = File::open(archive(release, store)).and_then(|file| file.lock().map(|()| file));
+        let _turn = Some(turn.expect("the record has an archive for each store"));
         let (site, mut tar) = (Site::new(&[Site::SERVER]), Command::new("tar"));
         tar.args(["--extract", "--no-same-owner", "--same-permissions", "--file"]).arg(archive(release, store));
         Ran::of(tar.current_dir(site.sandbox.root()), b"").succeeds();
-        Self::on(site, store)
+        Self { _turn, ..Self::on(site, store) }
     }
 
     /// Leaves of the server only its key, and loads the snapshot into a new embedded store.

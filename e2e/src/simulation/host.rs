@@ -40,10 +40,18 @@ pub(super) enum Trace {
         run: usize,
         started: Progress,
         is_stopping: bool,
+        /// Of the supplies that it was given.
+        revision: String,
     },
     /// Its supervisor is gone, and has recorded no end.
     Abandoned,
     Ended(Option<Progress>, Outcome),
+}
+
+impl Trace {
+    fn revision(&self) -> Option<&String> {
+        if let Self::Supervised { revision, .. } = self { Some(revision) } else { None }
+    }
 }
 
 impl Host {
@@ -54,14 +62,15 @@ impl Host {
     pub fn latest_runs(&self, uid: &str) -> Option<BTreeMap<String, LastRun>> {
         let own = self.traces.iter().filter(|((own, ..), _)| own == uid).map(|((_, task, number), trace)| {
             let is_of_this_boot = matches!(trace, Trace::SettingUp | Trace::Supervised { .. });
-            (task.clone(), LastRun { number: *number, is_of_this_boot })
+            (task.clone(), LastRun { number: *number, is_of_this_boot, revision: trace.revision().cloned() })
         });
         self.prepared.contains(uid).then(|| own.collect())
     }
 
-    /// What an agent says that it gives a run. It says so too of one that an earlier agent turns out to have launched.
+    /// What an agent says that it gives a run. Of one that an earlier agent has launched, it says what that has noted.
     pub fn launching(&self, key @ (uid, task, run): &RunKey) -> Option<Input> {
-        let revision = self.traces.get(key).and_then(|_| self.delivered.get(&(uid.clone(), task.clone())))?.clone();
+        let (trace, latest) = (self.traces.get(key)?, self.delivered.get(&(uid.clone(), task.clone()))?);
+        let revision = trace.revision().unwrap_or(latest).clone();
         Some(Input::Launching { task: task.clone(), run: *run, revision })
     }
 
@@ -97,7 +106,7 @@ impl Simulation {
                 *trace = Trace::Ended(None, Outcome::cancelled());
                 vec![ended(Outcome::cancelled())]
             }
-            (Some(Trace::Supervised { run, started, is_stopping }), _) => {
+            (Some(Trace::Supervised { run, started, is_stopping, .. }), _) => {
                 let (run, started) = (*run, started.clone());
                 if let Order::Stop { grace, .. } = order
                     && !std::mem::replace(is_stopping, true)
@@ -135,7 +144,7 @@ impl Simulation {
             return;
         }
         let started = Progress::Started { pid: u32::try_from(run).unwrap_or(0), at: time };
-        host.traces.insert(key.clone(), Trace::Supervised { run, started, is_stopping: false });
+        host.traces.insert(key.clone(), Trace::Supervised { run, started, is_stopping: false, revision: read.clone() });
         host.processes.insert(run, key.clone());
         let entries_found = (!task.volume_mounts.is_empty()).then_some(host.entries);
         host.entries += usize::from(entries_found.is_some());

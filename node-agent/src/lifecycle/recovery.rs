@@ -12,11 +12,13 @@ use super::{Ending, Machine, World, is_main, unknown_outcome};
 pub(super) const AFTER_BOOT: &str = "the node has restarted";
 
 /// The latest run of a task that has left files.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LastRun {
     pub number: u32,
     /// Whether its files show that it was launched since the node last started.
     pub is_of_this_boot: bool,
+    /// Of the supplies that it was given, if that is still known.
+    pub revision: Option<String>,
 }
 
 /// Whether the turn of `task` can only have come after this run of `other` was launched.
@@ -39,6 +41,12 @@ impl Machine {
         for task in machine.tasks.iter_mut().filter(|task| !task.is_over()) {
             let number = runs.map_or(Some(1), |runs| Some(runs.get(&task.name)?.number));
             task.recover(known(&task.name), number, world);
+        }
+        // A restart may have been due. So a run whose supplies are not known counts as outdated.
+        for task in spec.group.tasks.iter().filter(|task| task.is_supplied() && !task.is_finite(spec.job_type)) {
+            if let Some((machine, run)) = machine.named(&task.name).zip(last_run(task)) {
+                machine.launch_with(run.revision.clone().unwrap_or_default());
+            }
         }
         // The files of a launch are not synced, so a power cut can leave no trace of one. That a run has none proves
         // that it was never launched only if it cannot have been due before this boot.

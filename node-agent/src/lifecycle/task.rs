@@ -174,7 +174,7 @@ impl TaskMachine {
         self.stopping.take()
     }
 
-    /// A run of which the record has been lost is taken to have what was last delivered.
+    /// A run that was adopted before its revision was recorded is taken to have what was last delivered.
     pub fn supply(&mut self, revision: String) {
         if self.running_since().is_some() {
             self.launch_with(revision.clone());

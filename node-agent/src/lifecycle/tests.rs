@@ -342,7 +342,7 @@ proptest! {
                 // The record is lost.
                 7 => {
                     let describe = |run: &(String, u32)| {
-                        (run.0.clone(), LastRun { number: run.1, is_of_this_boot: node.this_boot.contains(run) })
+                        (run.0.clone(), LastRun { number: run.1, is_of_this_boot: node.this_boot.contains(run), revision: None })
                     };
                     let latest: BTreeMap<String, LastRun> = node.runs.keys().map(describe).collect();
                     // Only what may run again can do so under a number that nobody remembers.

@@ -17,6 +17,7 @@ use super::{Host, Runner};
 use crate::driver::{Order, Outcome, Progress, Report, RunId, RunSpec, SetupStep};
 use crate::lifecycle::{Failure, Input, WantedRun};
 use crate::network::Setback;
+use crate::state::{blocking, note_revision};
 use crate::steward::Moment;
 use crate::supply::{Supplies, Supply};
 use crate::{environment, network, tokens, volumes};
@@ -121,7 +122,7 @@ impl Launch {
         };
         tokio::select! {
             biased;
-            spec = self.gather(task, id.number, report) => spec.map_err(Outcome::NotStarted),
+            spec = self.gather(task, id, report) => spec.map_err(Outcome::NotStarted),
             _ = orders.wait_for(|order| *order != Order::Run) => Err(Outcome::cancelled()),
             () = is_launched => Err(Outcome::cancelled()),
         }
@@ -142,13 +143,16 @@ impl Launch {
         }
     }
 
-    async fn gather(&self, task: &Task, run: u32, report: Report<'_>) -> Result<RunSpec, String> {
+    async fn gather(&self, task: &Task, id: &RunId, report: Report<'_>) -> Result<RunSpec, String> {
         let say = |step: SetupStep| report(Progress::Step(step));
         self.join_network(task, say).await?;
         let mut env = environment::Variables::new();
         if let Some(supplies) = self.supplies.clone().filter(|_| task.is_supplied()) {
             let Supply { env: supplied, revision } = supply_of(task, supplies, say).await;
-            let _ = self.inputs.unbounded_send(Input::Launching { task: task.name.clone(), run, revision });
+            let files = id.files();
+            let revision =
+                blocking(move || note_revision(&files, revision)).await.map_err(|error| error.to_string())?;
+            let _ = self.inputs.unbounded_send(Input::Launching { task: task.name.clone(), run: id.number, revision });
             env = supplied;
             tokens::restore(&self.host, &self.allocation, task, |cause| say(SetupStep::new("AwaitingToken", cause)))
                 .await;

@@ -29,7 +29,7 @@ pub(crate) use self::blocking::blocking;
 pub(crate) use self::disk::Disk;
 pub use self::dump::dump;
 use self::file::Unreadable;
-pub(crate) use self::runs::last_runs;
+pub(crate) use self::runs::{last_runs, note_revision};
 pub(crate) use crate::steward::Record;
 
 #[derive(Default)]

@@ -33,6 +33,19 @@ fn batch_work_without_a_record_is_not_launched_because_it_has_left_no_files() {
     assert_eq!(story.end("main", Outcome::Unknown("no files".into())).status().reason, reason::OUTCOME_UNKNOWN);
 }
 
+#[test]
+fn a_restart_that_was_due_is_not_lost_with_the_record() {
+    for (given, is_outdated) in [(Some("old"), true), (Some("new"), false), (None, true)] {
+        let templates = json!({"templates": [{"data": "", "destination": "local/a"}]});
+        let mut story = story(JobType::Service, json!({}), &[("main", templates)]);
+        let run = LastRun { number: 1, is_of_this_boot: true, revision: given.map(String::from) };
+        let world = World { spec: &story.spec, boot: &story.boot, now: story.now, shortage: None };
+        story.machine = Machine::recovered(world, &AllocationStatus::default(), Some(&[("main".into(), run)].into()));
+        story.start("main").step(Input::Supplied { task: "main".into(), revision: "new".into() });
+        assert_eq!(story.machine.tasks[0].is_outdated(), is_outdated, "{given:?}");
+    }
+}
+
 fn hooked(job_type: JobType) -> Story {
     let tasks = [
         ("init", hook("prestart", false)),
@@ -53,7 +66,10 @@ fn cut_short() -> Outcome {
 impl Story {
     /// Each of `traced` has left the files of its first run, in this boot or an earlier one.
     fn lose_record(&mut self, reported: &AllocationStatus, traced: &[&str], is_of_this_boot: bool) -> &mut Self {
-        let runs = traced.iter().map(|task| (task.to_string(), LastRun { number: 1, is_of_this_boot })).collect();
+        let runs = traced
+            .iter()
+            .map(|task| (task.to_string(), LastRun { number: 1, is_of_this_boot, revision: None }))
+            .collect();
         let world = World { spec: &self.spec, boot: &self.boot, now: self.now, shortage: None };
         self.machine = Machine::recovered(world, reported, Some(&runs));
         self.step(Input::Tick)

@@ -144,7 +144,7 @@ fn keep_namespace(existing: Option<PathBuf>, at: &Path) -> std::io::Result<()> {
 
 /// For good: a build that was abandoned, and has yet to begin, then does nothing.
 pub(super) fn close(runs: &Path) -> Result<(), String> {
-    let _lock = lock(runs)?;
+    let _lock = runs.exists().then(|| lock(runs)).transpose()?;
     let _ = File::create(closing_path(runs));
     undo(runs)
 }

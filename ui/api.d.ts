@@ -211,7 +211,14 @@ declare namespace Api {
   interface Forecast {
     objects: ObjectChange[];
     jobs: JobChange[];
-    restarts?: {namespace: string; job: string; group: string; allocations: number; sources: string[]}[];
+    restarts?: {
+      namespace: string;
+      job: string;
+      group: string;
+      allocations: number;
+      unsupplied: number;
+      sources: string[];
+    }[];
     problems?: {line: number; field: string; message: string}[];
     isPartial?: boolean;
   }

@@ -37,7 +37,8 @@ impl std::str::FromStr for Since {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.contains(':') { text.parse().map(Self::Time) } else { text.parse().map(Self::Ago) }
+        let since = text.parse().map(Self::Time).or_else(|_| text.parse().map(Self::Ago));
+        since.map_err(|_| "give a span such as 10m, or a time with its zone such as 2026-01-31T12:00:00Z".into())
     }
 }
 

@@ -80,10 +80,17 @@ fn render(Forecast { objects, jobs, restarts, is_partial, .. }: &Forecast, home:
         lines.push(format!("{} would be preempted", title("job", &job.namespace, &job.name)));
         lines.extend(job.groups.iter().flat_map(group));
     }
-    for Restarts { namespace, job, group, allocations, sources } in restarts {
+    for Restarts { namespace, job, group, allocations, unsupplied, sources } in restarts {
         let sources = Vec::from_iter(sources.iter().map(String::as_str)).join(", ");
-        lines.push(format!("{} would restart for {}", title("job", namespace, job), printable(&sources)));
-        lines.push(printable(&format!("  group {group}: {allocations} restarted in place")));
+        let (job, sources) = (title("job", namespace, job), printable(&sources));
+        if *allocations > 0 {
+            lines.push(format!("{job} would restart for {sources}"));
+            lines.push(printable(&format!("  group {group}: {allocations} restarted in place")));
+        }
+        if *unsupplied > 0 {
+            lines.push(format!("{job} would lack what it reads of {sources}"));
+            lines.push(printable(&format!("  group {group}: {unsupplied} would run on, and could not start again")));
+        }
     }
     lines.extend(is_partial.then(|| "The planners ran out of time, so these counts are only the beginning.".into()));
     lines.iter().map(|line| format!("{line}\n")).collect()

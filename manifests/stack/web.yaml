@@ -55,7 +55,8 @@ spec:
                 def count():
                     address, port = open("local/redis").read().split()
                     with socket.create_connection((address, port), 2) as redis:
-                        redis.sendall(f"AUTH {environ['REDIS_PASSWORD']}\r\nINCR visits\r\n".encode())
+                        password = environ["REDIS_PASSWORD"].encode()
+                        redis.sendall(b"*2\r\n$4\r\nAUTH\r\n$%d\r\n%b\r\nINCR visits\r\n" % (len(password), password))
                         answers = redis.makefile()
                         answers.readline()
                         return int(answers.readline()[1:])

@@ -54,6 +54,8 @@ pub struct Restarts {
     pub job: String,
     pub group: String,
     pub allocations: u32,
+    /// Those that would keep what they have, since a key or a template's result would be missing.
+    pub unsupplied: u32,
     /// As `secret/NAME` or `configmap/NAME`.
     pub sources: BTreeSet<String>,
 }

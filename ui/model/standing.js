@@ -61,7 +61,8 @@ export function ofJob({metadata, spec, status}) {
   if (status.phase === "Complete") return {tone: "idle", label: "Complete"};
   if (isLauncher(spec)) {
     const ready = condition(status, "Ready");
-    if (ready?.status === "False") return {tone: "bad", label: words(ready.reason || "NotReady"), detail: ready.message};
+    if (ready?.status === "False")
+      return {tone: "bad", label: words(ready.reason || "NotReady"), detail: ready.message};
     if (ready?.reason) return {tone: "warn", label: words(ready.reason), detail: ready.message};
     return {tone: "good", label: spec.periodic ? "Scheduled" : "Dispatchable"};
   }

@@ -86,13 +86,14 @@ export function forecastList({objects, jobs, restarts = [], isPartial}, applied)
     "ol.versions",
     objects.map(entry),
     jobs.filter((job) => !objects.some((object) => isOf(object, job))).map(bystander),
-    restarts.map(({namespace, job, group, allocations, sources}) =>
+    restarts.map(({namespace, job, group, allocations, unsupplied, sources}) =>
       h(
         "li",
         h(
           "div.status",
           h("h3", "Job ", link("jobs", namespace, job)),
-          badge({tone: "busy", label: `${number(allocations)} restarted in place`}),
+          allocations > 0 && badge({tone: "busy", label: `${number(allocations)} restarted in place`}),
+          unsupplied > 0 && badge({tone: "bad", label: `${number(unsupplied)} could not start again`}),
         ),
         h("p.muted", `In group ${group}, for ${sources.join(", ")}`),
       ),

@@ -69,9 +69,11 @@ pub(super) fn spare_the_replaced(Forecast { jobs, restarts, .. }: &mut Forecast)
         let job = jobs.iter().find(|job| (&job.namespace, &job.name) == (&restarts.namespace, &restarts.job));
         if let Some(job) = job {
             let group = job.groups.iter().find(|group| group.name == restarts.group);
-            restarts.allocations = restarts.allocations.min(group.map_or(0, |it| it.unchanged + it.in_place));
+            let kept = group.map_or(0, |it| it.unchanged + it.in_place);
+            (restarts.allocations, restarts.unsupplied) =
+                (restarts.allocations.min(kept), restarts.unsupplied.min(kept));
         }
-        restarts.allocations > 0
+        restarts.allocations + restarts.unsupplied > 0
     });
 }
 
@@ -121,11 +123,11 @@ impl Trial<'_> {
             // The allocations of one spec differ only in what their templates compute names from.
             let read = Vec::from_iter(self.changes.keys().filter(|it| allocation.status.delivery.lists(it)));
             let alike = (object.shared_hash().map(String::from), allocation.job_name().to_owned(), read);
-            let causes: &BTreeSet<String> = causes.entry(alike).or_insert_with(|| self.causes(&allocation));
+            let (causes, is_unsupplied) = &*causes.entry(alike).or_insert_with(|| self.causes(&allocation));
             if !causes.is_empty() {
                 let key = (allocation.job_name().to_owned(), allocation.spec.group.name.clone());
                 let restarts = counts.entry(key).or_default();
-                restarts.allocations += 1;
+                *(if *is_unsupplied { &mut restarts.unsupplied } else { &mut restarts.allocations }) += 1;
                 restarts.sources.extend(causes.iter().cloned());
             }
         }
@@ -133,19 +135,27 @@ impl Trial<'_> {
         counts.into_iter().map(named).collect()
     }
 
-    /// The titles of the changed objects for which the allocation would restart.
-    fn causes(&self, allocation: &Allocation) -> BTreeSet<String> {
+    /// The titles of the changed objects for which the allocation would restart. With `true`, those that it could not take.
+    fn causes(&self, allocation: &Allocation) -> (BTreeSet<String>, bool) {
         let lasting = allocation.spec.group.tasks.iter().filter(|task| !task.is_finite(allocation.spec.job_type));
-        lasting.filter_map(|task| self.causes_of(allocation, task)).flatten().map(|source| source.title()).collect()
+        let (mut taken, mut refused) = (BTreeSet::new(), BTreeSet::new());
+        for task in lasting {
+            match self.causes_of(allocation, task) {
+                Ok(sources) => taken.extend(sources),
+                Err(sources) => refused.extend(sources),
+            }
+        }
+        let is_unsupplied = !refused.is_empty();
+        (if is_unsupplied { refused } else { taken }.iter().map(Source::title).collect(), is_unsupplied)
     }
 
-    /// `None` if the task would no longer render, and so keep what it has.
-    fn causes_of(&self, allocation: &Allocation, task: &Task) -> Option<BTreeSet<Source>> {
+    /// It fails with those from which the task would no longer render, so that it keeps what it has.
+    fn causes_of(&self, allocation: &Allocation, task: &Task) -> Result<BTreeSet<Source>, BTreeSet<Source>> {
         let mut causes = BTreeSet::new();
         for (source, key) in task.env.values().filter_map(EnvValue::source) {
             let Some(new) = self.changes.get(&source) else { continue };
-            if stored(self.cache, self.namespace, &source).item(&source, key).ok() != Some(new.item(&source, key).ok()?)
-            {
+            let value = new.item(&source, key).map_err(|_| [source.clone()])?;
+            if stored(self.cache, self.namespace, &source).item(&source, key).ok() != Some(value) {
                 causes.insert(source);
             }
         }
@@ -154,14 +164,14 @@ impl Trial<'_> {
             let [old, new] =
                 [&Contents::new(), self.changes].map(|changes| self.render(template, dialect, &env, changes));
             let changed = match (old.text, new.text) {
-                (Some(_), None) if !new.read.is_empty() => return None,
+                (Some(_), None) if !new.read.is_empty() => return Err(new.read),
                 (Some(old), Some(text)) if old == text => BTreeSet::new(),
                 (_, Some(_)) => &old.read | &new.read,
                 (_, None) => self.presumably_read(allocation, template),
             };
             causes.extend(changed.into_iter().filter(|_| template.change_mode(false) == ChangeMode::Restart));
         }
-        Some(causes)
+        Ok(causes)
     }
 
     /// For a template that only the agent can render, as one that is in an artifact.

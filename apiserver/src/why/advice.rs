@@ -2,6 +2,8 @@
 
 use super::command;
 
+pub(super) const NOTHING: &str = "Nothing: it goes on by itself.";
+
 /// By the words in which the controllers name what rules a node out.
 const FOR_NODES: [(&str, &str); 20] = [
     ("cpu", "Lower resources.cpu, stop other work, or add a node. To see what is reserved: drover top nodes"),
@@ -58,9 +60,7 @@ pub(super) fn for_group(reason: &str, namespace: &str, job: &str) -> Option<Stri
         "DependencyCycle" => "Take one of those jobs out of another's after.".into(),
         "WriteRefused" => "Mend what the server refuses, and apply the job again.".into(),
         "Failed" => format!("Then apply the job, or to try it again as it is: {}", run(format!("restart {job}"))),
-        "Preempting" | "Outranked" | "AwaitingAgents" | "Stopping" | "Reconnecting" => {
-            "Nothing: it goes on by itself.".into()
-        }
+        "Preempting" | "Outranked" | "AwaitingAgents" | "Stopping" | "Reconnecting" => NOTHING.into(),
         _ => return None,
     })
 }
@@ -78,6 +78,7 @@ pub(super) fn for_allocation(reason: &str, namespace: &str, allocation: &str, no
         "MissingKey" => vec![said(
             "Create that Secret or ConfigMap with the key, in the job's namespace. The task then starts by itself.",
         )],
+        "Undelivered" => vec![said("Put back the key or the value that its templates and variables read.")],
         "TemplateFailed" => vec![said("Mend the template, or the value that it reads.")],
         "Downloading" | "ArtifactFailed" => {
             vec![said("Check the artifact's URL and checksum, and that the node can reach it.")]
@@ -104,7 +105,7 @@ pub(super) fn for_allocation(reason: &str, namespace: &str, allocation: &str, no
         "StartDeadline" => vec![said("Mend the step that it names, or raise the group's startDeadline."), debug],
         "OutcomeUnknown" => vec![said("See by its effects whether the work was done."), logs],
         "Starting" | "Isolating" | "Stopping" | "Outdated" | "NotYetHealthy" => {
-            vec![said("Nothing: it goes on by itself.")]
+            vec![said(NOTHING)]
         }
         _ => vec![debug],
     }

@@ -1,5 +1,6 @@
 //! What holds one allocation back, or has ended it.
 
+use drover_schemas::template::SourceKind;
 use drover_schemas::why::Output;
 use drover_schemas::why::Verdict::{Troubled, Waiting};
 use drover_schemas::{
@@ -91,7 +92,7 @@ impl Inquiry<'_> {
         Some(lead.advise(advice))
     }
 
-    fn failure_of(&self, Allocation { metadata, status, .. }: &Allocation, about: &str) -> Option<Lead> {
+    fn failure_of(&self, Allocation { metadata, spec, status, .. }: &Allocation, about: &str) -> Option<Lead> {
         let has_failed = matches!(status.phase, AllocationPhase::Failed | AllocationPhase::Lost);
         let is_shaky = |task: &&TaskStatus| match status.phase {
             AllocationPhase::Complete => false,
@@ -127,7 +128,9 @@ impl Inquiry<'_> {
             task: task.name.clone(),
             lines: task.last_output.clone(),
         };
-        lead.finding.output = task.exit_code.map(|_| output);
+        // A client fills in missing lines from the log, in which no secret is masked.
+        let reads_secrets = || spec.group.reads().has(SourceKind::Secret);
+        lead.finding.output = task.exit_code.filter(|_| !output.lines.is_empty() || !reads_secrets()).map(|_| output);
         Some(lead)
     }
 
@@ -152,6 +155,10 @@ impl Inquiry<'_> {
                 let text =
                     format!("its check {} began to fail {}: {}", check.name, self.when(check.since), check.message);
                 Lead::new(Troubled, reason::CHECK_FAILING, about, text)
+            }
+            None if !status.delivery.failed.is_empty() => {
+                let text = format!("runs on what it had, and could not start again: {}", status.delivery.message);
+                Lead::new(Troubled, "Undelivered", about, text)
             }
             None if status.outdated => {
                 Lead::new(Waiting, "Outdated", about, "waits its turn to restart for a changed template or variable")

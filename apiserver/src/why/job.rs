@@ -6,8 +6,8 @@ use drover_schemas::names::{JOB_LABEL, PARENT_LABEL, REVERTED_ANNOTATION};
 use drover_schemas::selector::Selector;
 use drover_schemas::why::Verdict::{Troubled, Waiting, Well};
 use drover_schemas::{
-    Allocation, Condition, Deployment, DeploymentPhase, DeploymentStatus, GroupStatus, Job, JobPhase, Kind, Node,
-    NodeStatus, Volume, VolumeType,
+    Allocation, Condition, Deployment, DeploymentPhase, DeploymentStatus, FolderState, GroupStatus, Job, JobPhase,
+    Kind, Node, NodeStatus, Volume, VolumeType,
 };
 
 use super::{Inquiry, Lead, advice, command, home_of, name_of};
@@ -78,6 +78,9 @@ impl Inquiry<'_> {
             );
             leads.extend(cause.map(|lead| lead.explaining(&about, text)));
         }
+        if leads.iter().all(|lead| lead.verdict != Troubled) {
+            leads.extend(self.lost_volume(job, &about));
+        }
         leads.extend(rollout.and_then(|rollout| steering(job, &rollout)));
         let ready = status.conditions.get(Condition::READY).filter(|it| !it.reason.is_empty() && leads.is_empty());
         leads.extend(
@@ -91,6 +94,21 @@ impl Inquiry<'_> {
             leads.push(Lead { verdict: Well, ..lead });
         }
         (summary, leads)
+    }
+
+    /// A task that runs has not noticed, and may be writing to a folder that is gone.
+    fn lost_volume(&self, Job { metadata, spec, status, .. }: &Job, about: &str) -> Option<Lead> {
+        let groups = spec.groups.iter().filter(|_| status.phase == JobPhase::Running);
+        let mut names = groups.flat_map(|group| {
+            group.volumes.iter().flat_map(|request| {
+                let slots = if request.per_alloc { group.count().min(MOST_READ as u32) } else { 1 };
+                (0..slots).map(|index| request.source_of(index))
+            })
+        });
+        let is_lost = |it: Volume| it.status.folder_state() == Some(FolderState::Missing);
+        let name = names.find(|name| self.cache.typed(home_of(metadata), name).is_some_and(is_lost))?;
+        let lead = Lead::new(Troubled, "VolumeLost", about, format!("uses the volume {name}"));
+        Some(self.with_volume(lead, home_of(metadata), &name))
     }
 
     fn state_of(&self, Job { metadata, spec, status, .. }: &Job) -> String {
@@ -126,6 +144,7 @@ impl Inquiry<'_> {
                 || str::from_utf8(&it.stored()).is_ok_and(|json| json.contains("\"desired\":\"Stop\""))
                 || str::from_utf8(&it.stored()).is_ok_and(|json| json.contains("\"preemption\":{"))
                 || says("\"outdated\":true")
+                || says("\"failed\":[")
                 || if job.spec.job_type.is_finite() { has_restarted(it) } else { !says("\"healthy\":true,\"") }
                 || *absences.entry(node.to_owned()).or_insert_with(|| self.absence_of(node).is_some())
         };

@@ -60,6 +60,10 @@ impl Inquiry<'_> {
         leads.extend(self.limits(kind, namespace, name));
         leads.sort_by_key(|lead| std::cmp::Reverse(lead.verdict));
         let verdict = leads.first().map(|lead| lead.verdict).unwrap_or_default();
+        // What waits beside a trouble may well be waiting for it.
+        for lead in leads.iter_mut().filter(|_| verdict == Verdict::Troubled) {
+            lead.finding.advice.retain(|line| line != advice::NOTHING);
+        }
         let findings = leads.into_iter().take(MOST_FINDINGS).map(|lead| lead.finding).collect();
         Some(Diagnosis { summary, verdict, findings })
     }

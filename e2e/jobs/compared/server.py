@@ -13,7 +13,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if word == "loop":
             word, location = "302", "/loop"
         elif word == "hops":
-            word, location = ("302", f"/hops/{int(rest) - 1}") if int(rest) else ("200", "/")
+            word, location = (
+                ("302", f"/hops/{int(rest) - 1}") if int(rest) else ("200", "/")
+            )
         elif word == "method":
             word = "200" if self.command == rest else "405"
         elif word == "header":

@@ -228,7 +228,7 @@ fn apply_waits_until_a_change_has_reached_the_tasks_and_plan_foresees_their_rest
     let plan = |manifest: Value| {
         std::fs::write(cluster.sandbox.path("plan.json"), manifest.to_string()).unwrap();
         let said = cluster.run(&["plan", "-f", "plan.json"]).succeeds();
-        Vec::from_iter(said.lines().filter(|line| line.contains(" restart"))).join("\n")
+        Vec::from_iter(said.lines().filter(|line| line.contains(" restart") || line.contains(" lack "))).join("\n")
     };
     let restarts =
         |source: &str| format!("job/restarted would restart for {source}\n  group main: 2 restarted in place");
@@ -245,9 +245,22 @@ fn apply_waits_until_a_change_has_reached_the_tasks_and_plan_foresees_their_rest
     assert_eq!(cluster.journal.lines().len(), 5);
 
     let without_key = secret("db", "").with(json!({"stringData": {"key": null, "other": "x"}}));
-    assert_eq!(plan(without_key.clone()), "");
+    let lacks = ["restarted", "told"].map(|job| format!("job/{job} would lack what it reads of secret/db"));
+    assert_eq!(plan(without_key.clone()), lacks.join("\n"));
     cluster.run(&["delete", "secret", "db"]).succeeds();
     cluster.try_apply(&without_key, &["--wait", "--timeout", "90s"]).fails_with("there is no key \"key\"");
+    until("why names the key", || cluster.run(&["why", "told"]).succeeds().contains("there is no key \"key\""));
+}
+
+#[test]
+fn why_quotes_no_secret_from_the_log_of_a_task_that_crashes() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let job = reading(service("j", 1, "cat local/file; exit 1"), READ_SECRET, json!({}));
+    cluster.apply(&json!([secret("db", "made-up-value"), job.with_group(json!({"restart": {"delay": "1h"}}))]));
+    let why = || Some(cluster.run(&["why", "j"]).succeeds()).filter(|it| it.contains("Crashing"));
+    let said = drover_e2e::eventually("why names the crash", why);
+    assert!(!said.contains("made-up-value") && !said.contains("Nothing"), "{said}");
+    assert!(cluster.run(&["logs", "j"]).succeeds().contains("made-up-value"));
 }
 
 #[test]

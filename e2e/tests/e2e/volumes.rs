@@ -167,6 +167,20 @@ fn a_task_does_not_restart_on_a_volume_that_has_gone_from_under_it() {
 }
 
 #[test]
+fn a_folder_that_goes_under_a_running_task_is_reported_until_it_is_back() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let user = mounting(service("j", 1, STAY), json!({"source": "made"}), "data");
+    cluster.apply_and_wait(&json!([volume("made", json!({})), user]));
+    let (folder, pids) = (cluster.sandbox.path("a/volumes/default/made"), cluster.api.pids("j"));
+    let is_reported = || cluster.run(&["why", "j"]).succeeds().contains("its data is missing on node a");
+    std::fs::rename(&folder, folder.with_extension("away")).unwrap();
+    until("the loss is reported", is_reported);
+    std::fs::rename(folder.with_extension("away"), &folder).unwrap();
+    until("the folder is found again", || !is_reported());
+    assert_eq!(cluster.api.pids("j"), pids);
+}
+
+#[test]
 fn a_declared_volume_is_known_from_the_agents_start_without_a_launch() {
     let host = tempfile::tempdir_in(drover_e2e::binary().parent().unwrap()).unwrap();
     let declared = host.path().join("disk");

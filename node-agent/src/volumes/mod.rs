@@ -15,6 +15,7 @@
 mod chores;
 mod controller;
 mod host;
+mod lookout;
 mod messages;
 mod node;
 mod obtain;
@@ -104,7 +105,7 @@ pub(crate) async fn keep(host: Arc<Host>, allocations: Arc<Allocations>) {
     // So that the next agent follows them too, even if it has forgotten this allocation.
     let folder = host.dir.host_volumes();
     let _ = blocking(move || files::create_private_dir(&folder)).await;
-    tokio::join!(follow(&host), chores::keep_doing(&host, &allocations));
+    tokio::join!(follow(&host), chores::keep_doing(&host, &allocations), lookout::keep(&host));
 }
 
 async fn follow(host: &Host) {

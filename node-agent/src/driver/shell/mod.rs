@@ -165,7 +165,8 @@ impl<'a> Variables<'a> {
             (Quoting::Name, _) if text.chars().all(|char| char.is_ascii_alphanumeric() || char == '_') => text.clone(),
             (Quoting::Single | Quoting::DollarSingle | Quoting::Verbatim, _) if is_harmless => text.clone(),
             (Quoting::Name | Quoting::Verbatim, _) => return Err(Refusal::Unquotable(value.name.clone())),
-            (Quoting::None, _) if text.is_empty() => String::new(),
+            // It comes to no argument, and is still a word where the grammar needs one, as after `case`.
+            (Quoting::None, _) if text.is_empty() => self.reference(value, is_inner),
             // The quotes keep it from being a keyword, an assignment, or the end of a variable's name.
             (Quoting::None, _) if is_harmless => format!("\"{text}\""),
             (Quoting::Double, _) if is_harmless => format!("\"\"{text}"),

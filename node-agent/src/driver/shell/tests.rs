@@ -100,6 +100,7 @@ fn words_that_are_no_script_are_left_alone() {
         assert_eq!(line(words, "a 'b'").unwrap(), Vec::from_iter(words.iter().map(|it| it.replace('@', "a 'b'"))));
     }
     assert_eq!(output(&["sh", "-uc", "printf '[%s]' a @ '@' \"@\""], ""), "[a][][]");
+    assert_eq!(output(&["sh", "-uc", "case @ in a) echo a;; *) echo other;; esac"], ""), "other\n");
     assert_eq!(output(&["sh", "-c", "env -i sh -c 'echo @'; A_b=1; echo ${A_@}"], "b"), "b\n1\n");
 }
 

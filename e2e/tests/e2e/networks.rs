@@ -216,12 +216,12 @@ fn when_docker_loses_a_network_a_lone_container_gets_a_new_one_and_a_split_group
     }
 }
 
-/// It serves on port 80, which is published as 8080, and on port 81, which is not.
+/// It serves on port 8000, which is published as 8080, and on port 8001, which is not.
 fn bridged_server() -> Value {
-    let serve = "echo up > index.html; python3 -m http.server 81 & exec python3 -m http.server 80";
-    let checks = ["http", "81"].map(|port| json!({"type": "tcp", "port": port, "addressMode": "alloc"}));
+    let serve = "echo up > index.html; python3 -m http.server 8001 & exec python3 -m http.server 8000";
+    let checks = ["http", "8001"].map(|port| json!({"type": "tcp", "port": port, "addressMode": "alloc"}));
     let group = json!({
-        "network": {"mode": "bridge"}, "ports": [{"name": "http", "static": 8080, "to": 80}],
+        "network": {"mode": "bridge"}, "ports": [{"name": "http", "static": 8080, "to": 8000}],
         "services": [{"name": "web", "port": "http", "checks": checks}], "update": {"minHealthyTime": "0s"},
     });
     job("j", "service", 1, &[isolated("main", serve)]).with_group(group)
@@ -246,8 +246,9 @@ fn a_published_port_and_no_other_answers_a_second_host_where_either_backend_drop
 
     let (refused, timed_out) = (Some(7), Some(28));
     let inner = node.run(&["exec", "j", "--", "printenv", "DROVER_ALLOC_IP"]).succeeds();
-    assert_eq!([80, 81].map(|port| fetch(&format!("{}:{port}", inner.trim()), 1).code), [timed_out; 2]);
+    assert_eq!([8000, 8001].map(|port| fetch(&format!("{}:{port}", inner.trim()), 1).code), [timed_out; 2]);
     assert_eq!(node.run(&["exec", "j", "--", "curl", "-m", "30", "198.19.0.2:1"]).code, refused, "it reaches out");
+    node.run(&["exec", "j", "--", "python3", "-c", "import socket; socket.socket().bind(('', 80))"]).succeeds();
 
     // An earlier release has left its allocations without the rules.
     node.agent.kill();

@@ -85,7 +85,7 @@ impl Printer<'_> {
 
     async fn keeps_trying(&self, reading: &mut Reading, path: &str, error: &Error) -> bool {
         let broken_at = *reading.broken_at.get_or_insert_with(|| {
-            note!("the log of {} has broken off: {error} (still trying)", reading.name);
+            note!("the log of {} has broken off at its agent or a server: {error} (still trying)", reading.name);
             Instant::now()
         });
         if broken_at.elapsed() < PATIENCE || !reading.options.follow {

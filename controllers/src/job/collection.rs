@@ -43,9 +43,13 @@ fn holders_of_disks<'a>(
     let has_had_disk = |it: &&AllocationRecord| {
         it.status.acknowledged && !it.spec.canary && (!it.is_live() || it.status.phase == AllocationPhase::Running)
     };
-    let mut seen = HashSet::new();
-    let latest = allocations.iter().copied().rev().filter(has_had_disk).filter(|&it| seen.insert(it.spec.slot()));
-    latest.filter(|it| !it.is_live()).take(slots.max(KEPT_PER_GROUP)).map(|it| it.handle.name.as_str()).collect()
+    // One that has ended before any launch may have taken the disk or not, so the last that surely has stays too.
+    let (mut seen, mut settled) = (HashSet::new(), HashSet::new());
+    let latest = allocations.iter().copied().rev().filter(has_had_disk).filter(|&it| {
+        let is_latest = seen.insert(it.spec.slot());
+        (!it.is_unlaunched && settled.insert(it.spec.slot())) || is_latest
+    });
+    latest.filter(|it| !it.is_live()).take(2 * slots.max(KEPT_PER_GROUP)).map(|it| it.handle.name.as_str()).collect()
 }
 
 /// `group` is `None` once it has left the spec.

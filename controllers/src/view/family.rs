@@ -124,6 +124,8 @@ pub(crate) struct AllocationRecord {
     pub status: AllocationStatus,
     /// The main tasks that have succeeded, while the allocation as a whole has not.
     pub done_tasks: Vec<String>,
+    /// Whether it reports tasks, and none of them with a process.
+    pub is_unlaunched: bool,
     /// Since when this leader has seen it healthy.
     pub healthy_since: Option<Instant>,
 }
@@ -139,12 +141,15 @@ impl AllocationRecord {
         let template = templates.intern(spec.group.get())?;
         let spec = spec.with_group(template);
         let mut status = AllocationStatus { checks: Vec::new(), ..object.status()? };
+        let is_unlaunched =
+            !status.tasks.is_empty() && status.tasks.iter().all(|task| task.pid.is_none() && task.exit_code.is_none());
         let is_main =
             |name: &str| spec.group.group.tasks.iter().any(|task| task.name == name && task.lifecycle.is_none());
         let tasks = std::mem::take(&mut status.tasks).into_iter().filter(|_| !status.succeeded);
         let done_tasks = tasks.filter(|task| task.state == TaskState::Succeeded && is_main(&task.name));
         let done_tasks = done_tasks.map(|task| task.name).collect();
-        Ok(Self { handle, spec, healthy_since: (status.healthy == Some(true)).then_some(now), status, done_tasks })
+        let healthy_since = (status.healthy == Some(true)).then_some(now);
+        Ok(Self { handle, spec, status, done_tasks, is_unlaunched, healthy_since })
     }
 
     pub fn template(&self) -> &Template {

@@ -158,6 +158,25 @@ fn a_sticky_disk_outlasts_a_failure_and_an_event_says_when_it_starts_empty() {
 }
 
 #[test]
+fn a_successor_that_ends_before_any_launch_does_not_cost_a_slot_its_sticky_disk() {
+    let mut world = world(&["a"]);
+    let sticky = job("j", "service", json!({"ephemeralDisk": {"sticky": true}}));
+    let stopped = |stop: bool| with_spec(sticky.clone(), json!({"stop": stop}));
+    world.apply(stopped(false));
+    let first = world.converge().live().remove(0);
+    world.apply(stopped(true));
+    world.converge();
+    world.apply(stopped(false));
+    let second = world.settle().live().remove(0);
+    world.report(&second, json!({"acknowledged": true})).settle();
+    world.apply(stopped(true));
+    let tasks = json!([{"name": "main", "state": "Stopped"}]);
+    world.settle().report(&second, json!({"acknowledged": true, "phase": "Complete", "tasks": tasks})).settle();
+    let kept = world.pass("2h").settle().allocations();
+    assert!([first, second].iter().all(|it| kept.iter().any(|kept| name(kept) == name(it))), "{kept:?}");
+}
+
+#[test]
 fn the_allocation_with_a_sticky_disk_stays_until_its_successor_runs() {
     let mut world = world(&["a"]);
     let sticky = job("j", "service", json!({"ephemeralDisk": {"sticky": true}}));

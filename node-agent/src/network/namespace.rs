@@ -177,9 +177,11 @@ fn undo(runs: &Path) -> Result<(), String> {
     let has_address = present.is_some() || record::has_copy(runs);
     record.iter().flat_map(|it| it.attachments.iter().rev()).try_for_each(|attachment| {
         attachment.forwarded().map_or(Ok(()), |address| firewall::close(&attachment.container, address))?;
-        attachment.delete(present.as_deref(), has_address)?;
-        let leaves_rules = has_address && present.is_none() && attachment.masquerades();
-        if leaves_rules { firewall::end_masquerading(&attachment.container) } else { Ok(()) }
+        if has_address && present.is_none() && attachment.masquerades() {
+            firewall::end_masquerading(&attachment.container)?;
+        }
+        // Last, since it frees the address, after which a repetition could remove another's rules.
+        attachment.delete(present.as_deref(), has_address)
     })?;
     let namespace = present.unwrap_or_else(|| path(runs));
     mounts::detach(&namespace);

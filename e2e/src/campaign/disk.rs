@@ -69,7 +69,8 @@ impl Disk {
     pub fn set_full(&self, is_full: bool) {
         let ballast = self.dir.join("ballast");
         if !is_full {
-            return std::fs::remove_file(ballast).unwrap_or_default();
+            // Without the sync, a power cut would bring the ballast back, and the disk would be full for good.
+            return std::fs::remove_file(ballast).and_then(|()| File::open(&self.dir)?.sync_all()).unwrap_or_default();
         }
         self.root();
         let (Ok(file), mut length) = (File::create(ballast), 0) else { return };

@@ -134,11 +134,7 @@ impl Images {
 
     async fn edit(&self, edit: impl FnOnce(&mut BTreeMap<String, Time>)) {
         let mut pulled = self.pulled.lock().await;
-        let before = pulled.clone();
         edit(&mut pulled);
-        if *pulled == before {
-            return;
-        }
         let (path, copy) = (self.path.clone(), pulled.clone());
         // If it is lost, an image stays for good, which harms nothing but space.
         let _ = blocking(move || file::write_durably(&path, &copy)).await;

@@ -21,6 +21,8 @@ const REWRITES: usize = 500;
 const REMOVED: usize = 1000;
 /// The kernel counts CPU time in steps of 10 ms, so a request is repeated until it has taken this much.
 const ENOUGH_CPU_SECONDS: f64 = 0.5;
+/// A host's busy spells change CPU time by half, so the sizes of a patch take turns.
+const ROUNDS: usize = 7;
 const MOST_REPEATS: usize = 1000;
 /// The allocator takes memory in steps of about this, so less cannot be told from none.
 const LEAST_MB: f64 = 4.0;
@@ -42,7 +44,7 @@ pub fn measure() -> Vec<Figure> {
         ("A JSON patch that removes 1,000 of 60,000 keys", "application/json-patch+json"),
         ("A server-side apply of 30,000 keys", "application/apply-patch+yaml"),
     ] {
-        figures.extend(compare(name, [KEYS / 10, KEYS].map(|keys| patch(media_type, keys))));
+        figures.extend(compare_rounds(name, &patches(media_type)));
     }
     figures.push(
         Figure::new("Longest wait for /livez during four such patches", "ms", &[probe_wait()]).aim(AtMost(500.0)),
@@ -61,15 +63,18 @@ pub fn measure() -> Vec<Figure> {
     figures
 }
 
-fn compare(name: &str, [small, large]: [Cost; 2]) -> [Figure; 2] {
-    eprintln!("{name}: {:.0} ms, {:.0} MB", large.cpu_ms, large.memory_mb);
-    [("CPU time", "ms", small.cpu_ms, large.cpu_ms), ("memory", "MB", small.memory_mb, large.memory_mb)].map(
-        |(what, unit, small, large)| {
-            Figure::new(&format!("{name}, {what}"), unit, &[large])
-                .beside("a tenth of it", &[small])
-                .aim(WithinTimes(12.0))
-        },
-    )
+fn compare(name: &str, costs: [Cost; 2]) -> [Figure; 2] {
+    compare_rounds(name, &[costs])
+}
+
+/// Each round has the small size and the large one.
+fn compare_rounds(name: &str, rounds: &[[Cost; 2]]) -> [Figure; 2] {
+    eprintln!("measured: {name}");
+    let figure = |what: &str, unit: &str, of: fn(&Cost) -> f64| {
+        let [small, large] = [0, 1].map(|size| Vec::from_iter(rounds.iter().map(|round| of(&round[size]))));
+        Figure::new(&format!("{name}, {what}"), unit, &large).beside("a tenth of it", &small).aim(WithinTimes(12.0))
+    };
+    [figure("CPU time", "ms", |it| it.cpu_ms), figure("memory", "MB", |it| it.memory_mb)]
 }
 
 /// The memory is that of the first time, and the CPU time the mean of all.
@@ -130,6 +135,10 @@ fn send_patch(api: &Api, media_type: &str, body: &str) {
     let path = format!("{CONFIG_MAPS}/it?dryRun=All&fieldManager=bench");
     let (code, answer) = api.send(Method::PATCH, &path, media_type, body.as_bytes());
     assert_eq!(code, 200, "{answer:.300}");
+}
+
+fn patches(media_type: &str) -> Vec<[Cost; 2]> {
+    (0..ROUNDS).map(|_| [KEYS / 10, KEYS].map(|keys| patch(media_type, keys))).collect()
 }
 
 fn patch(media_type: &str, count: usize) -> Cost {

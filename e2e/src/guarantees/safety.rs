@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use drover_schemas::{Allocation, AllocationPhase, Desired, JobType, TaskState};
 
 use super::chronicle::{Stage, ever, is_lost, name, slot, task_of, was_told_to_stop};
-use super::{Chronicle, End, FaultKind, Object, Run, require};
+use super::{Chronicle, End, Object, Run, require};
 
 pub fn one_holder(chronicle: &Chronicle) -> Result<(), String> {
     let mut meant: BTreeMap<_, BTreeMap<&str, &Allocation>> = BTreeMap::new();
@@ -41,16 +41,15 @@ pub fn tasks_outlive_drover(chronicle: &Chronicle) -> Result<(), String> {
     let mut restarts: BTreeMap<(&str, &str), u32> = BTreeMap::new();
     for run in chronicle.runs.iter().filter(|run| matches!(run.end, End::Signalled | End::Vanished)) {
         let life = lives.get(&*run.allocation).ok_or_else(|| format!("{run:?} is of no allocation"))?;
-        // A start ends at its deadline, also if its clock has jumped there or its agent has been frozen meanwhile.
+        // A start ends at its deadline, also if a fault has held it up or made its clock jump there.
         let is_late = || {
             ever(life, |it| {
                 it.status.reason == "StartDeadline"
                     || it.status.tasks.iter().flat_map(|task| &task.events).any(|event| event.kind == "StartDeadline")
             })
         };
-        let takes_time = |fault: &super::Fault| matches!(fault.kind, FaultKind::ClockJump | FaultKind::PauseAgent);
         let is_struck = chronicle.faults_on(&run.node, run.began, run.until).any(|fault| fault.kind.ends_tasks())
-            || (chronicle.faults_on(&run.node, life[0].at, run.until).any(takes_time) && is_late());
+            || (chronicle.faults_on(&run.node, life[0].at, run.until).next().is_some() && is_late());
         if is_struck || was_told_to_stop(life) || ever(life, |it| has_ended_with_group(it, run)) {
             continue;
         }

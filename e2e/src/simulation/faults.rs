@@ -103,6 +103,7 @@ impl Simulation {
         host.boots += 1;
         host.delivered.clear();
         host.traces.retain(|_, trace| matches!(trace, Trace::Ended(..)) || self.random.bool());
+        host.of_earlier_boots = host.traces.keys().cloned().collect();
         let surviving = std::mem::take(&mut host.records).into_iter().filter_map(|(uid, (current, lasting))| {
             let record = if self.random.bool() { current } else { lasting? };
             Some((uid, (record.clone(), Some(record))))

@@ -25,6 +25,8 @@ pub(super) struct Host {
     /// The allocations that have a folder of runs.
     pub prepared: BTreeSet<String>,
     pub traces: BTreeMap<RunKey, Trace>,
+    /// The traces that have outlasted a boot.
+    pub of_earlier_boots: BTreeSet<RunKey>,
     /// The processes that live, by their place among the chronicle's runs.
     pub processes: BTreeMap<usize, RunKey>,
     /// What each task's template has last rendered in this boot, by the allocation's uid and the task.
@@ -60,9 +62,10 @@ impl Host {
     }
 
     pub fn latest_runs(&self, uid: &str) -> Option<BTreeMap<String, LastRun>> {
-        let own = self.traces.iter().filter(|((own, ..), _)| own == uid).map(|((_, task, number), trace)| {
+        let own = self.traces.iter().filter(|((own, ..), _)| own == uid).map(|(key @ (_, task, number), trace)| {
             let is_of_this_boot = matches!(trace, Trace::SettingUp | Trace::Supervised { .. });
-            (task.clone(), LastRun { number: *number, is_of_this_boot, revision: trace.revision().cloned() })
+            let (is_of_earlier_boot, revision) = (self.of_earlier_boots.contains(key), trace.revision().cloned());
+            (task.clone(), LastRun { number: *number, is_of_this_boot, is_of_earlier_boot, revision })
         });
         self.prepared.contains(uid).then(|| own.collect())
     }
@@ -139,6 +142,7 @@ impl Simulation {
         let (run, time) = (self.chronicle.runs.len(), self.time(self.nodes[node].host.clock_offset));
         let super::Node { name, host, .. } = &mut self.nodes[node];
         host.traces.retain(|(uid, task, number), _| (uid, task, number + 1) != (&key.0, &key.1, key.2));
+        host.of_earlier_boots.remove(key);
         if host.hanging > 0 {
             host.traces.insert(key.clone(), Trace::SettingUp);
             return;

@@ -17,6 +17,8 @@ pub struct LastRun {
     pub number: u32,
     /// Whether its files show that it was launched since the node last started.
     pub is_of_this_boot: bool,
+    /// Whether they show that it was launched before that. Damaged files show neither.
+    pub is_of_earlier_boot: bool,
     /// Of the supplies that it was given, if that is still known.
     pub revision: Option<String>,
 }
@@ -71,7 +73,27 @@ impl Machine {
         machine.prepared = runs.is_some_and(|runs| !runs.is_empty());
         machine.parting = if reported.services.is_empty() { Parting::Free } else { Parting::CountedOn };
         machine.infer_boot(Some(runs.unwrap_or(&BTreeMap::new())), world.boot);
+        if let Some(runs) = runs.filter(|_| machine.boot.as_deref() == Some(world.boot)) {
+            machine.resume_starting_over(runs, world);
+        }
         machine
+    }
+
+    /// The record may have been lost while a service started over, and the server then has its hooks' earlier successes.
+    fn resume_starting_over(&mut self, runs: &BTreeMap<String, LastRun>, World { spec, now, .. }: World<'_>) {
+        let run_of = |task: &Task| runs.get(&task.name);
+        let has_main_run =
+            spec.group.tasks.iter().any(|it| is_main(it) && run_of(it).is_some_and(|run| !run.is_of_earlier_boot));
+        let is_owed = |task: &&Task| {
+            let comes_again = (is_init(task) && !has_main_run) || task.hook() == Some(Hook::Poststart);
+            comes_again && !spec.job_type.is_finite() && run_of(task).is_none_or(|run| run.is_of_earlier_boot)
+        };
+        for task in spec.group.tasks.iter().filter(is_owed) {
+            if let Some(machine) = self.named(&task.name).filter(|it| it.phase == Phase::Over(TaskState::Succeeded)) {
+                (machine.phase, machine.started) = (Phase::BackingOff { until: now }, false);
+                machine.note("Restarting", AFTER_BOOT.into(), now);
+            }
+        }
     }
 
     /// Whether its record leaves it to [`Machine::infer_boot`] to tell if the node has restarted.

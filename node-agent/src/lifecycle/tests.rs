@@ -50,6 +50,10 @@ fn lone(job_type: JobType, group: Value, task: Value) -> Story {
     story
 }
 
+fn last_run(number: u32, is_of_this_boot: bool) -> LastRun {
+    LastRun { number, is_of_this_boot, is_of_earlier_boot: !is_of_this_boot, revision: None }
+}
+
 fn hook(hook: &str, sidecar: bool) -> Value {
     json!({"lifecycle": {"hook": hook, "sidecar": sidecar}})
 }
@@ -342,7 +346,7 @@ proptest! {
                 // The record is lost.
                 7 => {
                     let describe = |run: &(String, u32)| {
-                        (run.0.clone(), LastRun { number: run.1, is_of_this_boot: node.this_boot.contains(run), revision: None })
+                        (run.0.clone(), last_run(run.1, node.this_boot.contains(run)))
                     };
                     let latest: BTreeMap<String, LastRun> = node.runs.keys().map(describe).collect();
                     // Only what may run again can do so under a number that nobody remembers.

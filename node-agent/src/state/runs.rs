@@ -48,8 +48,9 @@ pub(crate) fn last_runs(dir: &Path, boot: &str) -> io::Result<BTreeMap<String, L
     let describe = |(task, number): (String, u32)| {
         let files = RunFiles::new(dir, &task, number);
         let launched = file::unless_starved(file::read::<Launched>(&files.launched()))?;
-        let is_of_this_boot = launched.ok().flatten().is_some_and(|launched| launched.boot == boot);
-        Ok((task, LastRun { number, is_of_this_boot, revision: revision_of(&files)? }))
+        let is_same = launched.ok().flatten().map(|launched| launched.boot == boot);
+        let (is_of_this_boot, is_of_earlier_boot) = (is_same == Some(true), is_same == Some(false));
+        Ok((task, LastRun { number, is_of_this_boot, is_of_earlier_boot, revision: revision_of(&files)? }))
     };
     RunFiles::latest_in(dir)?.into_iter().map(describe).collect()
 }

@@ -38,7 +38,7 @@ fn a_restart_that_was_due_is_not_lost_with_the_record() {
     for (given, is_outdated) in [(Some("old"), true), (Some("new"), false), (None, true)] {
         let templates = json!({"templates": [{"data": "", "destination": "local/a"}]});
         let mut story = story(JobType::Service, json!({}), &[("main", templates)]);
-        let run = LastRun { number: 1, is_of_this_boot: true, revision: given.map(String::from) };
+        let run = LastRun { revision: given.map(String::from), ..last_run(1, true) };
         let world = World { spec: &story.spec, boot: &story.boot, now: story.now, shortage: None };
         story.machine = Machine::recovered(world, &AllocationStatus::default(), Some(&[("main".into(), run)].into()));
         story.start("main").step(Input::Supplied { task: "main".into(), revision: "new".into() });
@@ -59,6 +59,22 @@ fn hooked(job_type: JobType) -> Story {
     story
 }
 
+#[test]
+fn hooks_that_a_boot_has_made_due_are_not_lost_with_the_record() {
+    let mut story = hooked(JobType::Service);
+    let reported = story.exit("init", 0).start("main").exit("after", 0).status();
+    for (of_this_boot, expected) in [
+        (&["proxy"][..], [false, false]),
+        (&["proxy", "init", "main"], [true, false]),
+        (&["proxy", "init", "main", "after"], [true, true]),
+    ] {
+        let runs = ["init", "proxy", "main", "after"].map(|it| (it.into(), last_run(1, of_this_boot.contains(&it))));
+        let world = World { spec: &story.spec, boot: &story.boot, now: story.now, shortage: None };
+        let mut machine = Machine::recovered(world, &reported, Some(&runs.into()));
+        assert_eq!(["init", "after"].map(|it| machine.named(it).unwrap().is_over()), expected, "{of_this_boot:?}");
+    }
+}
+
 fn cut_short() -> Outcome {
     Outcome::Unknown("the node restarted while it ran".into())
 }
@@ -66,10 +82,7 @@ fn cut_short() -> Outcome {
 impl Story {
     /// Each of `traced` has left the files of its first run, in this boot or an earlier one.
     fn lose_record(&mut self, reported: &AllocationStatus, traced: &[&str], is_of_this_boot: bool) -> &mut Self {
-        let runs = traced
-            .iter()
-            .map(|task| (task.to_string(), LastRun { number: 1, is_of_this_boot, revision: None }))
-            .collect();
+        let runs = traced.iter().map(|task| (task.to_string(), last_run(1, is_of_this_boot))).collect();
         let world = World { spec: &self.spec, boot: &self.boot, now: self.now, shortage: None };
         self.machine = Machine::recovered(world, reported, Some(&runs));
         self.step(Input::Tick)

@@ -86,7 +86,9 @@ impl Machine {
             spec.group.tasks.iter().any(|it| is_main(it) && run_of(it).is_some_and(|run| !run.is_of_earlier_boot));
         let is_owed = |task: &&Task| {
             let comes_again = (is_init(task) && !has_main_run) || task.hook() == Some(Hook::Poststart);
-            comes_again && !spec.job_type.is_finite() && run_of(task).is_none_or(|run| run.is_of_earlier_boot)
+            comes_again
+                && !spec.job_type.is_finite()
+                && run_of(task).map_or(!has_main_run, |run| run.is_of_earlier_boot)
         };
         for task in spec.group.tasks.iter().filter(is_owed) {
             if let Some(machine) = self.named(&task.name).filter(|it| it.phase == Phase::Over(TaskState::Succeeded)) {

@@ -383,6 +383,13 @@ impl AllocationStatus {
         let has_ended = stored.late_phase.is_some_and(AllocationPhase::is_final);
         self.late_phase = if is_late && !has_ended { Some(self.phase) } else { stored.late_phase };
         if stored.phase.is_final() {
+            // A report that timed out can land after the last one. The slot's next attempt is told what has succeeded.
+            let is_overtaken = !self.phase.is_final() && (has_ended || !stored.was_given_up());
+            for (task, earlier) in self.tasks.iter_mut().zip(&stored.tasks) {
+                if is_overtaken || (earlier.state == TaskState::Succeeded && task.state != earlier.state) {
+                    task.clone_from(earlier);
+                }
+            }
             self.phase = stored.phase;
             self.reason.clone_from(&stored.reason);
             self.message.clone_from(&stored.message);
@@ -396,6 +403,29 @@ impl AllocationStatus {
         self.finished_at = self.phase.is_final().then(|| stored.finished_at.unwrap_or(now));
         if self.phase.is_final() {
             self.deadline = None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_that_was_overtaken_takes_back_no_tasks_success() {
+        use AllocationPhase::{Failed, Lost, Pending, Running};
+        let status = |phase, states: [TaskState; 2]| {
+            let tasks = states.map(|state| TaskStatus { state, ..TaskStatus::default() }).into();
+            AllocationStatus { phase, tasks, ..AllocationStatus::default() }
+        };
+        let (ended, going) = ([TaskState::Failed, TaskState::Succeeded], [TaskState::Running, TaskState::Succeeded]);
+        for (stored, mut report, expected) in [
+            (status(Failed, ended), status(Pending, [TaskState::Pending; 2]), ended),
+            (status(Lost, going), status(Running, [TaskState::Running; 2]), going),
+            (status(Lost, going), status(Failed, ended), ended),
+        ] {
+            report.keep_what_is_final(&stored, Time::default());
+            assert_eq!(Vec::from_iter(report.tasks.iter().map(|task| task.state)), expected);
         }
     }
 }

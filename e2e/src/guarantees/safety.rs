@@ -43,10 +43,20 @@ pub fn tasks_outlive_drover(chronicle: &Chronicle) -> Result<(), String> {
         let life = lives.get(&*run.allocation).ok_or_else(|| format!("{run:?} is of no allocation"))?;
         // A start ends at its deadline, also if a fault has held it up or made its clock jump there.
         let is_late = || {
-            ever(life, |it| {
-                it.status.reason == "StartDeadline"
-                    || it.status.tasks.iter().flat_map(|task| &task.events).any(|event| event.kind == "StartDeadline")
-            })
+            // An agent with a full disk cannot record that, and forgets it in a crash.
+            let is_main = |it: &&Run| it.allocation == run.allocation && task_of(life[0].it, it).lifecycle.is_none();
+            let is_overdue = run.until >= life[0].at + life[0].it.spec.group.start_deadline().as_millis()
+                && chronicle.runs.iter().filter(is_main).all(|it| it.began > run.until);
+            is_overdue
+                || ever(life, |it| {
+                    it.status.reason == "StartDeadline"
+                        || it
+                            .status
+                            .tasks
+                            .iter()
+                            .flat_map(|task| &task.events)
+                            .any(|event| event.kind == "StartDeadline")
+                })
         };
         let is_struck = chronicle.faults_on(&run.node, run.began, run.until).any(|fault| fault.kind.ends_tasks())
             || (chronicle.faults_on(&run.node, life[0].at, run.until).next().is_some() && is_late());

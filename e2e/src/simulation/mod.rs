@@ -223,6 +223,12 @@ mod tests {
     }
 
     #[test]
+    fn rare_histories_keep_every_guarantee() {
+        // A record is lost while a restart is due, or after a boot. A stale report lands after an allocation's end.
+        assert_eq!([394, 27445, 59913].map(|seed| judge(seed..seed + 1)).concat(), []);
+    }
+
+    #[test]
     fn a_seed_replays_exactly_and_seeds_differ() {
         let record = |seed| json!(run(seed)).to_string();
         assert!((0..5).all(|seed| record(seed) == record(seed)));

@@ -16,6 +16,7 @@ use tokio::time::sleep;
 
 use super::controller::Call;
 use super::node::{self, Holding};
+use super::{has_existed, recorded};
 use crate::runner::Host;
 use crate::state::{blocking, remove_tree};
 use crate::sync::Allocations;
@@ -40,8 +41,7 @@ fn is_to_be_erased(volume: &Volume, node: &str) -> bool {
 
 /// The folder that the controllers take to have existed on this node, if its id is yet to be recorded.
 fn unidentified<'a>(volume: &'a Volume, node: &str) -> Option<&'a VolumeFolder> {
-    let is_due = volume.status.node_name == node && volume.metadata.deletion_timestamp.is_none();
-    volume.status.folder.as_ref().filter(|it| is_due && it.state == FolderState::Present && it.id.is_empty())
+    recorded(volume, node).filter(|it| it.state == FolderState::Present && it.id.is_empty())
 }
 
 fn calls_due(volume: &Volume, node: &str) -> Vec<Call> {
@@ -195,8 +195,7 @@ async fn carry_out(
 
 /// Takes one step. A folder is reported as given up before it is removed, or a repeated removal would take it for lost.
 async fn erase(host: &Host, volume: &Volume, status: &mut VolumeStatus) -> Result<(), String> {
-    let has_existed = |it: &&VolumeFolder| matches!(it.state, FolderState::Present | FolderState::Missing);
-    let Some(known) = volume.status.folder.as_ref().filter(has_existed) else {
+    let Some(known) = volume.status.folder.as_ref().filter(|it| has_existed(it)) else {
         let folder = host.dir.host_volume(volume)?;
         blocking(move || remove_tree(&folder)).await.flatten().map_err(|error| error.to_string())?;
         status.phase = VolumePhase::Deleted;

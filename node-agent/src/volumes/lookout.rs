@@ -2,19 +2,13 @@
 
 use std::time::Duration;
 
-use drover_schemas::{FolderState, Volume, VolumeFolder, VolumeStatus};
+use drover_schemas::VolumeStatus;
 
 use super::obtain::provide_folder;
+use super::recorded;
 use crate::runner::Host;
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
-
-/// A folder in any other state would be made by looking for it.
-fn recorded<'a>(volume: &'a Volume, node: &str) -> Option<&'a VolumeFolder> {
-    let is_here = volume.status.node_name == node && volume.metadata.deletion_timestamp.is_none();
-    let has_existed = |it: &&VolumeFolder| matches!(it.state, FolderState::Present | FolderState::Missing);
-    volume.status.folder.as_ref().filter(has_existed).filter(|_| is_here)
-}
 
 /// It is apart from the chores, so that a disk that hangs keeps no claim from being released.
 pub(super) async fn keep(host: &Host) {

@@ -27,7 +27,7 @@ use std::sync::{Arc, Weak};
 
 use drover_client::files;
 use drover_schemas::protocol::{Verb, Write, WriteResult};
-use drover_schemas::{Allocation, HostVolume, Secret, Volume, VolumeStatus, short_hash};
+use drover_schemas::{Allocation, FolderState, HostVolume, Secret, Volume, VolumeFolder, VolumeStatus, short_hash};
 use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
@@ -111,6 +111,17 @@ pub(crate) async fn keep(host: Arc<Host>, allocations: Arc<Allocations>) {
 async fn follow(host: &Host) {
     let key = |volume: &Volume| (volume.namespace().unwrap_or_default(), volume.name_any());
     mirror::keep((Api::all(host.credential.client.kube()), Config::default()), &host.volumes.view, key, Arc::new).await;
+}
+
+/// A folder in any other state would be made by looking for it.
+fn has_existed(folder: &VolumeFolder) -> bool {
+    matches!(folder.state, FolderState::Present | FolderState::Missing)
+}
+
+/// The folder that the controllers take to have existed on this node, unless its volume is being deleted.
+fn recorded<'a>(volume: &'a Volume, node: &str) -> Option<&'a VolumeFolder> {
+    let is_here = volume.status.node_name == node && volume.metadata.deletion_timestamp.is_none();
+    volume.status.folder.as_ref().filter(|it| is_here && has_existed(it))
 }
 
 /// The write holds only if the Volume is still as it is given.

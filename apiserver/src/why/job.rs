@@ -1,20 +1,20 @@
 //! What holds a job back: its rollout, the placement of its groups, or its allocations.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
-use drover_schemas::names::{JOB_LABEL, PARENT_LABEL, REVERTED_ANNOTATION};
+use drover_schemas::names::{PARENT_LABEL, REVERTED_ANNOTATION};
 use drover_schemas::selector::Selector;
 use drover_schemas::why::Verdict::{Troubled, Waiting, Well};
 use drover_schemas::{
     Allocation, Condition, Deployment, DeploymentPhase, DeploymentStatus, FolderState, GroupStatus, Job, JobPhase,
-    Kind, Node, NodeStatus, Volume, VolumeType,
+    Kind, Node, NodeStatus, Volume, VolumeRequest, VolumeType,
 };
 
-use super::{Inquiry, Lead, advice, command, home_of, name_of};
+use super::glance::Glance;
+use super::{Inquiry, Lead, MOST_READ, advice, command, home_of, is_live, name_of};
 use crate::cache::{Filter, NODE_FIELD, Object, PHASE_FIELD};
 
-/// Of a job's live allocations that are not well, and again of those that have failed.
-const MOST_READ: usize = 200;
 /// What a group repeats of its rollout, which has a finding of its own.
 const ROLLOUT_REASONS: [&str; 4] =
     ["Paused", DeploymentStatus::AWAITING_PROMOTION, "RolloutFailed", "RolloutCancelled"];
@@ -47,7 +47,7 @@ impl Inquiry<'_> {
             self.cache.typed::<Deployment>(home_of(metadata), &format!("{}-v{}", name_of(metadata), status.version));
         let rollout = rollout
             .filter(|it| !it.status.is_stable() && it.status.phase != DeploymentPhase::Successful && !job.spec.stop);
-        let Suspects { live, failed, stopped } = self.allocations_of(job);
+        let Suspects { live, failed, stopped } = self.suspects_of(job);
         let mut leads = Vec::from_iter(self.latest_run(job, depth));
         let is_removed = |it: &&Allocation| status.groups.iter().all(|group| group.name != it.spec.group.name);
         leads.extend(live.iter().filter(is_removed).find_map(|it| self.trouble_of(it)));
@@ -99,12 +99,7 @@ impl Inquiry<'_> {
     /// A task that runs has not noticed, and may be writing to a folder that is gone.
     fn lost_volume(&self, Job { metadata, spec, status, .. }: &Job, about: &str) -> Option<Lead> {
         let groups = spec.groups.iter().filter(|_| status.phase == JobPhase::Running);
-        let mut names = groups.flat_map(|group| {
-            group.volumes.iter().flat_map(|request| {
-                let slots = if request.per_alloc { group.count().min(MOST_READ as u32) } else { 1 };
-                (0..slots).map(|index| request.source_of(index))
-            })
-        });
+        let mut names = groups.flat_map(|group| group.volumes.iter().flat_map(|it| sources_of(it, group.count())));
         let is_lost = |it: Volume| it.status.folder_state() == Some(FolderState::Missing);
         let name = names.find(|name| self.cache.typed(home_of(metadata), name).is_some_and(is_lost))?;
         let lead = Lead::new(Troubled, "VolumeLost", about, format!("uses the volume {name}"));
@@ -130,26 +125,16 @@ impl Inquiry<'_> {
         }
     }
 
-    fn allocations_of(&self, job: &Job) -> Suspects {
-        let labels = Selector::labels(&format!("{JOB_LABEL}={}", name_of(&job.metadata))).unwrap_or_default();
-        let filter =
-            Filter { namespace: job.metadata.namespace.clone(), labels, ..Filter::of_kind(Kind::of::<Allocation>()) };
-        let (mut all, _) = self.cache.list(&filter);
+    fn suspects_of(&self, job: &Job) -> Suspects {
+        let mut all = self.allocations_of(home_of(&job.metadata), name_of(&job.metadata));
         all.sort_by_key(|it| std::cmp::Reverse(it.version));
         let mut absences = std::collections::HashMap::new();
         let mut is_suspect = |it: &Object| {
-            let (node, says) =
-                (it.field(NODE_FIELD).unwrap_or_default(), |text| it.status().is_some_and(|json| json.contains(text)));
-            says("\"reason\":")
-                || str::from_utf8(&it.stored()).is_ok_and(|json| json.contains("\"desired\":\"Stop\""))
-                || str::from_utf8(&it.stored()).is_ok_and(|json| json.contains("\"preemption\":{"))
-                || says("\"outdated\":true")
-                || says("\"failed\":[")
-                || if job.spec.job_type.is_finite() { has_restarted(it) } else { !says("\"healthy\":true,\"") }
+            let node = it.field(NODE_FIELD).unwrap_or_default();
+            Glance::at(it).is_some_and(|it| it.may_be_unwell(job.spec.job_type.is_finite()))
                 || *absences.entry(node.to_owned()).or_insert_with(|| self.absence_of(node).is_some())
         };
-        let live =
-            all.iter().filter(|it| matches!(it.field(PHASE_FIELD), Some("Pending" | "Running")) && is_suspect(it));
+        let live = all.iter().filter(|it| is_live(it) && is_suspect(it));
         let failed = all.iter().filter(|it| matches!(it.field(PHASE_FIELD), Some("Failed" | "Lost")));
         let is_own = |it: &Allocation| {
             it.metadata.owner_references.iter().flatten().any(|it| Some(&it.uid) == job.metadata.uid.as_ref())
@@ -249,14 +234,12 @@ impl Inquiry<'_> {
         }
         lead.finding.ruled_out.clone_from(&group.ruled_out);
         let requests = job.spec.groups.iter().filter(|it| it.name == group.name).flat_map(|it| &it.volumes);
+        let declared = LazyCell::new(|| self.declared_volumes());
         for request in requests.filter(|_| group.ruled_out.keys().any(|cause| cause.starts_with("the volume"))) {
-            let slots = 0..if request.per_alloc { group.desired.min(MOST_READ as u32) } else { 1 };
-            let names: Vec<String> = slots.map(|index| request.source_of(index)).collect();
             let namespace = home_of(&job.metadata);
-            let (existing, missing): (Vec<String>, Vec<String>) =
-                names.into_iter().partition(|name| self.cache.get(Kind::of::<Volume>(), namespace, name).is_some());
-            let declared = if request.kind == VolumeType::Host { self.declared_volumes() } else { BTreeSet::new() };
-            let missing = missing.iter().filter(|name| !declared.contains(*name));
+            let (existing, missing): (Vec<String>, Vec<String>) = sources_of(request, group.desired)
+                .partition(|name| self.cache.get(Kind::of::<Volume>(), namespace, name).is_some());
+            let missing = missing.iter().filter(|name| request.kind != VolumeType::Host || !declared.contains(*name));
             let missing = Vec::from_iter(missing.take(3));
             lead = missing.iter().fold(lead, |lead, name| lead.then(&format!("volume/{name}"), "does not exist"));
             lead = existing.iter().take(3).fold(lead, |lead, name| self.with_volume(lead, namespace, name));
@@ -331,8 +314,10 @@ fn awaits_jobs(group: &GroupStatus) -> bool {
     ["AwaitingDependency", "DependencyFailed"].contains(&&*group.reason)
 }
 
-fn has_restarted(allocation: &Object) -> bool {
-    allocation.status().is_some_and(|json| json.split("\"restarts\":").skip(1).any(|rest| !rest.starts_with('0')))
+/// The names of the volumes that a request means in a group of `count` slots.
+fn sources_of(request: &VolumeRequest, count: u32) -> impl Iterator<Item = String> {
+    let slots = if request.per_alloc { count.min(MOST_READ as u32) } else { 1 };
+    (0..slots).map(move |index| request.source_of(index))
 }
 
 /// What a rollout needs of an operator.

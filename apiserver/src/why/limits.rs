@@ -2,15 +2,12 @@
 //!
 //! None of these keeps a job from being well, so they only add findings to a verdict.
 
-use drover_schemas::names::JOB_LABEL;
-use drover_schemas::selector::Selector;
 use drover_schemas::why::Verdict::Well;
 use drover_schemas::{Allocation, Kind, TaskEvent, TaskState, TaskStatus};
 
-use super::{Inquiry, Lead, name_of};
-use crate::cache::{Filter, PHASE_FIELD};
+use super::glance::Glance;
+use super::{Inquiry, Lead, MOST_READ, is_live, name_of};
 
-const MOST_READ: usize = 200;
 const WARNINGS: [&str; 2] = [TaskEvent::DRIVER_WARNING, TaskEvent::PULL_FAILED];
 
 impl Inquiry<'_> {
@@ -33,12 +30,9 @@ impl Inquiry<'_> {
     }
 
     fn with_such_events(&self, namespace: &str, job: &str) -> Vec<Allocation> {
-        let Ok(labels) = Selector::labels(&format!("{JOB_LABEL}={job}")) else { return Vec::new() };
-        let filter = Filter { namespace: Some(namespace.into()), labels, ..Filter::of_kind(Kind::of::<Allocation>()) };
-        let has_one = |json: &str| WARNINGS.iter().chain([&TaskEvent::THROTTLED]).any(|kind| json.contains(kind));
-        let live = self.cache.list(&filter).0.into_iter().filter(|it| {
-            matches!(it.field(PHASE_FIELD), Some("Pending" | "Running")) && it.status().is_some_and(has_one)
-        });
+        let has_one = |it: Glance| WARNINGS.iter().chain([&TaskEvent::THROTTLED]).any(|kind| it.has_event(kind));
+        let all = self.allocations_of(namespace, job);
+        let live = all.iter().filter(|it| is_live(it) && Glance::at(it).is_some_and(has_one));
         live.take(MOST_READ).filter_map(|it| it.parse().ok()).collect()
     }
 

@@ -2,16 +2,23 @@
 
 mod advice;
 mod allocation;
+mod glance;
 mod job;
 mod limits;
 mod node;
 
-use drover_schemas::why::{Diagnosis, Finding, Step, Verdict};
-use drover_schemas::{Duration, Kind, Time};
+use std::sync::Arc;
 
-use crate::cache::Cache;
+use drover_schemas::names::JOB_LABEL;
+use drover_schemas::selector::Selector;
+use drover_schemas::why::{Diagnosis, Finding, Step, Verdict};
+use drover_schemas::{Allocation, Duration, Kind, Time};
+
+use crate::cache::{Cache, Filter, Object, PHASE_FIELD};
 
 const MOST_FINDINGS: usize = 8;
+/// Of each sort of a job's allocations, and of the volumes of one request.
+const MOST_READ: usize = 200;
 
 pub(crate) struct Inquiry<'a> {
     pub cache: &'a Cache,
@@ -68,12 +75,23 @@ impl Inquiry<'_> {
         Some(Diagnosis { summary, verdict, findings })
     }
 
+    /// The allocations that have the job's label, unparsed.
+    fn allocations_of(&self, namespace: &str, job: &str) -> Vec<Arc<Object>> {
+        let Ok(labels) = Selector::labels(&format!("{JOB_LABEL}={job}")) else { return Vec::new() };
+        let filter = Filter { namespace: Some(namespace.into()), labels, ..Filter::of_kind(Kind::of::<Allocation>()) };
+        self.cache.list(&filter).0
+    }
+
     fn when(&self, time: Time) -> String {
         match (time.since(self.now), self.now.since(time)) {
             (Duration::ZERO, past) => format!("{} ago", past.rounded()),
             (ahead, _) => format!("in {}", ahead.max(Duration::seconds(1)).rounded()),
         }
     }
+}
+
+fn is_live(allocation: &Object) -> bool {
+    matches!(allocation.field(PHASE_FIELD), Some("Pending" | "Running"))
 }
 
 fn name_of(metadata: &drover_schemas::ObjectMeta) -> &str {

@@ -4,6 +4,7 @@
 //! folder of its own, and takes its processes with it when it is dropped.
 
 mod api;
+mod bridge;
 pub mod campaign;
 mod cluster;
 mod daemon;
@@ -33,6 +34,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
+pub use bridge::Bridge;
 pub use cluster::{Cluster, Store};
 pub use daemon::Daemon;
 pub use etcd::Etcd;

@@ -1,13 +1,11 @@
-//! What a campaign's containers and group networks need of the host, apart from those of all other tests.
-
-use std::process::Command;
+//! What a campaign's containers need of the host, apart from those of all other tests.
 
 use nix::mount::{MsFlags, mount};
 use nix::sys::signal::Signal;
 
 use super::disk::unmount_below;
 use crate::docker::Image;
-use crate::{Daemon, Ran, Sandbox, own_address};
+use crate::{Daemon, Sandbox};
 
 /// A Docker of the campaign's own, since the machine's cannot see the members' disks. It is started and dropped on the
 /// thread whose mounts those are.
@@ -72,40 +70,5 @@ impl Drop for Engine {
         self.daemon.signal(Signal::SIGTERM);
         self.daemon.await_exit();
         unmount_below(self.dir.root());
-    }
-}
-
-/// The bridge that a campaign's agents share. Dropping it removes it, with the rules whose records a fault has damaged.
-pub(crate) struct Bridge {
-    name: String,
-    prefix: String,
-}
-
-const REMOVE_BRIDGE: &str = r#"ip link delete "$0"
-rm -rf "/run/drover/cni/$0" "/run/drover/cni/$0".*
-for table in nat filter; do
-    rules=$(iptables -w -t $table -S | grep -F -e "\"$0\\" -e " $1." -e " $0 ")
-    printf '%s\n' "$rules" | sed -n 's/^-A //p' | while read -r rule; do eval "iptables -w -t $table -D $rule"; done
-    for chain in $(printf '%s\n' "$rules" | grep -oE 'CNI-(DN-)?[0-9a-f]{20,}' | sort -u); do
-        iptables -w -t $table -F "$chain" && iptables -w -t $table -X "$chain"
-    done
-done"#;
-
-impl Bridge {
-    pub fn create() -> Self {
-        let [.., high, low] = own_address().octets();
-        // From the range that is set aside for tests of networks. Two processes begin at different places in it.
-        let subnet = low.wrapping_add(std::process::id().to_le_bytes()[0]);
-        Self { name: format!("droverc{high}x{low}"), prefix: format!("198.19.{subnet}") }
-    }
-
-    pub fn flags(&self) -> [String; 4] {
-        ["--bridge-name".into(), self.name.clone(), "--bridge-subnet".into(), format!("{}.0/24", self.prefix)]
-    }
-}
-
-impl Drop for Bridge {
-    fn drop(&mut self) {
-        Ran::of(Command::new("sh").args(["-c", REMOVE_BRIDGE, &self.name, &self.prefix]), b"");
     }
 }

@@ -1,6 +1,6 @@
 //! A fault campaign: a real cluster under a mixed load, faults that overlap, healing, and then every checker.
 
-pub(crate) mod containers;
+mod containers;
 mod disk;
 mod faults;
 mod journal;

@@ -8,11 +8,11 @@ use drover_local::{Cluster, Launch, NodeSpec, Role, Spec};
 use drover_node_agent::remains;
 
 use super::Plan;
-use super::containers::{Bridge, Engine};
+use super::containers::Engine;
 use super::disk::{Disk, unmount_below};
 use super::journal::Journal;
 use crate::load::{self, JOURNAL_VOLUME, Setting};
-use crate::{Proxy, Sandbox, binary};
+use crate::{Bridge, Proxy, Sandbox, binary};
 
 /// It finds an odd host.
 const ODD_NODE: &str = "node-3";
@@ -37,7 +37,7 @@ pub(super) struct Rig {
 
 impl Rig {
     pub fn create(plan: &Plan) -> anyhow::Result<Self> {
-        let (sandbox, engine, bridge) = (Sandbox::create(), Engine::start()?, Bridge::create());
+        let (sandbox, engine, bridge) = (Sandbox::create(), Engine::start()?, Bridge::for_campaign());
         Journal::prepare(&sandbox.path("journal"))?;
         let nodes = [node("node-1", 0), node("node-2", 1), NodeSpec { cpu: None, ..node(ODD_NODE, 2) }];
         let spec = Spec { servers: Some(plan.servers), nodes: Some(nodes.into()), ..Spec::default() };

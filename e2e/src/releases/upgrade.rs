@@ -8,9 +8,8 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::Site;
-use crate::campaign::containers::Bridge;
 use crate::docker::Image;
-use crate::{Api, Etcd, Journal, Ran, Store, binary, processes, until};
+use crate::{Api, Bridge, Etcd, Journal, Ran, Store, binary, processes, until};
 
 const AGENTS: [&str; 2] = ["a", "b"];
 const DRIVERS: [&str; 3] = ["raw_exec", "exec", "docker"];
@@ -219,7 +218,7 @@ pub fn rehearse(earlier: &Path, store: Store, order: Order) {
     let (present, image, etcd) = (binary(), Image::build(None), (store == Store::Etcd).then(Etcd::start));
     let servers = if etcd.is_some() { &[Site::SERVER, "server-2"][..] } else { &[Site::SERVER] };
     // It has to outlive the agents.
-    let bridge = Bridge::create();
+    let bridge = Bridge::for_campaign();
     let (drivers, of_bridge) = (DRIVERS.join(","), bridge.flags());
     let agent_flags =
         Vec::from_iter(["--drivers", drivers.as_str()].into_iter().chain(of_bridge.iter().map(String::as_str)));

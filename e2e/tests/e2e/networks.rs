@@ -6,67 +6,22 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 
+pub use drover_e2e::Bridge;
 use drover_e2e::docker::{Image, has_docker};
-use drover_e2e::{Cluster, Daemon, Ran, Sandbox, Store, eventually, has, has_root, own_address, until};
+use drover_e2e::{Cluster, Daemon, Ran, Sandbox, Store, eventually, until};
 use drover_schemas::AllocationPhase;
 use serde_json::{Value, json};
 
 use self::hosts::{Node, TestHost};
 use crate::manifests::*;
 
-const PLUGINS: &str = "/usr/lib/cni";
-
-/// A bridge and a range of one test's own. Dropping it removes what is left on them, so it must outlive the cluster.
-pub struct Bridge {
-    name: String,
-    prefix: String,
-}
-
 fn shell(script: &str) -> String {
     Ran::of(Command::new("sh").args(["-c", script]), b"").stdout
 }
 
-impl Bridge {
-    pub fn create() -> Option<Self> {
-        // From the range that is set aside for tests of networks.
-        let [.., high, low] = own_address().octets();
-        let (name, prefix) = (format!("drovert{high}x{low}"), format!("198.18.{low}"));
-        (has_root() && has("the CNI plugins", std::path::Path::new(PLUGINS).exists())).then_some(Self { name, prefix })
-    }
-
-    /// For an agent on a test host.
-    fn flags(&self) -> String {
-        format!(
-            "--drivers exec --advertise 198.19.0.1 --bridge-name {} --bridge-subnet {}.0/24",
-            self.name, self.prefix
-        )
-    }
-
-    pub fn add_agent(&self, cluster: &mut Cluster, flags: &[&str]) {
-        let own = [
-            "--bridge-name",
-            &self.name,
-            "--bridge-subnet",
-            &format!("{}.0/24", self.prefix),
-            "--cni-config-dir",
-            "cni",
-        ];
-        cluster.add_agent("a", &[&own, flags].concat());
-    }
-
-    /// The leases, rules and interfaces of allocations.
-    pub fn traces(&self) -> String {
-        let Self { name, prefix } = self;
-        shell(&format!(
-            "ls /run/drover/cni/{name} | grep -F {prefix}; iptables-save | grep -F {prefix}.; ip -o link show master {name}"
-        ))
-    }
-}
-
-impl Drop for Bridge {
-    fn drop(&mut self) {
-        shell(&format!("ip link delete {0}; rm -rf /run/drover/cni/{0} /run/drover/cni/{0}.*", self.name));
-    }
+/// For an agent on a test host.
+fn host_flags(bridge: &Bridge) -> String {
+    format!("--drivers exec --advertise 198.19.0.1 {}", bridge.flags().join(" "))
 }
 
 pub fn get(address: SocketAddr, path: &str) -> Option<String> {
@@ -238,7 +193,7 @@ fn a_published_port_and_no_other_answers_a_second_host_where_either_backend_drop
         host.shell(&sandbox, &format!("for it in iptables-nft iptables-legacy; do {script}; done")).succeeds()
     };
     with_both("$it -P FORWARD DROP");
-    let mut node = Node::start(&sandbox, &host, &[], &bridge.flags());
+    let mut node = Node::start(&sandbox, &host, &[], &host_flags(&bridge));
     node.apply_and_wait(&bridged_server());
     let fetch =
         |address: &str, seconds: u32| second.shell(&sandbox, &format!("curl -s --noproxy '*' -m {seconds} {address}"));
@@ -294,7 +249,7 @@ fn the_agent_is_a_tasks_only_name_server_and_forwards_for_no_other_machine() {
     let servers = ["198.19.0.1", "127.0.0.2", "127.0.0.3"].map(|address| format!("nameserver {address}\n"));
     std::fs::write(sandbox.path("resolv.conf"), servers.concat()).unwrap();
     let wrapper = ["unshare", "--mount", "sh", "-ec", "mount --bind resolv.conf /etc/resolv.conf; exec \"$@\"", "sh"];
-    let node = Node::start(&sandbox, &host, &wrapper, &format!("{} --dns 198.19.0.1", bridge.flags()));
+    let node = Node::start(&sandbox, &host, &wrapper, &format!("{} --dns 198.19.0.1", host_flags(&bridge)));
     node.apply_and_wait(&bridged_server());
 
     let inside = |script: &str| node.run(&["exec", "j", "--", "sh", "-c", script]).stdout;

@@ -1,11 +1,9 @@
 //! Each identity's share of the server. What is past it is refused at once, and what is within it takes turns.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::error::ApiError;
@@ -39,31 +37,6 @@ impl Counted {
             Self::Heartbeats => (1024, "heartbeats under way"),
             Self::Sources => (65_536, "watches of Secrets, ConfigMaps and Services open"),
         }
-    }
-}
-
-/// Values that live for as long as someone uses them.
-pub(crate) struct WeakMap<V>(Mutex<HashMap<String, Weak<V>>>);
-
-impl<V> Default for WeakMap<V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<V: Default> WeakMap<V> {
-    pub fn of(&self, key: &str) -> Arc<V> {
-        let mut values = self.0.lock();
-        if values.len() == values.capacity() {
-            values.retain(|_, value| value.strong_count() > 0);
-            let live = values.len();
-            values.reserve(live + 64);
-        }
-        values.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let value = Arc::default();
-            values.insert(key.to_owned(), Arc::downgrade(&value));
-            value
-        })
     }
 }
 

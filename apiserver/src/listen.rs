@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use drover_client::WeakMap;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -19,7 +20,7 @@ use tower::ServiceExt;
 
 use crate::certificates::Tls;
 use crate::error::ApiError;
-use crate::limits::{Counted, Share, Taken, WeakMap};
+use crate::limits::{Counted, Share, Taken};
 
 /// For the TLS handshake, the headers of a request, the first valid credential, and the answer to a ping.
 const PEER_WITHIN: Duration = Duration::from_secs(10);

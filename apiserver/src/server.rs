@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use drover_client::WeakMap;
 use drover_client::files::{self, FileError};
 use drover_client::{Client, JoinToken, ServerUrl, random_secret};
 use drover_schemas::forecast::Forecaster;
@@ -26,7 +27,6 @@ use crate::data_dir::{Membership, key_path, open_store};
 use crate::error::ApiError;
 use crate::heartbeats::Heartbeats;
 use crate::http::{Api, router};
-use crate::limits::WeakMap;
 use crate::peers::{self, Peers};
 use crate::seal::Keyring;
 use crate::storage::{Stopped, Storage};

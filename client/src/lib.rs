@@ -13,6 +13,7 @@ pub mod files;
 mod frames;
 mod tls;
 mod watch;
+mod weak_map;
 
 pub use access::{Access, JoinToken, random_secret};
 pub use client::{Body, Client, Request, Response, stream_body};
@@ -22,3 +23,4 @@ pub use error::{Error, chain};
 pub use frames::Frame;
 pub use tls::{Trust, crypto_provider};
 pub use watch::{retry_delay, watch};
+pub use weak_map::WeakMap;

@@ -3,19 +3,17 @@
 mod fetch;
 mod unpack;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
-use drover_client::files;
+use drover_client::{WeakMap, files};
 use drover_schemas::{
     Algorithm, Allocation, Artifact, Checksum, Driver, Duration, Memory, Task, Text, Time, short_hash,
 };
 use md5::{Digest, Md5};
-use parking_lot::Mutex;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256, SHA512};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -47,20 +45,12 @@ pub struct ArtifactLimits {
 pub(crate) struct Artifacts {
     limits: ArtifactLimits,
     /// By the file in the cache, so that allocations which start together share one download.
-    turns: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
+    turns: WeakMap<tokio::sync::Mutex<()>>,
 }
 
 impl Artifacts {
     pub fn new(limits: ArtifactLimits) -> Self {
-        Self { limits, turns: Mutex::default() }
-    }
-
-    fn turn(&self, file: &Path) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turns = self.turns.lock();
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(file).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(file.into(), Arc::downgrade(&turn));
-        turn
+        Self { limits, turns: WeakMap::default() }
     }
 }
 
@@ -99,7 +89,7 @@ async fn provide_one(
     let key = artifact.options.checksum.as_ref().map(|sum| short_hash(&(&metadata.namespace, sum)));
     let (draft, cached) = (host.dir.runs(uid).join("download"), key.map(|key| host.dir.0.join(CACHE_DIR).join(key)));
     say("downloading");
-    let turn = host.artifacts.turn(cached.as_ref().unwrap_or(&draft));
+    let turn = host.artifacts.turns.of(&cached.as_ref().unwrap_or(&draft).to_string_lossy());
     let turn = turn.lock().await;
     let verified = |path: &Path| {
         let (path, checksum) = (path.to_owned(), artifact.checksum());

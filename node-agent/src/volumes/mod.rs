@@ -21,11 +21,11 @@ mod node;
 mod obtain;
 mod plugins;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use drover_client::files;
+use drover_client::{WeakMap, files};
 use drover_schemas::protocol::{Verb, Write, WriteResult};
 use drover_schemas::{Allocation, FolderState, HostVolume, Secret, Volume, VolumeFolder, VolumeStatus, short_hash};
 use kube::runtime::watcher::Config;
@@ -57,7 +57,7 @@ pub(crate) struct Volumes {
     /// `None` until the server has been heard.
     view: watch::Sender<Option<View>>,
     /// By the uid of a volume, since a plugin takes one call about it at a time.
-    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    turns: WeakMap<tokio::sync::Mutex<()>>,
     /// Says that an allocation has ended.
     endings: tokio::sync::Notify,
     /// Each volume of a plugin that this node has yet to give up, by the plugin's id. `None` until that is known.
@@ -76,14 +76,7 @@ impl Volumes {
     }
 
     async fn turn(&self, uid: &str) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(uid).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(uid.into(), Arc::downgrade(&turn));
-            turn
-        };
-        turn.lock_owned().await
+        self.turns.of(uid).lock_owned().await
     }
 }
 

@@ -33,6 +33,7 @@ mod size;
 pub mod snapshot;
 mod storage;
 pub mod store;
+mod unambiguous;
 mod why;
 mod writer;
 

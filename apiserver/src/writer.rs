@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use drover_client::WeakMap;
 use drover_schemas::names::SYSTEM_NAMESPACE;
 use drover_schemas::protocol::TERM_LEASE;
 use drover_schemas::{Kind, Lease, Namespace, Time};
@@ -10,10 +11,10 @@ use serde_json::{Value, json};
 
 use crate::cache::{Encoded, Object, encode};
 use crate::error::ApiError;
-use crate::limits::WeakMap;
 use crate::mutation::{Action, Decision, Intent, Part};
 use crate::storage::{Fence, Storage, object_key};
 use crate::store::Version;
+use crate::unambiguous::Unambiguous;
 use crate::{earlier, offload};
 
 #[derive(Clone, Copy, Default)]
@@ -125,8 +126,8 @@ impl Writer {
         let before = self.storage.cache.get(intent.kind, &intent.namespace, &intent.name);
         let is_new = before.is_none();
         let decide = || {
-            let stored: Option<Value> =
-                before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
+            let stored = before.as_ref().map(|object| object.parse()).transpose().map_err(ApiError::internal)?;
+            let stored = stored.map(|Unambiguous(value)| value);
             let decision = match earlier::restricts(intent.kind, &self.storage.cache) {
                 true => earlier::without_new_fields(intent.decide(stored.clone(), Time::now())?, stored.as_ref()),
                 false => intent.decide(stored, Time::now())?,

@@ -1,6 +1,5 @@
 //! Reads request bodies, within limits of size, time and memory.
 
-use std::fmt;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -10,12 +9,13 @@ use drover_schemas::manifest::{self, Finding, MOST_VALUES};
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::protobuf;
 use crate::error::ApiError;
 use crate::offload::{self, SMALL_BYTES};
+use crate::unambiguous::Unambiguous;
 
 pub(super) const MAX_BYTES: usize = 3 << 20;
 pub(super) const MAX_BATCH_BYTES: usize = 16 << 20;
@@ -150,59 +150,6 @@ fn yaml(bytes: &[u8], kind: &Kind) -> Result<Value, ApiError> {
             if findings.iter().any(Finding::is_past_limit) { ApiError::past_limit } else { ApiError::bad_request };
         refuse(listed.join("; "))
     })
-}
-
-/// JSON without duplicate keys, of which `Value` would silently keep the last.
-struct Unambiguous(Value);
-
-impl<'de> Deserialize<'de> for Unambiguous {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_any(UnambiguousVisitor).map(Self)
-    }
-}
-
-struct UnambiguousVisitor;
-
-macro_rules! scalars {
-    ($($method:ident: $type:ty),*) => {
-        $(fn $method<E>(self, value: $type) -> Result<Value, E> {
-            Ok(value.into())
-        })*
-    };
-}
-
-impl<'de> Visitor<'de> for UnambiguousVisitor {
-    type Value = Value;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("JSON")
-    }
-
-    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
-
-    fn visit_unit<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
-        // Room for one, since room for four in each of many short lists or objects would be most of a body's cost.
-        let mut items = Vec::with_capacity(1);
-        while let Some(Unambiguous(item)) = input.next_element()? {
-            items.push(item);
-        }
-        Ok(Value::Array(items))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
-        let mut fields = Map::with_capacity(1);
-        while let Some(key) = input.next_key::<String>()? {
-            if fields.contains_key(&key) {
-                return Err(de::Error::custom(format!("duplicate key {key:?}")));
-            }
-            fields.insert(key, input.next_value::<Unambiguous>()?.0);
-        }
-        Ok(Value::Object(fields))
-    }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use drover_schemas::Time;
+use itertools::{EitherOrBoth, Itertools};
 use serde_json::{Value, json};
 
 use super::ListKey;
@@ -48,12 +49,12 @@ fn step_of(key: ListKey, item: &Value) -> String {
     }
 }
 
-/// The values that can have an owner.
+/// The values that can have an owner. Like the sets below, the map is built at once, which needs no search for each path.
 fn leaves(object: &Value) -> BTreeMap<Path, &Value> {
-    fn collect<'a>(field: &str, value: &'a Value, path: &mut Path, found: &mut BTreeMap<Path, &'a Value>) {
+    fn collect<'a>(field: &str, value: &'a Value, path: &mut Path, found: &mut Vec<(Path, &'a Value)>) {
         let parts = steps(field, value);
         if parts.is_empty() && !value.is_null() {
-            found.insert(path.clone(), value);
+            found.push((path.clone(), value));
         }
         for (step, name, part) in parts {
             path.push(step);
@@ -61,16 +62,16 @@ fn leaves(object: &Value) -> BTreeMap<Path, &Value> {
             path.pop();
         }
     }
-    let mut found = BTreeMap::new();
+    let mut found = Vec::new();
     collect("", object, &mut Path::new(), &mut found);
-    found.retain(
-        |path, _| match path.iter().map(|step| step.trim_start_matches("f:")).take(2).collect::<Vec<_>>()[..] {
+    found.retain(|(path, _)| {
+        match path.iter().map(|step| step.trim_start_matches("f:")).take(2).collect::<Vec<_>>()[..] {
             ["metadata", field] => OWNED_METADATA.contains(&field),
             [] | ["apiVersion" | "kind" | "status" | "metadata", ..] => false,
             _ => true,
-        },
-    );
-    found
+        }
+    });
+    found.into_iter().collect()
 }
 
 /// What an applier asks for. A Secret stores its `stringData` as `data`.
@@ -83,12 +84,13 @@ fn asked(applied: &Value) -> BTreeSet<Path> {
 }
 
 fn changed(before: &Value, after: &Value) -> BTreeSet<Path> {
-    let (before, after) = (leaves(before), leaves(after));
-    before.keys().chain(after.keys()).filter(|path| before.get(*path) != after.get(*path)).cloned().collect()
+    let pairs = leaves(before).into_iter().merge_join_by(leaves(after), |(old, _), (new, _)| old.cmp(new));
+    let differing = pairs.filter(|pair| !matches!(pair, EitherOrBoth::Both((_, old), (_, new)) if old == new));
+    differing.map(|pair| pair.into_left().0).collect()
 }
 
 fn read(object: &Value) -> Vec<Entry> {
-    fn paths(tree: &Value, path: &mut Path, found: &mut BTreeSet<Path>) {
+    fn paths(tree: &Value, path: &mut Path, found: &mut Vec<Path>) {
         let branches = tree.as_object().filter(|branches| !branches.is_empty());
         found.extend((branches.is_none() && !path.is_empty()).then(|| path.clone()));
         for (step, branch) in branches.into_iter().flatten() {
@@ -98,10 +100,15 @@ fn read(object: &Value) -> Vec<Entry> {
         }
     }
     let entry = |entry: &Value| {
-        let mut found = BTreeSet::new();
+        let mut found = Vec::new();
         paths(&entry["fieldsV1"], &mut Path::new(), &mut found);
         let manager = entry["manager"].as_str().unwrap_or_default().into();
-        Entry { manager, applies: entry["operation"] == "Apply", time: entry["time"].clone(), paths: found }
+        Entry {
+            manager,
+            applies: entry["operation"] == "Apply",
+            time: entry["time"].clone(),
+            paths: found.into_iter().collect(),
+        }
     };
     object["metadata"]["managedFields"].as_array().into_iter().flatten().map(entry).collect()
 }

@@ -1,5 +1,6 @@
 //! What only containers have.
 
+mod collection;
 pub mod engine;
 
 use std::io::Read;

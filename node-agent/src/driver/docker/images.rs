@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use bollard::auth::DockerCredentials;
 use bollard::models::{ImageConfig, ImageInspect};
-use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, RemoveImageOptions};
+use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, ListContainersOptions, RemoveImageOptions};
+use drover_client::WeakMap;
 use drover_schemas::{TaskConfig, TaskEvent, Time};
 use futures::TryStreamExt;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedRwLockReadGuard, RwLock};
 
 use super::{Failure, is_missing};
 use crate::driver::{Progress, Report, RunSpec, SetupStep};
@@ -27,6 +28,15 @@ pub(super) struct Images {
     path: PathBuf,
     /// When each was last in use, by its `key`.
     pulled: Mutex<BTreeMap<String, Time>>,
+    /// By name. Starts share one, and a removal has it alone.
+    holds: WeakMap<RwLock<()>>,
+}
+
+/// An image that is not collected while this lives. Docker protects one only once its container has been created.
+pub(super) struct Held {
+    /// With its tag.
+    pub name: String,
+    _hold: OwnedRwLockReadGuard<()>,
 }
 
 /// A name moves from image to image, and an image can have names that others gave it, so it takes both to say what is ours.
@@ -45,7 +55,11 @@ fn reference(image: &str) -> Result<String, String> {
 
 impl Images {
     pub fn open(path: PathBuf) -> Self {
-        Self { pulled: Mutex::new(file::read(&path).ok().flatten().unwrap_or_default()), path }
+        Self {
+            pulled: Mutex::new(file::read(&path).ok().flatten().unwrap_or_default()),
+            path,
+            holds: WeakMap::default(),
+        }
     }
 
     /// Whether a container has ever been prepared with this data folder.
@@ -54,15 +68,16 @@ impl Images {
         blocking(move || path.exists()).await.unwrap_or(true)
     }
 
-    /// Has the task's image on the node. Returns its full name, and its settings.
+    /// Has the task's image on the node. Returns it with its settings.
     pub async fn ensure(
         &self,
         docker: &bollard::Docker,
         spec: &RunSpec,
         report: Report<'_>,
-    ) -> Result<(String, ImageConfig), Failure> {
+    ) -> Result<(Held, ImageConfig), Failure> {
         let config = &spec.task.config;
         let name = reference(config.image.as_deref().unwrap_or_default()).map_err(Failure::Refused)?;
+        let held = Held { _hold: self.holds.of(&name).read_owned().await, name: name.clone() };
         self.identify(docker).await?;
         if !self.has_been_used().await {
             self.edit(|_| ()).await;
@@ -84,7 +99,7 @@ impl Images {
                     report(Progress::notice(TaskEvent::PULL_FAILED, message));
                 }
             }
-            Some(present) if config.load.is_none() => return Ok((name, present.config.unwrap_or_default())),
+            Some(present) if config.load.is_none() => return Ok((held, present.config.unwrap_or_default())),
             Some(_) => {}
         }
         let after = find(docker, &name).await?;
@@ -92,7 +107,7 @@ impl Images {
         if before.as_ref().map(id_of) != Some(id_of(&after)) {
             self.edit(|pulled| record(pulled, &name, before.as_ref(), &after)).await;
         }
-        Ok((name, after.config.unwrap_or_default()))
+        Ok((held, after.config.unwrap_or_default()))
     }
 
     /// Gives its id to each entry that has only a name, as the first release wrote them.
@@ -124,6 +139,8 @@ impl Images {
         }
         for key in limits.surplus(unused) {
             if let Some((id, name)) = key.split_once(' ')
+                && let Ok(_alone) = self.holds.of(name).try_write_owned()
+                && has_containers(docker, id).await.is_ok_and(|is_used| !is_used)
                 && remove(docker, id, name).await.is_ok()
             {
                 self.edit(|pulled| _ = pulled.remove(&key)).await;
@@ -172,6 +189,15 @@ fn record(pulled: &mut BTreeMap<String, Time>, name: &str, before: Option<&Image
         _ => Some(after),
     };
     pulled.extend(ours.map(|image| (key(id_of(image), name), Time::now())));
+}
+
+/// One may have been created since the sweep began, and Docker would take a name off its image all the same.
+async fn has_containers(docker: &bollard::Docker, id: &str) -> Result<bool, Failure> {
+    let filters = Some([("ancestor".into(), vec![id.into()])].into());
+    Ok(!docker
+        .list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() }))
+        .await?
+        .is_empty())
 }
 
 /// Takes our name off the image, or removes an image that has no name left. One that somebody else has named stays.

@@ -256,7 +256,7 @@ impl Docker {
         container::check_engine(&docker, &spec.task.config).await?;
         container::keep_reachable_dns(&docker, &mut body, &spec.task.config).await?;
         let (image, details) = self.images.ensure(&docker, spec, run.report).await?;
-        container::use_image(&mut body, spec, &image, details).map_err(Failure::Refused)?;
+        container::use_image(&mut body, spec, &image.name, details).map_err(Failure::Refused)?;
         (run.report)(Progress::Step(SetupStep::new("Launching", "starting its container")));
         // After a loss of the agent's files, an earlier run may have a number that nobody remembers.
         let labels = [("allocation", &run.id.allocation), ("task", &run.id.task)]
@@ -284,8 +284,8 @@ impl Docker {
                 Ok(())
             }
             Err(Error::DockerResponseServerError { status_code: 409, .. }) => Ok(()),
-            // The image has been collected since it was looked at, and the next attempt pulls it again.
-            Err(error) if is_missing(&error) && images::find(&docker, &image).await?.is_none() => {
+            // Somebody has removed the image since it was looked at, and the next attempt pulls it again.
+            Err(error) if is_missing(&error) && images::find(&docker, &image.name).await?.is_none() => {
                 Err(Failure::Unavailable(error.to_string()))
             }
             Err(error) => Err(Failure::from(error).within("cannot create its container")),

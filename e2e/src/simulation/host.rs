@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use drover_node_agent::steward::{Exit, ExitStatus, Input, LastRun, Order, Outcome, Progress, Record, SetupStep};
+use drover_node_agent::steward::{Boot, Exit, ExitStatus, Input, LastRun, Order, Outcome, Progress, Record, SetupStep};
 use drover_schemas::{Allocation, Task};
 
 use super::{Event, Simulation};
@@ -63,9 +63,12 @@ impl Host {
 
     pub fn latest_runs(&self, uid: &str) -> Option<BTreeMap<String, LastRun>> {
         let own = self.traces.iter().filter(|((own, ..), _)| own == uid).map(|(key @ (_, task, number), trace)| {
-            let is_of_this_boot = matches!(trace, Trace::SettingUp | Trace::Supervised { .. });
-            let (is_of_earlier_boot, revision) = (self.of_earlier_boots.contains(key), trace.revision().cloned());
-            (task.clone(), LastRun { number: *number, is_of_this_boot, is_of_earlier_boot, revision })
+            let boot = match trace {
+                _ if self.of_earlier_boots.contains(key) => Boot::Earlier,
+                Trace::SettingUp | Trace::Supervised { .. } => Boot::This,
+                Trace::Abandoned | Trace::Ended(..) => Boot::Unknown,
+            };
+            (task.clone(), LastRun { number: *number, boot, revision: trace.revision().cloned() })
         });
         self.prepared.contains(uid).then(|| own.collect())
     }

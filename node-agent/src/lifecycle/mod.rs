@@ -25,7 +25,7 @@ use self::loops::Streak;
 use self::membership::Membership;
 use self::order::is_init;
 use self::parting::Parting;
-pub use self::recovery::LastRun;
+pub use self::recovery::{Boot, LastRun};
 pub use self::shortage::{Resource, Shortage};
 use self::task::{Phase, StopCause, TaskMachine};
 use crate::driver::{Order, Outcome, Progress, SetupStep};

@@ -2,23 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use drover_schemas::{AllocationSpec, AllocationStatus, Hook, Task, TaskState};
+use drover_schemas::{AllocationSpec, AllocationStatus, Hook, Task, TaskState, Time};
 
 use super::order::{is_init, is_poststop};
 use super::parting::Parting;
-use super::task::{Phase, StopCause};
+use super::task::{Phase, StopCause, TaskMachine};
 use super::{Ending, Machine, World, is_main, unknown_outcome};
 
 pub(super) const AFTER_BOOT: &str = "the node has restarted";
+
+/// In which of the node's boots a run was launched, going by its files.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Boot {
+    This,
+    Earlier,
+    /// Its files are damaged.
+    Unknown,
+}
 
 /// The latest run of a task that has left files.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LastRun {
     pub number: u32,
-    /// Whether its files show that it was launched since the node last started.
-    pub is_of_this_boot: bool,
-    /// Whether they show that it was launched before that. Damaged files show neither.
-    pub is_of_earlier_boot: bool,
+    pub boot: Boot,
     /// Of the supplies that it was given, if that is still known.
     pub revision: Option<String>,
 }
@@ -30,6 +36,14 @@ fn follows(task: &Task, other: &Task, run: &LastRun) -> bool {
         (None | Some(Hook::Poststart), Some(Hook::Prestart)) => !other.is_sidecar() || run.number == 1,
         (Some(Hook::Poststart), None) => run.number == 1,
         _ => false,
+    }
+}
+
+/// A hook that had succeeded before the boot is due again.
+fn repeat_success(machine: &mut TaskMachine, now: Time) {
+    if machine.phase == Phase::Over(TaskState::Succeeded) {
+        (machine.phase, machine.started) = (Phase::BackingOff { until: now }, false);
+        machine.note("Restarting", AFTER_BOOT.into(), now);
     }
 }
 
@@ -54,9 +68,9 @@ impl Machine {
         // that it was never launched only if it cannot have been due before this boot.
         let is_in_doubt = |task: &Task| {
             let comes_before =
-                |other: &Task| last_run(other).is_some_and(|run| run.is_of_this_boot && follows(task, other, run));
+                |other: &Task| last_run(other).is_some_and(|run| run.boot == Boot::This && follows(task, other, run));
             match last_run(task) {
-                Some(own) => !own.is_of_this_boot,
+                Some(own) => own.boot != Boot::This,
                 None => machine.is_in_turn(task, spec) || !spec.group.tasks.iter().any(comes_before),
             }
         };
@@ -83,18 +97,15 @@ impl Machine {
     fn resume_starting_over(&mut self, runs: &BTreeMap<String, LastRun>, World { spec, now, .. }: World<'_>) {
         let run_of = |task: &Task| runs.get(&task.name);
         let has_main_run =
-            spec.group.tasks.iter().any(|it| is_main(it) && run_of(it).is_some_and(|run| !run.is_of_earlier_boot));
+            spec.group.tasks.iter().any(|it| is_main(it) && run_of(it).is_some_and(|run| run.boot != Boot::Earlier));
         let is_owed = |task: &&Task| {
             let comes_again = (is_init(task) && !has_main_run) || task.hook() == Some(Hook::Poststart);
             comes_again
                 && !spec.job_type.is_finite()
-                && run_of(task).map_or(!has_main_run, |run| run.is_of_earlier_boot)
+                && run_of(task).map_or(!has_main_run, |run| run.boot == Boot::Earlier)
         };
         for task in spec.group.tasks.iter().filter(is_owed) {
-            if let Some(machine) = self.named(&task.name).filter(|it| it.phase == Phase::Over(TaskState::Succeeded)) {
-                (machine.phase, machine.started) = (Phase::BackingOff { until: now }, false);
-                machine.note("Restarting", AFTER_BOOT.into(), now);
-            }
+            self.named(&task.name).into_iter().for_each(|machine| repeat_success(machine, now));
         }
     }
 
@@ -105,7 +116,7 @@ impl Machine {
 
     /// `runs` is `None` if they could not be looked at.
     pub fn infer_boot(&mut self, runs: Option<&BTreeMap<String, LastRun>>, boot: &str) {
-        let is_same = runs.is_none_or(|runs| runs.values().any(|run| run.is_of_this_boot));
+        let is_same = runs.is_none_or(|runs| runs.values().any(|run| run.boot == Boot::This));
         self.boot = Some(if is_same { boot.into() } else { String::new() });
     }
 
@@ -121,10 +132,7 @@ impl Machine {
         let starts_over = |task: &&Task| task.is_sidecar() || !(spec.job_type.is_finite() || is_poststop(task));
         for task in spec.group.tasks.iter().filter(starts_over) {
             let Some(machine) = self.named(&task.name) else { continue };
-            if machine.phase == Phase::Over(TaskState::Succeeded) {
-                machine.phase = Phase::BackingOff { until: now };
-                machine.note("Restarting", AFTER_BOOT.into(), now);
-            }
+            repeat_success(machine, now);
             machine.started = false;
             // Whatever it was being stopped for, it has ended with that boot.
             machine.call_off_stop();
@@ -138,7 +146,7 @@ impl Machine {
     /// A lost record may have held the allocation's end. Nothing runs again after a poststop task has.
     pub(super) fn end_if_cleaned_up(&mut self, spec: &AllocationSpec) {
         let is_cleaned_up = !self.all(spec, is_poststop, |it| !it.has_run() && !it.is_over());
-        let is_due = |it: &super::TaskMachine| matches!(it.phase, Phase::Waiting | Phase::BackingOff { .. });
+        let is_due = |it: &TaskMachine| matches!(it.phase, Phase::Waiting | Phase::BackingOff { .. });
         if self.ending.is_none()
             && is_cleaned_up
             && !self.all(spec, |it| is_main(it) || it.is_sidecar(), |it| !is_due(it))

@@ -51,7 +51,7 @@ fn lone(job_type: JobType, group: Value, task: Value) -> Story {
 }
 
 fn last_run(number: u32, is_of_this_boot: bool) -> LastRun {
-    LastRun { number, is_of_this_boot, is_of_earlier_boot: !is_of_this_boot, revision: None }
+    LastRun { number, boot: if is_of_this_boot { Boot::This } else { Boot::Earlier }, revision: None }
 }
 
 fn hook(hook: &str, sidecar: bool) -> Value {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::file;
-use crate::lifecycle::LastRun;
+use crate::lifecycle::{Boot, LastRun};
 use crate::supervisor::protocol::RunFiles;
 
 /// What the `launched` files of all drivers have in common.
@@ -48,9 +48,12 @@ pub(crate) fn last_runs(dir: &Path, boot: &str) -> io::Result<BTreeMap<String, L
     let describe = |(task, number): (String, u32)| {
         let files = RunFiles::new(dir, &task, number);
         let launched = file::unless_starved(file::read::<Launched>(&files.launched()))?;
-        let is_same = launched.ok().flatten().map(|launched| launched.boot == boot);
-        let (is_of_this_boot, is_of_earlier_boot) = (is_same == Some(true), is_same == Some(false));
-        Ok((task, LastRun { number, is_of_this_boot, is_of_earlier_boot, revision: revision_of(&files)? }))
+        let boot = match launched {
+            Ok(Some(launched)) if launched.boot == boot => Boot::This,
+            Ok(Some(_)) => Boot::Earlier,
+            _ => Boot::Unknown,
+        };
+        Ok((task, LastRun { number, boot, revision: revision_of(&files)? }))
     };
     RunFiles::latest_in(dir)?.into_iter().map(describe).collect()
 }

@@ -22,7 +22,7 @@ pub use self::contact::{Confirmation, Contact, Moment};
 use self::report::{Purpose, Report, has_heard_end};
 pub use crate::driver::{Exit, ExitStatus, Order, Outcome, Progress, SetupStep};
 use crate::lifecycle::World;
-pub use crate::lifecycle::{Input, LastRun, Machine, Resource, Shortage, WantedRun};
+pub use crate::lifecycle::{Boot, Input, LastRun, Machine, Resource, Shortage, WantedRun};
 
 /// How long a restored allocation launches nothing, so that the server can say first whether it is still wanted.
 const CONFIRM_WITHIN: Duration = Duration::from_secs(5);

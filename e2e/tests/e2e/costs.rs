@@ -1,6 +1,6 @@
-//! Requests that could cost far more than their size. What they do cost is in the benchmark `costs`.
+//! Requests and tasks that could cost far more than their size. What they do cost is in the benchmarks.
 
-use drover_e2e::{Api, Cluster, Store};
+use drover_e2e::{Api, Cluster, Store, has_root, until};
 use http::Method;
 use serde_json::{Value, json};
 
@@ -94,4 +94,40 @@ fn probes_are_answered_while_long_requests_are_under_way() {
         (0..4 * ROUNDS).for_each(|_| probe());
         assert!(1 + done.try_iter().count() < senders * ROUNDS, "the long requests have all ended before the probes");
     });
+}
+
+#[test]
+fn tasks_that_read_a_secret_start_and_end_without_a_search_of_the_nodes_mounts() {
+    const TASKS: u32 = 6;
+    if !has_root() {
+        return;
+    }
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    // Each round doubles the mounts, which stand for those of a full node. Long names make their table a megabyte.
+    let crowd = "mkdir crowd; mount -t tmpfs none crowd
+        for round in $(seq 10); do at=crowd/$(printf %0200d $round); mkdir $at; mount --rbind crowd $at; done";
+    cluster.add_agent_after("a", crowd, &[]);
+    let agent = cluster.agents["a"].pid();
+    let of_agent = |file: &str| std::fs::read_to_string(format!("/proc/{agent}/{file}")).unwrap();
+    let bytes_read =
+        || -> usize { of_agent("io").lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap() };
+    let allocs = cluster.sandbox.path("a/allocs");
+    let secret_mounts = || of_agent("mountinfo").matches(allocs.to_str().unwrap()).count();
+    let table_bytes = of_agent("mountinfo").len();
+    assert!(table_bytes > 1_000_000, "the table has {table_bytes} bytes");
+
+    let before = bytes_read();
+    let template = json!({"destination": "secrets/key", "data": r#"{{ (secret "db").Data.key }}"#});
+    let readers = service("readers", TASKS, STAY).with_task(json!({"templates": [template]}));
+    cluster.apply_and_wait(&json!([secret("db", "value"), readers]));
+    assert!(secret_mounts() >= TASKS as usize);
+    let started = bytes_read();
+    cluster.run(&["delete", "job", "readers"]).succeeds();
+    until("the secrets are unmounted", || secret_mounts() == 0);
+
+    let per_task = [started - before, bytes_read() - started].map(|bytes| bytes / TASKS as usize);
+    assert!(
+        per_task.iter().all(|bytes| *bytes < table_bytes),
+        "a task's start and end read {per_task:?} bytes, and the table of mounts has {table_bytes}"
+    );
 }

@@ -6,9 +6,9 @@ use std::process::Command;
 use drover_e2e::docker::{Image, has_docker};
 use drover_e2e::{Cluster, Ran, Store, eventually, has, has_root, processes, until};
 use drover_schemas::{AllocationPhase, TaskState};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::manifests::Edit;
+use crate::manifests::{Edit, batch, mounting};
 use crate::networks::{Bridge, get};
 
 /// Applies a file of `e2e/jobs`.
@@ -113,6 +113,54 @@ fn a_numeric_port_is_listed_and_checked_at_the_containers_address_and_a_volume_k
     assert_eq!((get(endpoint, "/folder/"), endpoint.port()), (Some("mirrored".into()), 8080));
     assert!(allocation.spec.ports.is_empty(), "nothing is published on the node");
     cluster.run(&["delete", "job", "numbered"]).succeeds();
+}
+
+/// The spec that a server stores for a job of one task, with these settings.
+#[track_caller]
+fn stored_spec(of_job: &str, of_task: &str) -> Value {
+    let cluster = Cluster::start(Store::Embedded, 0);
+    let task = format!("task \"t\" {{\ndriver = \"docker\"\nconfig {{ image = \"i:1\" }}\n{of_task}\n}}");
+    std::fs::write(cluster.sandbox.path("j.nomad.hcl"), format!("job \"j\" {{\n{of_job}\n{task}\n}}\n")).unwrap();
+    cluster.run(&["apply", "-f", "j.nomad.hcl"]).succeeds();
+    cluster.api.get("jobs/j")["spec"].take()
+}
+
+#[test]
+fn a_template_that_signals_need_not_name_the_signal() {
+    let spec = stored_spec("", "template {\ndata = \"a\"\ndestination = \"local/a\"\nchange_mode = \"signal\"\n}");
+    assert_eq!(spec["groups"][0]["tasks"][0]["templates"][0]["changeSignal"], "SIGHUP");
+}
+
+#[test]
+fn a_service_can_have_a_numeric_port_with_an_address_mode() {
+    for mode in ["driver", "host"] {
+        let spec = stored_spec("", &format!("service {{\nname = \"s\"\nport = 80\naddress_mode = {mode:?}\n}}"));
+        assert_eq!(spec["groups"][0]["services"][0]["port"], "80", "{mode}");
+    }
+}
+
+#[test]
+fn a_schedule_can_name_a_weekday_in_full() {
+    let spec = stored_spec("type = \"batch\"\nperiodic { cron = \"0 3 * * monday\" }", "");
+    assert_eq!(spec["periodic"]["cron"], "0 3 * * mon");
+}
+
+#[test]
+fn a_schedule_can_name_the_local_zone() {
+    let spec = stored_spec("type = \"batch\"\nperiodic {\ncron = \"0 3 * * *\"\ntime_zone = \"Local\"\n}", "");
+    assert_eq!(spec["periodic"]["timeZone"], "Local");
+}
+
+#[test]
+fn a_host_volume_can_be_declared_with_an_underscore_in_its_name() {
+    let mut cluster = Cluster::start(Store::Embedded, 0);
+    let mirror = cluster.sandbox.path("mirror");
+    std::fs::create_dir(&mirror).unwrap();
+    std::fs::write(mirror.join("page"), "mirrored").unwrap();
+    cluster.add_agent("a", &["--host-volume", &format!("root_mirror={}", mirror.display())]);
+    let reader = batch("j", 1, "cat data/page >> $JOURNAL");
+    cluster.apply_and_wait(&mounting(reader, json!({"source": "root-mirror"}), "data"));
+    assert_eq!(cluster.journal.lines(), ["mirrored"]);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Starting a server, and several servers on one etcd.
 
-use drover_e2e::{Api, Cluster, Etcd, Ran, Relay, Sandbox, Store, own_address, until};
+use drover_e2e::{Api, Cluster, Etcd, Ran, Relay, Sandbox, Store, eventually, own_address, until};
+use drover_schemas::protocol::{SERVER_LEASE_PREFIX, SILENT_NODES_ANNOTATION};
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use crate::manifests::*;
 
@@ -182,7 +184,27 @@ fn three_servers_that_start_at_once_all_serve_logs_and_exec_and_outlive_their_le
     servers[at].kill();
     let survivor =
         Api::new(drover_client::Access { servers: vec![addresses[(at + 1) % 3].parse().unwrap()], ..api.access });
-    survivor.call(http::Method::PATCH, "jobs/web/scale", &serde_json::json!({"spec": {"replicas": 3}}));
+    survivor.call(http::Method::PATCH, "jobs/web/scale", &json!({"spec": {"replicas": 3}}));
     survivor.await_job("web", "has grown", |job| job.status.groups[0].healthy == 3);
     assert_eq!((&survivor.pids("web")[..2], survivor.allocations("web").len()), (&pids[..], 3));
+}
+
+#[test]
+fn the_lease_of_a_dead_server_is_collected_and_that_of_a_live_one_stays() {
+    const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/drover-system/leases";
+    let cluster = Cluster::start_with(Store::Embedded, 0, &["--gc-after", "1s"]);
+    let servers = || {
+        let leases = cluster.api.items(LEASES);
+        let names = leases.iter().filter_map(|lease| lease["metadata"]["name"].as_str());
+        Vec::from_iter(names.filter(|name| name.starts_with(SERVER_LEASE_PREFIX)).map(String::from))
+    };
+    let live = eventually("the server has its Lease", || servers().pop());
+    let dead = json!({
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": format!("{SERVER_LEASE_PREFIX}dead"), "annotations": {SILENT_NODES_ANNOTATION: ""}},
+        "spec": {"leaseDurationSeconds": 1},
+    });
+    cluster.api.call(http::Method::POST, LEASES, &dead);
+    until("only the live server has a Lease", || servers() == [live.as_str()]);
 }

@@ -229,3 +229,12 @@ fn each_wait_for_what_a_task_is_given_is_named_and_ends_at_its_deadline() {
     }
     assert!(cluster.journal.lines().is_empty());
 }
+
+#[test]
+fn a_pattern_can_repeat_a_class_of_characters() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let matches = template("local/matches", r#"{{ regexMatch `^\w{8}$` "abcd_123" }}"#);
+    let job = batch("j", 1, "cat local/matches >> $JOURNAL").with_group(once());
+    cluster.apply_and_wait(&job.with_task(json!({"templates": [matches]})));
+    assert_eq!(cluster.journal.lines(), ["true"]);
+}

@@ -225,7 +225,8 @@ mod tests {
     #[test]
     fn rare_histories_keep_every_guarantee() {
         // A record is lost while a restart is due, or after a boot. A stale report lands after an allocation's end.
-        assert_eq!([394, 27445, 59913].map(|seed| judge(seed..seed + 1)).concat(), []);
+        // An end that a full disk kept off the record is forgotten in a crash, and a poststop task is still due.
+        assert_eq!([394, 27445, 59913, 74840].map(|seed| judge(seed..seed + 1)).concat(), []);
     }
 
     #[test]

@@ -204,6 +204,11 @@ impl Steward {
                 }
                 inputs.extend(why_unwanted(allocation).map(|why| Input::Stop(why.into())));
                 inputs.extend(allocation.status.acknowledged.then_some(Input::Acknowledged));
+                // An earlier agent has reported an end that it could not save. The slot and the volumes may be another's
+                // by now, so not even a poststop task follows.
+                inputs.extend(
+                    (has_heard_end(&allocation.status) && !self.record.machine.is_over()).then_some(Input::Kill),
+                );
             }
             Assignment::Gone => inputs.push(Input::Stop("it was deleted".into())),
             Assignment::Unheard => {}
@@ -293,7 +298,7 @@ impl Steward {
         let may_be_done = matches!(at.assigned, Assignment::Unheard) && *is_outdated;
         // While its slot may be another's, only its poststop tasks are launched.
         let may_launch =
-            self.is_saved() && self.confirm_by(at).is_none() && (!(at.is_lost() || may_be_done) || machine.is_ending());
+            self.is_saved() && self.confirm_by(at).is_none() && !may_be_done && (!at.is_lost() || machine.is_ending());
         let is_launch = |run: &WantedRun<'_>| run.launch_in.is_some() && run.order == Order::Run && !is_seen_to(run);
         let is_allowed = |run: &WantedRun<'_>| !is_launch(run) || (may_launch && !self.lacks_confirmation(run, at));
         let is_found = |run: &WantedRun<'_>| self.confirm_by(at).is_none() && self.was_found(run);

@@ -211,3 +211,23 @@ fn an_outdated_record_launches_nothing_until_the_server_is_heard() {
     assert!(story.steward.runs(&unheard, |_| false).is_empty() && story.steward.record().is_outdated);
     assert_eq!(story.turn(9, []).runs(), [(true, true)]);
 }
+
+#[test]
+fn no_poststop_task_follows_an_end_that_was_reported_and_not_saved() {
+    let mut story = Story::new(JobType::Service);
+    let hook = json!({"name": "cleanup", "driver": "raw_exec", "config": {}, "lifecycle": {"hook": "poststop"}});
+    story.seen.spec.group.tasks.push(serde_json::from_value(hook).unwrap());
+    story.steward = Steward::assigned(&story.seen, None, "boot", Time::default(), story.origin).unwrap();
+    story.seen.status.acknowledged = true;
+    story.turn(0, [Input::Prepared(Ok(()))]).seen.spec.desired = Desired::Stop;
+    story.turn(1, []).turn(1, [Input::Ended { task: "main".into(), run: 1, outcome: Outcome::cancelled() }]);
+    assert_eq!(story.steward.record().launches(), [("cleanup".to_owned(), 1)]);
+
+    let record = Record { is_outdated: true, ..story.steward.record().clone() };
+    story.steward = Steward::restored(record, Vec::new(), Time::default(), story.origin);
+    story.seconds = 9;
+    assert!(story.steward.runs(&Situation { assigned: Assignment::Unheard, ..story.at() }, |_| false).is_empty());
+    story.seen.status.phase = AllocationPhase::Complete;
+    story.turn(9, []);
+    assert!(story.steward.runs(&story.at(), |_| false).iter().all(|run| run.order != Order::Run));
+}

@@ -163,7 +163,7 @@ impl Intent {
             Action::Patch(part, patch) => (
                 part,
                 patched(part, &|body| {
-                    json_patch::merge(body, patch);
+                    patch::merge(body, patch);
                     Ok(())
                 })?,
             ),
@@ -264,7 +264,7 @@ impl Intent {
         // The deletion itself says it, so that no mark left from before can cost the data.
         if self.kind == Kind::of::<drover_schemas::Volume>() {
             let mark = self.deletes_data.then(|| &stored["metadata"]["uid"]);
-            json_patch::merge(
+            patch::merge(
                 &mut object,
                 &json!({"metadata": {"annotations": {(drover_schemas::names::DELETE_DATA_ANNOTATION): mark}}}),
             );

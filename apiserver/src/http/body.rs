@@ -51,7 +51,9 @@ pub(super) async fn json_or_default<T: DeserializeOwned + Default>(body: Body) -
 }
 
 pub(crate) fn value(bytes: &[u8]) -> Result<Value, ApiError> {
-    if bytes.len() > MOST_VALUES && count_values(bytes) > MOST_VALUES {
+    // This bound is much quicker to find than the count.
+    let at_most = 1 + bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+    if at_most > MOST_VALUES && count_values(bytes) > MOST_VALUES {
         return Err(ApiError::past_limit("the body has more than 131,072 values"));
     }
     json(bytes).map(|Unambiguous(value)| value)

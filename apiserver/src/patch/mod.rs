@@ -1,4 +1,4 @@
-//! The kinds of patch that Kubernetes clients send, besides the merge patch. No I/O.
+//! The kinds of patch that Kubernetes clients send. No I/O.
 
 pub(crate) mod ownership;
 mod strategic;
@@ -6,7 +6,7 @@ mod strategic;
 use drover_schemas::manifest::{MOST_VALUES, count_values};
 use json_patch::PatchOperation;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 pub(crate) use self::strategic::strategic;
 
@@ -40,6 +40,24 @@ impl ListKey {
             Self::Value => item,
         }
     }
+}
+
+/// Removes fields in one pass. One at a time, each would move another, which is slow in an object beyond the cache.
+fn remove_where(fields: &mut Map<String, Value>, changes: &Map<String, Value>, removes: fn(&str, &Value) -> bool) {
+    if changes.iter().any(|(name, change)| removes(name, change)) {
+        fields.retain(|name, _| !changes.get(name).is_some_and(|change| removes(name, change)));
+    }
+}
+
+/// RFC 7396.
+pub(crate) fn merge(document: &mut Value, patch: &Value) {
+    let Value::Object(changes) = patch else { return document.clone_from(patch) };
+    let mut fields = if let Value::Object(fields) = document.take() { fields } else { Map::new() };
+    remove_where(&mut fields, changes, |_, change| change.is_null());
+    for (name, change) in changes.iter().filter(|(_, change)| !change.is_null()) {
+        merge(fields.entry(name).or_insert(Value::Null), change);
+    }
+    *document = fields.into();
 }
 
 /// RFC 6902. A few operations could otherwise build a document too large or too deep to handle.
@@ -84,6 +102,7 @@ fn depth(value: &Value) -> usize {
 #[cfg(test)]
 pub(crate) mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
     use serde_json::json;
 
     use super::*;
@@ -113,6 +132,18 @@ pub(crate) mod tests {
             let fields = prop::collection::vec((prop::sample::select(names.to_vec()), inner.clone()), 0..4);
             prop_oneof![prop::collection::vec(inner, 0..4).prop_map(Value::Array), fields.prop_map(Value::from_iter)]
         })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_merge_patch_gives_what_the_library_gives(mut document in any_document(), patch in any_document()) {
+            let mut expected = document.clone();
+            json_patch::merge(&mut expected, &patch);
+            merge(&mut document, &patch);
+            prop_assert_eq!(document, expected);
+        }
     }
 
     #[test]

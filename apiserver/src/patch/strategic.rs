@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use super::ListKey;
+use super::{ListKey, remove_where};
 
 const DIRECTIVE: &str = "$patch";
 
@@ -18,12 +18,8 @@ pub(crate) fn strategic(document: &mut Value, patch: &Value) -> Result<(), Strin
         (_, None | Some(Some("merge" | "replace"))) => Map::new(),
         (_, Some(_)) => return Err(format!("{DIRECTIVE} cannot be {} here", changes[DIRECTIVE])),
     };
-    for (name, change) in changes.iter().filter(|(name, _)| !name.starts_with('$')) {
-        if change.is_null() || change[DIRECTIVE] == "delete" {
-            // Keeping the order would move all later fields for each one that goes. Admission puts them in order again.
-            fields.swap_remove(name);
-            continue;
-        }
+    remove_where(&mut fields, changes, removes);
+    for (name, change) in changes.iter().filter(|(name, change)| !name.starts_with('$') && !removes(name, change)) {
         let field = fields.entry(name).or_insert(Value::Null);
         match change.as_array().and_then(|items| Some((items, ListKey::of(name, items)?))) {
             Some((items, key)) => merge_list(field, items, key)?,
@@ -35,6 +31,10 @@ pub(crate) fn strategic(document: &mut Value, patch: &Value) -> Result<(), Strin
     }
     *document = fields.into();
     Ok(())
+}
+
+fn removes(name: &str, change: &Value) -> bool {
+    !name.starts_with('$') && (change.is_null() || change[DIRECTIVE] == "delete")
 }
 
 pub(super) fn positions(items: &[Value], key: ListKey) -> HashMap<String, usize> {

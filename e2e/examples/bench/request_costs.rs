@@ -150,7 +150,10 @@ fn patch(media_type: &str, count: usize) -> Cost {
         _ => (count, json!({"data": keys(count, &Value::Null)})),
     };
     let (cluster, body) = (cluster_with(keys(stored, &json!(""))), body.to_string());
-    cost(&cluster, MOST_REPEATS, |_| send_patch(&cluster.api, media_type, &body))
+    let [first, later] =
+        [1, MOST_REPEATS].map(|most| cost(&cluster, most, |_| send_patch(&cluster.api, media_type, &body)));
+    // The first pays for fresh pages, which would be spread over a hundred repeats at one size and over ten at the other.
+    Cost { cpu_ms: later.cpu_ms, ..first }
 }
 
 fn probe_wait() -> f64 {

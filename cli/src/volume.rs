@@ -2,7 +2,9 @@
 
 use anyhow::{Result, bail};
 use drover_client::Client;
-use drover_schemas::{Allocation, AttachmentState, FolderState, Kind, Volume, VolumeClaim, VolumeFolder, VolumePhase};
+use drover_schemas::{
+    Allocation, AllocationPhase, AttachmentState, FolderState, Kind, Volume, VolumeClaim, VolumeFolder, VolumePhase,
+};
 use futures::TryStreamExt;
 use http::Method;
 use kube::runtime::watcher::Event;
@@ -44,17 +46,30 @@ async fn accept_empty(client: &Client, scope: &Scope) -> Result<()> {
     }
     volume.status.folder = Some(VolumeFolder { state: FolderState::Abandoned, id: String::new() });
     client.call::<Value>(Method::PUT, &format!("{}/status", scope.path()), &volume).await?;
-    say!("{} may start empty on node {}", scope.title(), volume.status.node_name)
+    say!("{} may start empty on node {}", scope.title(), volume.status.node_name)?;
+    for claim in &volume.status.claims {
+        // Accepting needs no right to read allocations.
+        if claimant(client, claim).await.ok().flatten().is_some_and(|it| it.status.phase == AllocationPhase::Running) {
+            let restart =
+                drover_schemas::why::command(client.namespace(), format!("restart alloc/{}", claim.allocation));
+            say!("{} has the lost folder until it restarts: {restart}", claim.allocation)?;
+        }
+    }
+    Ok(())
 }
 
-async fn is_live(client: &Client, claim: &VolumeClaim) -> Result<bool> {
+async fn claimant(client: &Client, claim: &VolumeClaim) -> Result<Option<Allocation>> {
     match client
         .get::<Allocation>(&Scope::one(Kind::of::<Allocation>(), client.namespace(), &claim.allocation).path())
         .await
     {
-        Err(error) if error.code() == Some(404) => Ok(false),
-        found => Ok(found.map(|it| it.metadata.uid.as_ref() == Some(&claim.uid) && !it.status.phase.is_final())?),
+        Err(error) if error.code() == Some(404) => Ok(None),
+        found => Ok(Some(found?).filter(|it| it.metadata.uid.as_ref() == Some(&claim.uid))),
     }
+}
+
+async fn is_live(client: &Client, claim: &VolumeClaim) -> Result<bool> {
+    Ok(claimant(client, claim).await?.is_some_and(|it| !it.status.phase.is_final()))
 }
 
 async fn release(client: &Client, scope: &Scope, node: Option<&str>, force: bool) -> Result<()> {

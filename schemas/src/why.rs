@@ -61,3 +61,9 @@ pub struct Output {
     /// Empty where only the task's log has them.
     pub lines: String,
 }
+
+/// `drover` with some words, for a namespace.
+pub fn command(namespace: &str, words: impl std::fmt::Display) -> String {
+    let is_default = ["", crate::names::DEFAULT_NAMESPACE].contains(&namespace);
+    if is_default { format!("drover {words}") } else { format!("drover -n {namespace} {words}") }
+}

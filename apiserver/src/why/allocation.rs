@@ -5,7 +5,7 @@ use drover_schemas::why::Output;
 use drover_schemas::why::Verdict::{Troubled, Waiting};
 use drover_schemas::{
     Allocation, AllocationPhase, Duration, FolderState, Job, Preemption, TaskEvent, TaskState, TaskStatus, Volume,
-    reason,
+    VolumeStatus, reason,
 };
 
 use super::{Inquiry, Lead, advice, home_of, name_of};
@@ -182,6 +182,16 @@ impl Inquiry<'_> {
         requests.fold(lead, |lead, request| self.with_volume(lead, home_of(metadata), &request.source_of(spec.index)))
     }
 
+    /// An allocation that runs on a folder which has been given up. The next start of a task makes the new one.
+    pub(super) fn left_behind(&self, namespace: &str, volume: &VolumeStatus) -> Option<String> {
+        let is_running = |it: Allocation| it.status.phase == AllocationPhase::Running;
+        let claims = volume.claims.iter().filter(|_| volume.folder_state() == Some(FolderState::Abandoned));
+        claims
+            .map(|claim| &claim.allocation)
+            .find(|name| self.cache.typed(namespace, name).is_some_and(is_running))
+            .cloned()
+    }
+
     /// Adds what keeps a Volume from being used, if anything does.
     pub(super) fn with_volume(&self, lead: Lead, namespace: &str, name: &str) -> Lead {
         let Some(Volume { status, .. }) = self.cache.typed(namespace, name) else { return lead };
@@ -200,6 +210,11 @@ impl Inquiry<'_> {
                 let accept = super::command(namespace, format!("volume accept-empty {name}"));
                 lead.then(&about, &status.message)
                     .advise([format!("Mount or restore its folder. To give its data up and start empty: {accept}")])
+            }
+            None if let Some(allocation) = self.left_behind(namespace, &status) => {
+                let restart = super::command(namespace, format!("restart alloc/{allocation}"));
+                lead.then(&about, format!("may start empty, but {allocation} has the lost folder until it restarts"))
+                    .advise([format!("Give it the empty one: {restart}")])
             }
             None => [status.message, status.failure]
                 .into_iter()

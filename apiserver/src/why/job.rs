@@ -89,9 +89,13 @@ impl Inquiry<'_> {
         if let Some(why) = metadata.annotations.as_ref().and_then(|all| all.get(REVERTED_ANNOTATION)) {
             let of_other =
                 failed.iter().find(|it| it.spec.job_version != status.version).and_then(|it| self.trouble_of(it));
-            let lead =
-                of_other.map_or_else(|| Lead::new(Well, "Reverted", &about, why), |lead| lead.explaining(&about, why));
-            leads.push(Lead { verdict: Well, ..lead });
+            let mut lead = Lead::new(Well, "Reverted", &about, why);
+            // That version is gone, so what ailed it calls for nothing now.
+            if let Some(Lead { finding, .. }) = of_other {
+                lead.finding.chain.extend(finding.chain);
+                lead.finding.output = finding.output;
+            }
+            leads.push(lead);
         }
         (summary, leads)
     }
@@ -100,7 +104,10 @@ impl Inquiry<'_> {
     fn lost_volume(&self, Job { metadata, spec, status, .. }: &Job, about: &str) -> Option<Lead> {
         let groups = spec.groups.iter().filter(|_| status.phase == JobPhase::Running);
         let mut names = groups.flat_map(|group| group.volumes.iter().flat_map(|it| sources_of(it, group.count())));
-        let is_lost = |it: Volume| it.status.folder_state() == Some(FolderState::Missing);
+        let is_lost = |it: Volume| {
+            it.status.folder_state() == Some(FolderState::Missing)
+                || self.left_behind(home_of(metadata), &it.status).is_some()
+        };
         let name = names.find(|name| self.cache.typed(home_of(metadata), name).is_some_and(is_lost))?;
         let lead = Lead::new(Troubled, "VolumeLost", about, format!("uses the volume {name}"));
         Some(self.with_volume(lead, home_of(metadata), &name))
@@ -290,7 +297,10 @@ impl Inquiry<'_> {
         let deadline = status.groups.iter().find(|it| it.name == group.name).and_then(|it| it.progress_deadline);
         let text = match deadline {
             _ if status.phase == DeploymentPhase::Failed => "has failed".into(),
-            Some(time) => format!("waits, and fails {} unless it makes progress", self.when(time)),
+            Some(time) => {
+                // An allocation that fails, or misses its healthyDeadline, ends it sooner.
+                format!("waits, and without progress it fails {} at the latest", self.when(time))
+            }
             None => return lead,
         };
         lead.explaining(

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use drover_schemas::names::JOB_LABEL;
 use drover_schemas::selector::Selector;
-use drover_schemas::why::{Diagnosis, Finding, Step, Verdict};
+use drover_schemas::why::{Diagnosis, Finding, Step, Verdict, command};
 use drover_schemas::{Allocation, Duration, Kind, Time};
 
 use crate::cache::{Cache, Filter, Object, PHASE_FIELD};
@@ -100,10 +100,4 @@ fn name_of(metadata: &drover_schemas::ObjectMeta) -> &str {
 
 fn home_of(metadata: &drover_schemas::ObjectMeta) -> &str {
     metadata.namespace.as_deref().unwrap_or_default()
-}
-
-/// `drover` with some words, for a namespace.
-fn command(namespace: &str, words: impl std::fmt::Display) -> String {
-    let is_default = ["", drover_schemas::names::DEFAULT_NAMESPACE].contains(&namespace);
-    if is_default { format!("drover {words}") } else { format!("drover -n {namespace} {words}") }
 }

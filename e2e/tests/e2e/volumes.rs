@@ -1,5 +1,7 @@
 //! Host volumes and sticky disks.
 
+use std::os::unix::fs::PermissionsExt;
+
 use drover_e2e::{Cluster, Sandbox, Store, until};
 use drover_schemas::JobPhase;
 use serde_json::json;
@@ -139,6 +141,7 @@ fn a_volume_whose_folder_is_lost_is_not_made_again_until_that_is_accepted() {
     cluster.run(&["volume", "accept-empty", "db"]).succeeds();
     cluster.api.await_phase("accepted", JobPhase::Complete);
     assert_eq!(cluster.journal.lines(), ["unused", "first", "restored backup", "accepted"]);
+    assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o777, 0o777, "a task of any user can write to it");
 }
 
 #[test]
@@ -178,6 +181,15 @@ fn a_folder_that_goes_under_a_running_task_is_reported_until_it_is_back() {
     std::fs::rename(folder.with_extension("away"), &folder).unwrap();
     until("the folder is found again", || !is_reported());
     assert_eq!(cluster.api.pids("j"), pids);
+
+    std::fs::remove_dir(&folder).unwrap();
+    until("the loss is reported again", is_reported);
+    let restart = format!("drover restart alloc/{}", cluster.api.running("j")[0].metadata.name.as_ref().unwrap());
+    assert!(cluster.run(&["volume", "accept-empty", "made"]).succeeds().contains(&restart));
+    let asks_for_restart = || cluster.run(&["why", "j"]).succeeds().contains(&restart);
+    assert!(asks_for_restart());
+    cluster.run(&Vec::from_iter(restart.split(' ').skip(1))).succeeds();
+    until("the task has a folder again", || folder.exists() && !asks_for_restart());
 }
 
 #[test]

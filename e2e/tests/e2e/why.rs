@@ -197,6 +197,8 @@ fn it_names_what_holds_a_rollout_a_drain_or_a_node() {
         &["version 3 has failed", "| bad version", "Go back to version 1: drover rollout undo web"],
     );
     cluster.run(&["rollout", "undo", "web", "--wait"]).succeeds();
+    let undone = cluster.run(&["why", "web"]).succeeds();
+    assert!(undone.contains("Reverted:") && undone.contains("| bad version") && !undone.contains("Mend"), "{undone}");
 
     cluster.run(&["node", "cordon", "b"]).succeeds();
     says(&cluster, "node/b", "Cordoned", &["takes no new work", "drover node uncordon b"]);

@@ -67,7 +67,12 @@ pub(super) fn provide(path: &Path, known: &VolumeFolder) -> Result<VolumeFolder,
             // Otherwise a power cut could take a folder that the server has been told of.
             let synced = path.ancestors().take(3).try_for_each(files::sync_parent);
             synced.map_err(|error| format!("{}: {error}", path.display()))?;
-            Ok(judge("", look(path)?))
+            let found = look(path)?;
+            // An empty one that was there, such as a mount point, is for any user too. Only its owner or root can see to that.
+            if found.as_ref().is_some_and(|it| it.is_empty) {
+                let _ = std::fs::set_permissions(path, PermissionsExt::from_mode(OPEN));
+            }
+            Ok(judge("", found))
         }
         FolderState::Present => Ok(judge(&known.id, look(path)?)),
         // Whatever its id was, it was not that of an empty folder which has appeared since.

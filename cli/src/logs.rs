@@ -82,7 +82,7 @@ pub(crate) async fn run(target: &Target, args: LogsArgs) -> Result<()> {
         }
         _ => {}
     }
-    let mut failures = 0;
+    let (mut failures, mut without_previous, mut has_any) = (0, Vec::new(), false);
     for source in latest {
         for task in args.tasks(source) {
             let mut outcome = printer.print(source.clone(), task.clone(), args.options()).await;
@@ -92,10 +92,14 @@ pub(crate) async fn run(target: &Target, args: LogsArgs) -> Result<()> {
                 note!("Using allocation {}.", earlier.log.name);
                 outcome = printer.print(earlier.clone(), task, LogOptions { previous: false, ..args.options() }).await;
             }
-            failures += count_failure(outcome)?;
+            match outcome {
+                Err(error) if error.is::<NoPreviousRun>() => without_previous.push(error),
+                outcome => (failures, has_any) = (failures + count_failure(outcome)?, true),
+            }
         }
     }
-    conclude(failures)
+    // Few of a job's tasks have restarted as a rule, so that is an error only if none has.
+    without_previous.into_iter().find(|_| !has_any).map_or_else(|| conclude(failures), Err)
 }
 
 /// A periodic or parameterized job has no logs of its own, so the latest job that it has launched takes its place.

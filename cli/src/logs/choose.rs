@@ -55,8 +55,12 @@ pub(super) fn latest<'a>(sources: &'a [Source], uid: &str, job: Option<&Job>) ->
     // A batch group that runs anew leaves all of its earlier run behind, also in slots that have not started yet.
     let work: HashMap<&str, &str> = own.iter().map(|source| (&*source.log.group, &*source.log.work_hash)).collect();
     own.retain(|source| work.get(&*source.log.group) == Some(&&*source.log.work_hash));
+    let mut going: HashMap<&str, u32> = HashMap::new();
+    for source in own.iter().filter(|source| source.is(|it| it.should_run() && !it.spec.canary && !it.spec.surge)) {
+        *going.entry(&source.log.group).or_default() += 1;
+    }
     let is_current =
-        |source: &&Source| source.is(Allocation::should_run) || job.is_none_or(|job| has_slot(job, source));
+        |source: &&Source| source.is(Allocation::should_run) || job.is_none_or(|job| has_slot(job, source, &going));
     if own.iter().any(is_current) {
         own.retain(is_current);
     }
@@ -68,8 +72,12 @@ pub(super) fn latest<'a>(sources: &'a [Source], uid: &str, job: Option<&Job>) ->
     own.into_iter().map(|source| (place(source), source)).collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
-fn has_slot(job: &Job, Source { log, .. }: &Source) -> bool {
-    let is_within = |count| job.spec.job_type.is_per_node() || log.slot.parse().is_ok_and(|index: u32| index < count);
+/// For one that has ended. Scaling down can keep any slot, so a group that has its count `going` has no other.
+fn has_slot(job: &Job, Source { log, .. }: &Source, going: &HashMap<&str, u32>) -> bool {
+    let is_open = |count| going.get(&*log.group).is_none_or(|going| *going < count);
+    let is_within = |count| {
+        job.spec.job_type.is_per_node() || (is_open(count) && log.slot.parse().is_ok_and(|index: u32| index < count))
+    };
     job.spec.groups.iter().any(|group| group.name == log.group && is_within(group.count()))
 }
 

@@ -13,7 +13,8 @@ fn scaling_down_stops_the_sick_copy() {
     let test = "test ! -e $SANDBOX/sick-$DROVER_ALLOC_INDEX";
     let check = json!({"type": "script", "command": "sh", "args": ["-c", test], "interval": "200ms", "timeout": "30s"});
     cluster.apply_and_wait(
-        &service("pair", 2, STAY).with_group(json!({"services": [{"name": "pair", "checks": [check]}]})),
+        &service("pair", 2, &format!("echo $DROVER_ALLOC_INDEX; {STAY}"))
+            .with_group(json!({"services": [{"name": "pair", "checks": [check]}]})),
     );
     let healthy = cluster.api.pids("pair")[1];
     cluster.open_gate("sick-0");
@@ -21,6 +22,7 @@ fn scaling_down_stops_the_sick_copy() {
     cluster.run(&["scale", "pair", "1"]).succeeds();
     until("one copy is left", || cluster.api.pids("pair").len() == 1);
     assert_eq!(cluster.api.pids("pair"), [healthy]);
+    assert_eq!(cluster.run(&["logs", "pair"]).succeeds(), "1\n");
 }
 
 #[test]

@@ -225,6 +225,17 @@ fn a_line_of_one_stream_never_lands_inside_a_line_of_the_other() {
 }
 
 #[test]
+fn the_previous_run_of_a_group_is_that_of_the_tasks_which_have_one() {
+    let cluster = Cluster::start(Store::Embedded, 1);
+    let main = task("main", &format!("[ -e ran ] && echo again && {STAY}; touch ran; echo first; exit 1"));
+    let init = task("init", "echo init").with(json!({"lifecycle": {"hook": "prestart"}}));
+    cluster.apply(&job("web", "service", 1, &[main, init]).with_group(json!({"restart": {"delay": "10ms"}})));
+    until("it has restarted", || logs(&cluster, &["web"]).stdout.contains("again"));
+    let previous = logs(&cluster, &["web", "--previous"]).succeeds();
+    assert!(previous.lines().count() == 1 && previous.ends_with("/main] first\n"), "{previous}");
+}
+
+#[test]
 fn logs_are_read_by_time_and_by_run() {
     let cluster = Cluster::start(Store::Embedded, 1);
     let script =

@@ -9,7 +9,7 @@ use drover_schemas::names::DEFAULT_NAMESPACE;
 use drover_schemas::protocol::{LENIENTLY, TERM_HEADER, WRITES_PATH, Write, WriteResult};
 use drover_telemetry::Wait;
 use futures::{Stream, TryStreamExt};
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderValue, Method};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -207,6 +207,8 @@ impl Remote {
     async fn send(&self, mut request: Request, deadlines: Deadlines) -> Result<(Response, Arc<Connection>), Error> {
         let _wait = Wait::begin("server", format!("{} {}", request.method(), request.uri().path()));
         request.headers_mut().insert(AUTHORIZATION, self.authorization.read().clone());
+        // The server names the owner of a field after it.
+        request.headers_mut().entry(USER_AGENT).or_insert(HeaderValue::from_static("drover"));
         let (head, body) = request.into_parts();
         let is_read = head.method == Method::GET && http_body::Body::size_hint(&body).exact() == Some(0);
         // Only whoever tries again gains by an early verdict. For a person's write, a server that has paused may return.

@@ -97,6 +97,8 @@ fn it_applies_on_the_server_with_field_ownership(store: Store) {
     assert_eq!((json!(job.metadata.labels), job.spec.groups[0].count), (json!({"theirs": "1"}), Some(3)));
     kubectl.given("apply --server-side --force-conflicts", &web).succeeds();
     assert_eq!(api.job("web").spec.groups[0].count, Some(1));
+    kubectl.cluster.run(&["scale", "web", "2"]).succeeds();
+    kubectl.given("apply --server-side", &web).fails_with("conflict with \"drover\"");
 
     let notes = |value: &str| config_map("notes").with(json!({"data": {"key": value}}));
     let version = || api.get("/api/v1/namespaces/default/configmaps/notes")["metadata"]["resourceVersion"].take();

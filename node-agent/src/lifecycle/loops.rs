@@ -48,6 +48,12 @@ impl Machine {
         self.ending.is_none() && self.tasks.iter().any(TaskMachine::is_outdated)
     }
 
+    /// A task reads its files at some point of its start, so until it is healthy it may get any that are written.
+    pub(super) fn doubt_unfinished_starts(&mut self) {
+        let is_starting = |task: &&mut TaskMachine| self.healthy != Some(true) || task.running_since().is_none();
+        self.tasks.iter_mut().filter(is_starting).for_each(TaskMachine::doubt_what_it_read);
+    }
+
     pub(super) fn forget_calm_streak(&mut self, now: Time) {
         let is_calm = !self.has_outdated_task();
         // A streak that lies ahead by more than any delay is from before the clock was set back.

@@ -255,6 +255,7 @@ impl Machine {
             }
             Input::Parted | Input::Tick => {}
         }
+        self.doubt_unfinished_starts();
         self.restart_if_asked(world);
         self.refresh_if_allowed(world);
         if self.is_about_to_launch(world.spec) {

@@ -186,11 +186,19 @@ impl TaskMachine {
         self.launched_with.get_or_insert(revision);
     }
 
+    fn has_other_supplies(&self) -> bool {
+        self.launched_with.is_some() && self.supplied.is_some() && self.launched_with != self.supplied
+    }
+
     pub fn is_outdated(&self) -> bool {
-        self.steady_run().is_some()
-            && self.launched_with.is_some()
-            && self.supplied.is_some()
-            && self.launched_with != self.supplied
+        self.steady_run().is_some() && self.has_other_supplies()
+    }
+
+    /// If its supplies have changed since its launch, it stays outdated even when they change back.
+    pub fn doubt_what_it_read(&mut self) {
+        if self.has_other_supplies() {
+            self.launched_with = Some(String::new());
+        }
     }
 
     /// The run is stopped as unhealthy, `from` that time on.

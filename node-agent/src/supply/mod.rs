@@ -270,15 +270,15 @@ impl Courier {
     /// What was last delivered stays good, whatever has gone wrong since.
     fn show(&self, task: &Task, ledger: &Ledger, wait: Option<SetupStep>) {
         let Some(state) = ledger.supply_of(&task.name).map(Ok).or(wait.map(Err)) else { return };
-        let revision = state.as_ref().ok().map(|supply| supply.revision.clone());
+        // First, so that the machine has heard of whatever a launch is given.
+        if let Ok(Supply { revision, .. }) = &state {
+            let _ = self.inputs.unbounded_send(Input::Supplied { task: task.name.clone(), revision: revision.clone() });
+        }
         self.supplies.send_modify(|shown| {
             let shown = Arc::make_mut(shown);
             shown.secrets = ledger.secrets();
             shown.tasks.insert(task.name.clone(), state);
         });
-        if let Some(revision) = revision {
-            let _ = self.inputs.unbounded_send(Input::Supplied { task: task.name.clone(), revision });
-        }
     }
 
     /// After [`Self::show`], so that no report has a new version without the restart that is due for it.

@@ -10,13 +10,28 @@ fn an_outdated_task_restarts_when_it_is_given_its_turn_and_is_not_healthy_meanwh
         let status = story.machine.status(&story.spec);
         (story.runs(), status.outdated, status.healthy)
     };
-    story.step(Input::Launching { task: "main".into(), run: 1, revision: "a".into() }).step(supplied("b"));
-    assert_eq!(state(story.start("main").wait("1m")), ("main".into(), true, Some(true)));
+    story.step(Input::Launching { task: "main".into(), run: 1, revision: "a".into() }).step(supplied("a"));
+    assert_eq!(state(story.start("main").wait("1m").step(supplied("b"))), ("main".into(), true, Some(true)));
     assert_eq!(state(story.step(supplied("a"))), ("main".into(), false, Some(true)));
     story.step(supplied("c")).spec.refreshes = 1;
     assert_eq!(state(story.step(Input::Tick)), ("main!".into(), false, None));
     story.exit("main", 0).step(Input::Launching { task: "main".into(), run: 2, revision: "c".into() });
     assert_eq!(state(story.start("main").wait("5s")), ("main".into(), false, Some(true)));
+}
+
+#[test]
+fn a_change_during_a_start_is_not_undone_by_changing_back() {
+    let supplied = |revision: &str| Input::Supplied { task: "main".into(), revision: revision.into() };
+    let launching = Input::Launching { task: "main".into(), run: 1, revision: "a".into() };
+    let started =
+        Input::Progress { task: "main".into(), run: 1, progress: Progress::Started { pid: 1, at: Time::default() } };
+    for position in 0..3 {
+        let mut story = lone(JobType::Service, json!({"update": {"minHealthyTime": "30s"}}), json!({}));
+        let mut inputs = vec![launching.clone(), started.clone()];
+        inputs.insert(position, supplied("b"));
+        inputs.into_iter().fold(story.step(supplied("a")), Story::step);
+        assert!(story.wait("1m").step(supplied("a")).status().outdated, "{position}");
+    }
 }
 
 impl Story {

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use drover_schemas::names::DEFAULT_NAMESPACE;
 use drover_schemas::protocol::{LENIENTLY, TERM_HEADER, WRITES_PATH, Write, WriteResult};
 use drover_telemetry::Wait;
+use futures::future::OptionFuture;
 use futures::{Stream, TryStreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderValue, Method};
@@ -17,6 +18,7 @@ use kube::core::Status;
 use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
 use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
@@ -68,12 +70,7 @@ impl Client {
 
     fn over(route: Route, namespace: String) -> Self {
         let route = Arc::new(route);
-        let shared = route.clone();
-        let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
-            let route = shared.clone();
-            async move { route.send(request.map(boxed)).await }
-        });
-        Self { route, kube: kube::Client::new(service, namespace) }
+        Self { kube: for_kube(route.clone(), namespace, None), route }
     }
 
     /// For the requests that follow, also of its clones.
@@ -108,6 +105,12 @@ impl Client {
     /// For kube's typed `Api` and its watchers.
     pub fn kube(&self) -> kube::Client {
         self.kube.clone()
+    }
+
+    /// A clone whose requests through `kube` each hold one of `turns` until their answer begins. Their deadlines run
+    /// from their turn.
+    pub fn in_turns(&self, turns: Arc<Semaphore>) -> Self {
+        Self { route: self.route.clone(), kube: for_kube(self.route.clone(), self.namespace().into(), Some(turns)) }
     }
 
     pub fn namespace(&self) -> &str {
@@ -176,6 +179,17 @@ impl Client {
         }
         Ok(results)
     }
+}
+
+fn for_kube(route: Arc<Route>, namespace: String, turns: Option<Arc<Semaphore>>) -> kube::Client {
+    let service = tower::service_fn(move |request: http::Request<kube::client::Body>| {
+        let (route, turns) = (route.clone(), turns.clone());
+        async move {
+            let _turn = OptionFuture::from(turns.map(Semaphore::acquire_owned)).await;
+            route.send(request.map(boxed)).await
+        }
+    });
+    kube::Client::new(service, namespace)
 }
 
 fn bearer(token: &str) -> Result<HeaderValue, Error> {
@@ -265,4 +279,30 @@ where
 /// A request body that is sent as it is produced.
 pub fn stream_body(pieces: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static) -> Body {
     boxed(StreamBody::new(pieces.map_ok(http_body::Frame::data)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_more_requests_wait_for_an_answer_than_there_are_turns() {
+        static WAITING: AtomicUsize = AtomicUsize::new(0);
+        static MOST: AtomicUsize = AtomicUsize::new(0);
+        let server = tower::service_fn(|_: Request| async {
+            MOST.fetch_max(WAITING.fetch_add(1, Ordering::SeqCst) + 1, Ordering::SeqCst);
+            for _ in 0..10 {
+                tokio::task::yield_now().await;
+            }
+            WAITING.fetch_sub(1, Ordering::SeqCst);
+            Ok::<_, Infallible>(http::Response::new(Full::<Bytes>::default()))
+        });
+        let kube = Client::local(server).in_turns(Semaphore::new(3).into()).kube();
+        let requests = (0..20).map(|_| kube.send(http::Request::new(kube::client::Body::empty())));
+        // All answers are still open, as watches are.
+        let answers = futures::future::try_join_all(requests).await.unwrap();
+        assert_eq!((answers.len(), MOST.load(Ordering::SeqCst)), (20, 3));
+    }
 }

@@ -8,21 +8,25 @@ use drover_schemas::protocol::{JOIN_PATH, SECRET_REVOKED};
 use http::Method;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::identity::{Authorities, Identity};
 use crate::state::blocking;
 
 /// A server takes 1,024 streams on a connection. The rest of the first one's are for heartbeats, reports, logs and exec.
 const WATCHES_PER_CONNECTION: usize = 500;
+/// Thousands of watches that began together, as after a lost connection, would miss their deadlines in each other's way
+/// again and again.
+const STARTING_AT_ONCE: usize = 32;
 
 pub(crate) struct Credential {
     pub node: String,
     pub client: Client,
-    /// The same as `client`. Each watch that is on its connection holds it.
+    /// On the connection of `client`. Each watch that is there holds it.
     first_for_watches: Arc<Client>,
     /// Each has a connection of its own, which closes with its last watch.
     further_for_watches: Mutex<Vec<Weak<Client>>>,
+    watch_starts: Arc<Semaphore>,
     servers: Vec<ServerUrl>,
     join_token: String,
     dir: PathBuf,
@@ -35,10 +39,12 @@ impl Credential {
         let authorities = Authorities::read(&dir, &identity);
         let client = Client::new(authorities.access(servers.into(), identity.join().token()))?;
         let (node, authorities) = (identity.name.clone(), watch::Sender::new(authorities));
+        let watch_starts = Arc::new(Semaphore::new(STARTING_AT_ONCE));
         Ok(Self {
             node,
-            first_for_watches: client.clone().into(),
+            first_for_watches: client.in_turns(watch_starts.clone()).into(),
             further_for_watches: Mutex::default(),
+            watch_starts,
             client,
             servers: servers.into(),
             join_token,
@@ -58,7 +64,8 @@ impl Credential {
         }
         let access = self.authorities.borrow().access(self.servers.clone(), self.identity.lock().join().token());
         // The first client was made from the same, so this does not fail.
-        let Ok(client) = Client::new(access).map(Arc::new) else { return self.first_for_watches.clone() };
+        let Ok(client) = Client::new(access) else { return self.first_for_watches.clone() };
+        let client = Arc::new(client.in_turns(self.watch_starts.clone()));
         further.push(Arc::downgrade(&client));
         client
     }

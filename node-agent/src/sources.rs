@@ -17,17 +17,13 @@ use kube::runtime::watcher::Config;
 use kube::{Api, Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::credential::Credential;
 use crate::mirror;
 
-/// Thousands of watches that began together would miss their deadlines in each other's way.
-const STARTING_AT_ONCE: usize = 32;
-/// A watch that gets no answer keeps no other from starting for longer than this.
-const LONGEST_START: Duration = Duration::from_secs(1);
 /// Any server refuses a node until it has the acknowledgement of the allocation, which takes far less than this.
 const REFUSED_FOR_GOOD_AFTER: Duration = Duration::from_secs(10);
 
@@ -39,15 +35,9 @@ pub(crate) struct Heard {
     pub version: u64,
 }
 
+#[derive(Default)]
 pub(crate) struct Sources {
     feeds: Mutex<HashMap<(String, Source), Weak<Feed>>>,
-    starts: Arc<Semaphore>,
-}
-
-impl Default for Sources {
-    fn default() -> Self {
-        Self { feeds: Mutex::default(), starts: Semaphore::new(STARTING_AT_ONCE).into() }
-    }
 }
 
 struct Feed {
@@ -65,9 +55,8 @@ impl Sources {
     pub fn follow(&self, credential: &Credential, namespace: &str, source: &Source) -> Subscription {
         let (mut feeds, key) = (self.feeds.lock(), (namespace.to_owned(), source.clone()));
         let feed = feeds.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let ((tell, heard), client, starts) =
-                (watch::channel(None), credential.client_for_watch(), self.starts.clone());
-            let watch = Watch { client, starts, namespace: namespace.into(), source: source.clone(), tell };
+            let ((tell, heard), client) = (watch::channel(None), credential.client_for_watch());
+            let watch = Watch { client, namespace: namespace.into(), source: source.clone(), tell };
             let running = match source.kind {
                 SourceKind::ConfigMap => tokio::spawn(watch.run::<ConfigMap>(Content::from)),
                 SourceKind::Secret => tokio::spawn(watch.run::<Secret>(Content::from)),
@@ -89,7 +78,6 @@ impl Sources {
 
 struct Watch {
     client: Arc<Client>,
-    starts: Arc<Semaphore>,
     namespace: String,
     source: Source,
     tell: watch::Sender<Option<Heard>>,
@@ -116,7 +104,7 @@ impl Watch {
             version: version_number(&it.meta().resource_version).unwrap_or(0),
             content: content_of(it),
         };
-        let (mut changes, mut first) = (copy.subscribe(), copy.subscribe());
+        let mut changes = copy.subscribe();
         let pass_on = async {
             while changes.changed().await.is_ok() {
                 let Some(all) = changes.borrow_and_update().clone() else { continue };
@@ -128,11 +116,6 @@ impl Watch {
                 };
                 self.tell.send_if_modified(|known| known.replace(heard) != *known);
             }
-        };
-        let turn = self.starts.acquire().await;
-        let start = async move {
-            let _ = timeout(LONGEST_START, first.changed()).await;
-            drop(turn);
         };
         // A server of an earlier release lets no node list ConfigMaps. Until one does, `tree` reads only the ConfigMap
         // that it names, as it did in that release.
@@ -154,6 +137,6 @@ impl Watch {
                 }
             }
         };
-        tokio::join!(mirror::keep((api, config), &copy, K::name_any, heard_of), pass_on, start, do_without);
+        tokio::join!(mirror::keep((api, config), &copy, K::name_any, heard_of), pass_on, do_without);
     }
 }
